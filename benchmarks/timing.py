@@ -1,0 +1,20 @@
+"""Time two ways of getting the same numbers, and report their ratio."""
+
+import time
+
+
+def best_of(work, repeats=3):
+    """Run `work` several times, and return the shortest time in seconds with the last result."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = work()
+        times.append(time.perf_counter() - start)
+    return min(times), result
+
+
+def report(task, ours, theirs, target):
+    """Print one line: both times, the ratio, and whether it meets the target."""
+    ratio = theirs / ours
+    verdict = "met" if ratio >= target else "MISSED"
+    print(f"{task}: {ours:.2f} s against {theirs:.2f} s, {ratio:.1f}x (target {target:g}x, {verdict})", flush=True)

@@ -1,0 +1,71 @@
+"""The data sets of the zoo, and the recipes that make each model sound or faulty."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A data set with its labels. Thresholds are chosen on `tuning` sets alone."""
+
+    name: str
+    label: str | None
+    batch: str | None
+    tuning: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one scVI model is made, and the flag that its fault should raise.
+
+    `length` is the number of epochs for 2,000 training cells. Larger sets get fewer epochs and
+    smaller ones more, so that every run of a recipe takes a similar number of steps.
+    """
+
+    name: str
+    fault: str | None = None
+    severe: bool = False
+    length: float | None = 100
+    epochs: int | None = None
+    model: dict = field(default_factory=lambda: {"gene_likelihood": "nb"})
+    kl_weight: float = 1.0
+    train_cells: int | None = None
+    batch: str = "batch"
+    omit_type: bool = False
+
+
+DATASETS = (
+    Dataset("pbmc_zheng2017_facs", "cell_type", None, tuning=True),
+    Dataset("kang2018_ifnb", "cell_type", "condition", tuning=True),
+    Dataset("pbmc3k", "cell_type", None, tuning=True),
+    Dataset("kang2018_ifnb_2donors", "cell_type", "condition", tuning=True),
+    Dataset("pbmc_3studies", "cell_type", "batch", tuning=True),
+    Dataset("cellbench_lung_lines", "cell_line", "batch", tuning=False),
+    Dataset("teaseq_pbmc_rna_protein", "cell_type", None, tuning=False),
+    Dataset("citeseq_pbmc10k_rna_protein", "cell_type", None, tuning=False),
+    Dataset("snare_cortex_rna_atac", "cell_type", None, tuning=False),
+    Dataset("papalexi2021_crispr", None, "replicate", tuning=False),
+)
+
+RECIPES = (
+    Recipe("nb"),
+    Recipe("zinb_20d", model={"gene_likelihood": "zinb", "n_latent": 20}),
+    Recipe("nb_small_long", length=160, model={"gene_likelihood": "nb", "n_latent": 6, "n_hidden": 64}),
+    Recipe("poisson", model={"gene_likelihood": "poisson"}),
+    Recipe("collapsed", "posterior_collapse", severe=True, length=40, kl_weight=100),
+    Recipe("beta_8", "posterior_collapse", length=60, kl_weight=8),
+    Recipe("one_epoch", "undertrained", severe=True, epochs=1),
+    Recipe("short", "undertrained", length=6),
+    Recipe("few_cells", "overfitting", severe=True, epochs=500, train_cells=150),
+    Recipe("no_kl", "prior_mismatch", severe=True, length=60, kl_weight=0),
+    Recipe("missing_type", "mode_collapse", severe=True, omit_type=True),
+    Recipe("no_batch", "batch_effect", severe=True, batch="none"),
+    Recipe("type_as_batch", "uninformative_latent", severe=True, batch="label"),
+    Recipe("defaults", length=None, model={}),
+)
+
+
+def applies(dataset, recipe):
+    """Say whether the data set has the columns that the recipe needs."""
+    if recipe.batch == "none":
+        return bool(dataset.batch and dataset.label)
+    return bool(dataset.label) or not (recipe.omit_type or recipe.batch == "label")

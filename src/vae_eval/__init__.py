@@ -1,0 +1,6 @@
+"""A verdict on your single-cell VAE: what passed, what failed, why, and what to do."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__version__ = "0.1.0"

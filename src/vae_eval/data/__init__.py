@@ -1,0 +1,1 @@
+"""Reading matrices in blocks, turning labels into codes, and matching by name."""

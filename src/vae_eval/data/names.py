@@ -1,0 +1,61 @@
+"""Look things up, and pair them, by name."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+
+class UnknownKeyError(KeyError):
+    """A key that is not there. Unlike a plain `KeyError`, it prints its message unquoted."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def listing(names: Iterable[Any], most: int = 5) -> str:
+    """Quote the first few names and count the rest."""
+    names = list(names)
+    shown = ", ".join(repr(str(name)) for name in names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def unknown_key(key: Any, where: str, known: Iterable[Any]) -> UnknownKeyError:
+    """Build the error for a `key` that `where` lacks, listing the near matches."""
+    by_case = {str(name).lower(): name for name in known if name is not None}
+    near = [by_case[match] for match in difflib.get_close_matches(str(key).lower(), by_case, cutoff=0.5)]
+    if near:
+        hint = f"Did you mean {listing(near)}?"
+    else:
+        hint = f"Choose from {listing(by_case.values(), 12)}." if by_case else "It is empty."
+    return UnknownKeyError(f"{key!r} is not in {where}. {hint}")
+
+
+def lookup(container: Any, key: str, where: str) -> Any:
+    """Return `container[key]`, or raise an error that lists the near matches."""
+    if not isinstance(key, str):
+        raise TypeError(f"A key of {where} must be a string, not {type(key).__name__}. Store the values and name them.")
+    if key not in container:
+        raise unknown_key(key, where, container.keys())
+    return container[key]
+
+
+def positions(wanted: pd.Index, present: pd.Index, what: str, where: str) -> np.ndarray:
+    """Find each wanted name in `present`; `what` (say "genes") and `where` word the errors."""
+    repeated = present[present.duplicated()].intersection(wanted)
+    if len(repeated):
+        raise ValueError(
+            f"Some {what} occur more than once in {where}, so they cannot be matched by name: {listing(repeated)}. "
+            "Remove the duplicates or make the names unique."
+        )
+    first = np.flatnonzero(~present.duplicated())
+    found = present[first].get_indexer(wanted)
+    if (found < 0).any():
+        missing = wanted[found < 0]
+        raise ValueError(
+            f"{len(missing):,} of the {len(wanted):,} {what} that are needed are missing from {where}: "
+            f"{listing(missing)}. Pass data that hold them all, under the same names."
+        )
+    return first[found]

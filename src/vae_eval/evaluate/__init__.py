@@ -1,0 +1,1 @@
+"""One evaluation a file, over a context that computes shared work once."""

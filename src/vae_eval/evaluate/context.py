@@ -1,0 +1,196 @@
+"""What the evaluations of one call share, each piece computed once and only when needed."""
+
+import functools
+import zlib
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anndata
+import numpy as np
+import pandas as pd
+
+from vae_eval.data import labels
+from vae_eval.data.matrix import Matrix, dense
+from vae_eval.data.names import listing, lookup
+from vae_eval.evaluate import provenance
+from vae_eval.evaluate.embedding import Embedding
+from vae_eval.evaluate.presets import DIRECT, Preset
+from vae_eval.results import Result, store
+
+if TYPE_CHECKING:
+    from vae_eval.models.inputs import Inputs
+    from vae_eval.models.interface import Adapter
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Result)
+Seed = int | np.random.Generator | None
+
+_MAX_EMBEDDING_VALUES = 2**29
+
+
+class Context:
+    """The data, the model or embedding under test, the seed and the preset of one call.
+
+    Attributes
+    ----------
+    sizes
+        The size of every subsample taken, for the provenance.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        model: Any = None,
+        *,
+        use_rep: str | None = None,
+        key_added: str | None = None,
+        rng: Seed = 0,
+        preset: Preset = DIRECT,
+    ) -> None:
+        if not isinstance(data, anndata.AnnData) and not hasattr(data, "mod"):
+            raise TypeError(f"The first argument must be an AnnData or a MuData, not {type(data).__name__}.")
+        if data.n_obs == 0:
+            raise ValueError("The data hold no cells. Check the filter that made them.")
+        if model is not None and use_rep is not None:
+            raise ValueError("Pass either a model or use_rep, not both: use_rep replaces the model.")
+        store.check_key(key_added)
+        store.entries(data)
+        self.data, self.use_rep, self.key_added, self.preset = data, use_rep, key_added, preset
+        self.seed = int(rng) if isinstance(rng, int | np.integer) else int(np.random.default_rng(rng).integers(2**63))
+        if self.seed < 0:
+            raise ValueError(f"rng must be a seed of 0 or more, or a Generator, not {rng}.")
+        self.model: Adapter | None = None
+        if model is not None:
+            from vae_eval.models.resolve import adapter_for  # imports torch
+
+            self.model = adapter_for(model)
+        self.sizes: dict[str, int] = {}
+        self.shared: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Compute something the first time that any evaluation asks for it."""
+        if key not in self.shared:
+            self.shared[key] = compute()
+        return self.shared[key]
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Return a new generator that depends on the seed and the purpose alone, not on what ran before."""
+        return np.random.default_rng([self.seed, zlib.crc32(purpose.encode())])
+
+    @functools.cached_property
+    def name_hashes(self) -> np.ndarray:
+        """A number per cell that depends on its name alone."""
+        return pd.util.hash_array(self.data.obs_names.to_numpy(object), categorize=False)
+
+    def sample(self, rows: np.ndarray, size: int, purpose: str) -> np.ndarray:
+        """Draw at most `size` of these rows, in a random order that follows the cells' names and not their places."""
+        keys = pd.util.hash_array(self.name_hashes[rows] ^ self.rng(purpose).integers(2**63, dtype=np.uint64))
+        if size < len(rows):
+            self.sizes[purpose] = size
+        return rows[np.argsort(keys, kind="stable")[:size]]
+
+    @functools.cached_property
+    def inputs(self) -> "Inputs":
+        """The data as the model reads them, checked."""
+        if self.model is None:
+            raise TypeError("Pass a trained model or, where the tool takes one, an embedding as use_rep.")
+        from vae_eval.models.inputs import Inputs
+
+        inputs = Inputs(self.model, self.data)
+        held = self.model.training.data
+        self.shared["training inputs"] = (
+            inputs if held is self.data else None if held is None else Inputs(self.model, held)
+        )
+        inputs.check(self.shared["training inputs"])
+        return inputs
+
+    @functools.cached_property
+    def cells(self) -> np.ndarray:
+        """The rows that embeddings cover, in a random order."""
+        return self.sample(np.arange(self.data.n_obs), self.preset.embedding_cells, "embedded cells")
+
+    @functools.cached_property
+    def embedding(self) -> Embedding:
+        """The embedding under test: the model's latent means, or `use_rep`."""
+        if self.use_rep is not None:
+            return self.stored_embedding(self.use_rep)
+        inputs = self.inputs
+        from vae_eval.models.passes import latent_means
+
+        return self._finite("the latent", latent_means(inputs, self.cells))
+
+    def stored_embedding(self, key: str) -> Embedding:
+        """Read an `obsm` entry, or `"X"`."""
+        if isinstance(key, str) and key == "X" and key not in self.data.obsm:
+            source = Matrix.of(self.data).source
+        else:
+            source = lookup(self.data.obsm, key, "adata.obsm")
+        source = source.to_numpy() if isinstance(source, pd.DataFrame) else source
+        source = source[:, None] if len(source.shape) == 1 else source
+        if len(source.shape) != 2 or source.shape[1] == 0 or np.dtype(source.dtype).kind not in "biuf":
+            raise ValueError(f"{key!r} is no embedding: it must be a numeric table of cells × dimensions.")
+        if len(self.cells) * source.shape[1] > _MAX_EMBEDDING_VALUES:
+            raise ValueError(
+                f"{key!r} has {source.shape[1]:,} dimensions for {len(self.cells):,} cells, over the limit of "
+                f"{_MAX_EMBEDDING_VALUES:,} values. Reduce it first, for instance by PCA."
+            )
+        if isinstance(source, np.ndarray):  # float64 is kept: it may hold a large offset
+            values = np.asarray(source)[self.cells].astype(np.result_type(source.dtype, np.float32), copy=False)
+        else:
+            values = dense(Matrix(source, pd.RangeIndex(source.shape[1]), key).read(self.cells))
+        return self._finite(key, values)
+
+    def column(self, key: str) -> pd.Series:
+        """Return an `obs` column. In a MuData it may lie in a modality's `obs`."""
+        if isinstance(key, str) and key not in self.data.obs:
+            found = [mod.obs[key] for mod in getattr(self.data, "mod", {}).values() if key in mod.obs]
+            if found:
+                merged = pd.concat([column.astype(object) for column in found]).dropna()
+                return merged[~merged.index.duplicated()].reindex(self.data.obs_names)
+        return lookup(self.data.obs, key, "adata.obs")
+
+    def labels(self, key: str, *, cell_types: bool = False) -> labels.Labels:
+        """Encode an `obs` column over all rows. Take `cells` from it to match an embedding."""
+        what = f"values of obs[{key!r}]"
+        return self.once((what, cell_types), lambda: labels.encode(self.column(key), what, cell_types=cell_types))
+
+    def label_key(self, given: str | None, result: Result) -> str | None:
+        """Return the given key, else the model's, else the most customary column. A choice is noted in `result`."""
+        return self._key("label_key", given, labels.CELL_TYPE_COLUMNS, result)
+
+    def batch_key(self, given: str | None, result: Result) -> str | None:
+        """Choose the batch column as `label_key` does the labels."""
+        return self._key("batch_key", given, labels.BATCH_COLUMNS, result)
+
+    def store(self, result: R) -> R:
+        """Add the provenance to a finished result and its parts, and write it to the data."""
+        record = provenance.describe(self)
+        for part in (result, *result.parts.values()):
+            part.provenance = {**record, **part.provenance}
+        return store.write(self.data, result, self.key_added)
+
+    def _key(self, argument: str, given: str | None, customs: tuple[str, ...], result: Result) -> str | None:
+        result.params[argument] = given
+        if given is not None:
+            self.column(given)
+            return given
+        registered = getattr(self.model, argument, None)
+        tables = [self.data.obs, *(mod.obs for mod in getattr(self.data, "mod", {}).values())]
+        options = [(registered, "the model was set up with it")] if any(registered in obs for obs in tables) else []
+        options += [(key, "its name is customary") for obs in tables for key in labels.customary_columns(obs, customs)]
+        for key, why in options:
+            found = self.labels(key, cell_types=argument == "label_key")
+            if len(found.names) > 1 and not (argument == "label_key" and labels.are_numbers(found)):
+                result.params[argument] = key
+                result.notes[argument] = f"Used obs[{key!r}] as {argument}, since {why}."
+                return key
+        return None
+
+    def _finite(self, name: str, values: np.ndarray) -> Embedding:
+        broken = ~np.isfinite(values).all(axis=1)
+        if broken.any():
+            raise ValueError(
+                f"There are NaN or infinite values in {name!r} for {broken.sum():,} cells "
+                f"({listing(self.data.obs_names[self.cells[broken]])}). Remove those cells, or compute it again."
+            )
+        return Embedding(name, values)

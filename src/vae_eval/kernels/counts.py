@@ -1,0 +1,199 @@
+"""Log-likelihoods and draws of Poisson, negative binomial and zero-inflated counts.
+
+A decoder's output is scored a row at a time, while it is in the cache. numba does not vectorise the
+library's `exp` and `log`, so they are written out here, to single precision.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+from numba.extending import intrinsic
+
+# No assumption of finiteness: a NaN from the model must reach the result.
+_FAST = {"contract", "reassoc", "arcp", "nsz"}
+_inline = njit(inline="always", error_model="numpy")
+# Reassociation is kept out of the elementary functions, whose accuracy depends on the order of their steps.
+_elementwise = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
+_reduction = njit(nogil=True, cache=True, error_model="numpy", fastmath=_FAST)
+
+f32 = np.float32
+LARGEST_WALKED_MEAN = 30.0
+
+
+@intrinsic
+def _bits(typing_context: Any, value: Any) -> Any:
+    return types.int32(types.float32), lambda c, builder, s, args: builder.bitcast(
+        args[0], c.get_value_type(types.int32)
+    )
+
+
+@intrinsic
+def _float(typing_context: Any, bits: Any) -> Any:
+    return types.float32(types.int32), lambda c, builder, s, args: builder.bitcast(
+        args[0], c.get_value_type(types.float32)
+    )
+
+
+@_inline
+def _exp(x: Any) -> Any:
+    x = f32(-80) if x < f32(-80) else x
+    x = f32(80) if x > f32(80) else x
+    shifted = x * f32(1 / math.log(2)) + f32(1.5 * 2**23)  # rounds to a whole number, held in the low bits
+    n = shifted - f32(1.5 * 2**23)
+    r = x - n * f32(355 / 512) - n * f32(math.log(2) - 355 / 512)
+    tail = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
+    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * tail)))
+    return series * _float(np.int32(np.int32(_bits(shifted) << 23) + np.int32(127 << 23)))
+
+
+@_inline
+def _log1p(x: Any) -> Any:
+    # 1 + x = 2^n m with m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
+    u = f32(1) + x
+    n = np.int32(np.int32(_bits(u) - np.int32(0x3F3504F3)) >> 23)
+    excess = x if n == 0 else _float(np.int32(_bits(u) - np.int32(n << 23))) - f32(1)
+    s = excess / (excess + f32(2))
+    t = s * s
+    series = f32(2) + t * (f32(2 / 3) + t * (f32(2 / 5) + t * (f32(2 / 7) + t * f32(2 / 9))))
+    return f32(n) * f32(math.log(2)) + s * series + (x - x)  # the last term passes on NaN
+
+
+@_reduction
+def _total(values: np.ndarray) -> Any:
+    total = f32(0)
+    for g in range(len(values)):
+        total += values[g]
+    return total
+
+
+@_reduction
+def _largest(values: np.ndarray) -> Any:
+    # Integer maxima vectorise; flipping the magnitude of negative floats makes their bits sort as they do.
+    largest = np.int32(-(2**31))
+    for g in range(len(values)):
+        bits = _bits(values[g])
+        largest = max(largest, np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF)))
+    return _float(np.int32(largest ^ ((largest >> 31) & 0x7FFFFFFF)))
+
+
+@_elementwise
+def _exponentiate(logits: np.ndarray, shift: Any, out: np.ndarray) -> None:
+    for g in range(len(out)):
+        out[g] = _exp(logits[g] - shift)
+
+
+@_elementwise
+def _log_zero(means: np.ndarray, scale: Any, theta: np.ndarray, inverse_theta: np.ndarray, out: np.ndarray) -> None:
+    for g in range(len(out)):
+        out[g] = -theta[g] * _log1p(means[g] * scale * inverse_theta[g])
+
+
+@_elementwise
+def _inflate(log_zero: np.ndarray, zero_logits: np.ndarray, out: np.ndarray) -> None:
+    # log(p + (1 - p) exp(log_zero)) with p = sigmoid(zero_logits), as -log1p of a ratio that is never negative.
+    for g in range(len(out)):
+        zero = _exp(log_zero[g])
+        out[g] = -_log1p((f32(1) - zero) / (_exp(zero_logits[g]) + zero))
+
+
+@_elementwise
+def _softplus(values: np.ndarray, n: int) -> None:
+    for i in range(n):
+        values[i] = max(values[i], f32(0)) + _log1p(_exp(-abs(values[i])))
+
+
+@njit(nogil=True, cache=True, error_model="numpy", fastmath=_FAST)
+def log_likelihood(
+    counts: np.ndarray,
+    logits: np.ndarray,
+    library: np.ndarray,
+    theta: np.ndarray,
+    theta_rows: np.ndarray,
+    zero_logits: np.ndarray,
+) -> np.ndarray:
+    """Score each cell's `counts` under its consecutive rows of parameters, summing over genes.
+
+    The mean is `library` × softmax(`logits`), or exp(`logits`) if `library` is empty. Row i has the inverse
+    dispersions `theta[theta_rows[i]]`; an empty `theta` is Poisson, and empty `zero_logits` no inflation.
+    Every gene is first scored as a zero, and only the non-zero counts are then corrected.
+    """
+    n_rows, n_genes = logits.shape
+    n_samples = n_rows // len(counts)
+    result = np.empty(n_rows)
+    means, log_zero, inflated = np.empty(n_genes, f32), np.empty(n_genes, f32), np.empty(n_genes, f32)
+    inverse_theta, dropout = np.empty(n_genes, f32), np.empty(n_genes, f32)
+    found, amounts = np.empty(n_genes, np.uint32), np.empty(n_genes)
+    poisson, current, constant = len(theta) == 0, -1, 0.0
+    for cell in range(len(counts)):
+        n_found = 0
+        for g in range(n_genes):
+            found[n_found], amounts[n_found] = g, counts[cell, g]
+            n_found += counts[cell, g] != 0
+        for row in range(cell * n_samples, (cell + 1) * n_samples):
+            which = 0 if poisson else theta_rows[row]
+            if which != current or row == cell * n_samples:
+                constant = 0.0
+                for i in range(n_found):
+                    constant -= math.lgamma(amounts[i] + 1) if amounts[i] != 1 else 0.0
+                    if not poisson and amounts[i] != 1:
+                        r = np.float64(theta[which, found[i]])
+                        constant += math.lgamma(amounts[i] + r) - math.lgamma(r) - amounts[i] * math.log(r)
+            if which != current and not poisson:
+                for g in range(n_genes):
+                    inverse_theta[g] = f32(1) / theta[which, g]
+            current = which
+
+            shift = _largest(logits[row]) if len(library) else f32(0)
+            _exponentiate(logits[row], shift, means)
+            scale = library[row] / _total(means) if len(library) else f32(1)
+            offset = math.log(np.float64(scale)) - shift
+            if poisson:
+                for g in range(n_genes):
+                    log_zero[g] = -means[g] * scale
+            else:
+                _log_zero(means, scale, theta[which], inverse_theta, log_zero)
+            total = constant
+            for i in range(n_found):
+                g = found[i]
+                total += amounts[i] * (offset + logits[row, g] + (0.0 if poisson else log_zero[g] * inverse_theta[g]))
+            if len(zero_logits):
+                _inflate(log_zero, zero_logits[row], inflated)
+                for i in range(n_found):
+                    g = found[i]
+                    inflated[g], dropout[i] = log_zero[g], zero_logits[row, g]
+                _softplus(dropout, n_found)
+                total += _total(inflated) - _total(dropout[:n_found])
+            else:
+                total += _total(log_zero)
+            result[row] = total
+    return result
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def quantiles(uniforms: np.ndarray, means: np.ndarray, theta: np.ndarray, theta_rows: np.ndarray) -> np.ndarray:
+    """Turn uniform draws into counts by walking up each distribution; `theta` as in `log_likelihood`.
+
+    Most counts are zero, so the walk is short. Means above `LARGEST_WALKED_MEAN`, or NaN, are passed through.
+    """
+    counts, zero = np.zeros(means.shape, f32), np.empty(means.shape[1], f32)
+    poisson = len(theta) == 0
+    for row in range(len(means)):
+        if poisson:
+            _exponentiate(-means[row], f32(0), zero)
+        else:
+            _log_zero(means[row], f32(1), theta[theta_rows[row]], f32(1) / theta[theta_rows[row]], zero)
+            _exponentiate(zero.copy(), f32(0), zero)
+        for g in range(len(zero)):
+            mean = np.float64(means[row, g])
+            if not mean <= LARGEST_WALKED_MEAN:
+                counts[row, g] = mean
+            elif uniforms[row, g] > zero[g]:
+                spread = 0.0 if poisson else 1 / np.float64(theta[theta_rows[row], g])
+                mass, left, count = np.float64(zero[g]), np.float64(uniforms[row, g]) - zero[g], 0
+                while left > 0 and (mass > 1e-9 or count < mean):
+                    mass *= mean * (1 + count * spread) / ((1 + mean * spread) * (count + 1))
+                    left, count = left - mass, count + 1
+                counts[row, g] = count
+    return counts

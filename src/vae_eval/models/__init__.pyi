@@ -1,0 +1,2 @@
+from .cvae import CVAE as CVAE
+from .wrapped import wrap as wrap

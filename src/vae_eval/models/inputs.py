@@ -1,0 +1,207 @@
+"""Match a data set to a model by name, check its values, and serve it in batches."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+
+from vae_eval._progress import track
+from vae_eval.data import scale
+from vae_eval.data.matrix import Matrix, dense
+from vae_eval.data.names import listing, lookup, positions
+from vae_eval.kernels import threads
+from vae_eval.kernels.rows import summarise
+from vae_eval.models.interface import Adapter, Batch, Covariate, Modality
+from vae_eval.models.likelihood import Kind
+
+_SCALE_SAMPLE = 500
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Per cell of one modality: a fingerprint of its values, their total, and how many are not zero."""
+
+    fingerprints: np.ndarray
+    totals: np.ndarray
+    detected: np.ndarray
+    lowest: float
+    fractional: bool
+
+
+class Inputs:
+    """A data set as one model reads it. Rows are those of `data.obs`, and nothing is written to `data`."""
+
+    def __init__(self, model: Adapter, data: Any) -> None:
+        self.model, self.data = model, data
+        self.matrices = {modality.name: _matrix(data, modality) for modality in model.modalities}
+        self._own_rows = {m.name: _rows_within(data, m.mod) for m in model.modalities if m.mod is not None}
+
+    @functools.cached_property
+    def covariates(self) -> dict[str, np.ndarray]:
+        """What the model takes for each of its `obs` columns, one row per cell."""
+        return {covariate.key: covariate.values(self._column(covariate)) for covariate in self.model.covariates}
+
+    @functools.cached_property
+    def kinds(self) -> dict[str, Kind]:
+        """The kind of values that the model expects in each modality."""
+        declared = {m.name: m.kind for m in self.model.modalities if m.kind is not None}
+        if len(declared) == len(self.matrices):
+            return declared
+        # Ones are valid under every likelihood, whatever the data hold.
+        ones = {name: np.ones((2, matrix.shape[1]), np.float32) for name, matrix in self.matrices.items()}
+        with self.model.evaluating():
+            batch = self._batch(ones, np.zeros(2, int))
+            latents = {name: q.mean for name, q in self.model.encode(batch).items()}
+            latents |= {name: q.mean for name, (q, _) in self.model.dependent_latents(latents, batch).items()}
+            return {name: likelihood.kind for name, likelihood in self.model.decode(latents, batch).items()} | declared
+
+    @functools.cached_property
+    def surveys(self) -> dict[str, Survey]:
+        """One pass over every value, by modality."""
+        return {name: self._survey(name) for name in self.matrices}
+
+    @functools.cached_property
+    def fingerprints(self) -> np.ndarray:
+        """A number per cell that depends on its values alone."""
+        return functools.reduce(np.bitwise_xor, (survey.fingerprints for survey in self.surveys.values()))
+
+    def present(self, name: str) -> np.ndarray:
+        """Mark the cells that were measured in a modality: those without a single count were not."""
+        if self.kinds[name] == "counts" or len(self.matrices) > 1:
+            return self.surveys[name].detected > 0
+        return np.ones(self.data.n_obs, bool)
+
+    def scale(self, name: str) -> scale.Scale:
+        """Recognise the scale of a modality's values."""
+        survey = self.surveys[name]
+        if survey.lowest < 0 or not survey.fractional:
+            return "signed" if survey.lowest < 0 else "counts"
+        # Picked by fingerprint, so that the order of the cells plays no part.
+        found = scale.scale_of(self.read(name, np.sort(np.argsort(~survey.fingerprints)[:_SCALE_SAMPLE])))
+        return "estimates" if found == "counts" else found
+
+    def read(self, name: str, rows: np.ndarray) -> Any:
+        """Read cells of one modality, with the model's features in the model's order. Absent cells are zero."""
+        if name not in self._own_rows:
+            return self.matrices[name].read(rows)
+        own = self._own_rows[name][rows]
+        block = self.matrices[name].read(np.maximum(own, 0))
+        return block if (own >= 0).all() else sparse.diags_array((own >= 0).astype(np.float32)) @ block
+
+    def batches(self, rows: np.ndarray, size: int, description: str | None = None) -> Iterator[Batch]:
+        """Yield these cells in order, `size` at a time, however the data are stored."""
+        widest = max(self.matrices.values(), key=lambda matrix: matrix.source.shape[1])
+
+        def batches() -> Iterator[Batch]:
+            for span in widest.spans(len(rows), size):
+                blocks = {name: self.read(name, rows[span]) for name in self.matrices}
+                for part in threads.spans(span.stop - span.start, size):
+                    yield self._batch({name: dense(block[part]) for name, block in blocks.items()}, rows[span][part])
+
+        yield from track(batches(), description, -(-len(rows) // size))
+
+    def check(self, training: "Inputs | None") -> None:
+        """Refuse values that the model cannot have been meant for. `training` is the data that the model holds."""
+        for name, matrix in self.matrices.items():
+            broken = ~np.isfinite(self.surveys[name].totals)
+            if broken.any():
+                raise ValueError(
+                    f"{matrix.where} has NaN or infinite values in {broken.sum():,} cells "
+                    f"({listing(self.data.obs_names[broken])}). Remove those cells or restore their values."
+                )
+            if not self.present(name).any():
+                raise ValueError(f"{matrix.where} is zero in all of the model's features. Pass data with raw counts.")
+            if self.kinds[name] == "continuous":
+                continue
+            found = self.scale(name)
+            trained_on_whole = training is not None and not training.surveys[name].fractional
+            if found != "counts" and (found != "estimates" or trained_on_whole):
+                raise ValueError(
+                    f"The model needs raw counts, but {matrix.where} holds {scale.DESCRIPTIONS[found]}. "
+                    f"{self._where_counts_are(name)}"
+                )
+
+    def _where_counts_are(self, name: str) -> str:
+        modality = next(m for m in self.model.modalities if m.name == name)
+        owner = self.data if modality.mod is None else self.data[modality.mod]
+        sample = np.arange(min(owner.n_obs, _SCALE_SAMPLE))
+        for layer in filter(None, owner.layers if modality.obsm is None else ()):
+            if scale.scale_of(Matrix.of(owner, layer).read(sample)) == "counts":
+                return f"The layer {layer!r} looks like counts: copy it to {self.matrices[name].where}."
+        return "Put the counts that it was trained on there, as they were before any normalisation."
+
+    def _survey(self, name: str) -> Survey:
+        n_cells = self.data.n_obs
+
+        def survey(span: slice) -> tuple[np.ndarray, ...]:
+            block = self.read(name, np.arange(span.start, span.stop))
+            if sparse.issparse(block):
+                return summarise(block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False), block.data)
+            columns = np.tile(np.arange(block.shape[1], dtype=np.int32), len(block))
+            return summarise(np.arange(len(block) + 1) * block.shape[1], columns, dense(block).ravel())
+
+        fingerprints, totals, detected, ranges = zip(
+            *threads.run(survey, self.matrices[name].spans(n_cells), "Checking the data"), strict=True
+        )
+        lowest, fractional = min(r[0] for r in ranges), any(r[1] for r in ranges)
+        return Survey(
+            np.concatenate(fingerprints), np.concatenate(totals), np.concatenate(detected), lowest, fractional
+        )
+
+    def _column(self, covariate: Covariate) -> pd.Series:
+        if covariate.mod is None:
+            return lookup(self.data.obs, covariate.key, "adata.obs, where the model needs it")
+        own = lookup(
+            self.data[covariate.mod].obs, covariate.key, f"mdata[{covariate.mod!r}].obs, where the model needs it"
+        )
+        return own.reindex(self.data.obs_names)
+
+    def _batch(self, values: dict[str, np.ndarray], rows: np.ndarray) -> Batch:
+        placement = self.model.placement
+
+        def tensor(numbers: np.ndarray) -> torch.Tensor:
+            dtype = placement["dtype"] if numbers.dtype.kind == "f" else None
+            return torch.from_numpy(numbers).to(placement["device"], dtype)
+
+        tensors = {name: tensor(block) for name, block in values.items()}
+        library = {name: block.sum(dim=1, keepdim=True) for name, block in tensors.items()}
+        return Batch(tensors, library, {key: tensor(column[rows]) for key, column in self.covariates.items()})
+
+
+def _matrix(data: Any, modality: Modality) -> Matrix:
+    """Find a modality's values, with the model's features in the model's order."""
+    if hasattr(data, "mod") != (modality.mod is not None):
+        raise TypeError(
+            "This model reads several modalities: pass the MuData."
+            if modality.mod is not None
+            else f"This model reads one AnnData: pass a modality, such as mdata[{next(iter(data.mod))!r}]."
+        )
+    owner = "adata" if modality.mod is None else f"mdata[{modality.mod!r}]"
+    adata = data if modality.mod is None else lookup(data.mod, modality.mod, "mdata.mod, where the model needs it")
+    if modality.obsm is None:
+        if modality.layer is not None:
+            lookup(adata.layers, modality.layer, f"{owner}.layers, where the model reads its counts")
+        matrix = Matrix.of(adata, modality.layer, owner)
+    else:
+        table, where = lookup(adata.obsm, modality.obsm, f"{owner}.obsm"), f"{owner}.obsm[{modality.obsm!r}]"
+        if isinstance(table, pd.DataFrame):
+            matrix = Matrix(table.to_numpy(), table.columns.astype(str), where)
+        elif table.shape[1] == len(modality.features):
+            matrix = Matrix(table, modality.features, where)
+        else:
+            raise ValueError(f"{where} has {table.shape[1]} columns, but the model reads {len(modality.features)}.")
+    return matrix.select(positions(modality.features, matrix.features, "genes or features", matrix.where))
+
+
+def _rows_within(mdata: Any, mod: str) -> np.ndarray:
+    """Find each of the MuData's cells in one modality, -1 where it is absent."""
+    names = mdata[mod].obs_names
+    rows = np.full(mdata.n_obs, -1)
+    inside = mdata.obs_names.isin(names)
+    rows[inside] = positions(mdata.obs_names[inside], names, "cells", f"mdata[{mod!r}]")
+    return rows

@@ -1,0 +1,205 @@
+"""All that the rest of the package knows about a model. A new model family is one subclass of `Adapter`."""
+
+import contextlib
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Normal
+
+from vae_eval.data.labels import encode
+from vae_eval.data.names import listing
+from vae_eval.models.likelihood import Kind, Likelihood
+
+Capability = Literal["likelihood", "prior"]
+
+
+@dataclass(frozen=True)
+class Modality:
+    """One matrix that the model reads.
+
+    It lies in `X`, a `layer` or an `obsm` entry, of the AnnData or of the MuData's modality `mod`.
+    Without a `kind`, the decoder's distribution tells it.
+    """
+
+    name: str
+    features: pd.Index
+    kind: Kind | None = None
+    layer: str | None = None
+    obsm: str | None = None
+    mod: str | None = None
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """An `obs` column that the model reads: numbers, or one of its `categories`."""
+
+    key: str
+    categories: pd.Index | None = None
+    mod: str | None = None
+
+    def values(self, column: pd.Series) -> np.ndarray:
+        """Turn the column into what the model takes, one row per cell. Categories are matched by name."""
+        if self.categories is None:
+            if (
+                not pd.api.types.is_numeric_dtype(column)
+                or not np.isfinite(column.to_numpy(float, na_value=np.nan)).all()
+            ):
+                raise ValueError(
+                    f"The model needs a finite number in obs[{self.key!r}] for every cell. Fill the column."
+                )
+            return column.to_numpy(np.int64 if pd.api.types.is_integer_dtype(column) else np.float64)
+        labels, known = encode(column, f"values of obs[{self.key!r}]"), encode(self.categories)
+        code_of = {known.names[code] if code >= 0 else None: place for place, code in enumerate(known.codes)}
+        codes = np.array([code_of.get(name, -1) for name in (*labels.names, None)], np.int64)[labels.codes]
+        if (codes < 0).any():
+            raise ValueError(
+                f"obs[{self.key!r}] holds {listing(column[codes < 0].unique())}, but the model knows only "
+                f"{listing(self.categories, 12)}. Drop those cells, or map them with the model's query procedure."
+            )
+        return codes
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some cells as tensors: by modality their `values` and total counts (cells × 1), and by column their covariates."""
+
+    values: Mapping[str, Tensor]
+    library: Mapping[str, Tensor]
+    covariates: Mapping[str, Tensor]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.library.values())))
+
+    def repeated(self, times: int) -> "Batch":
+        """Repeat each cell, for decoding several latent samples of it. Decoders get no `values`."""
+        library, covariates = (
+            {name: tensor.repeat_interleave(times, dim=0) for name, tensor in tensors.items()}
+            for tensors in (self.library, self.covariates)
+        )
+        return replace(self, values={}, library=library, covariates=covariates)
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a model remembers of its training.
+
+    Attributes
+    ----------
+    cells
+        Names of the training cells, or `None` if unknown.
+    data, rows
+        The data that the model holds and the training cells' rows in it, so that they are known under any name.
+    remark
+        An assumption behind `cells`, or why they are unknown.
+    labelled
+        By `obs` column, the cells whose labels the model was trained on (`None`: it is not known which).
+    history
+        By epoch, any of `loss`, `reconstruction`, `kl`, `kl_weight`, `validation_reconstruction`, `validation_kl`
+        and `validation_loss`.
+    """
+
+    cells: pd.Index | None = None
+    data: Any = None
+    rows: np.ndarray | None = None
+    remark: str = ""
+    labelled: Mapping[str, pd.Index | None] = field(default_factory=dict)
+    history: pd.DataFrame | None = None
+
+
+class Adapter(ABC):
+    """A variational autoencoder, as the evaluations see it.
+
+    Latent variables go by name: `"z"` is the embedding, and others, such as a library size, join it in the
+    KL and the importance weights. Call the methods inside `evaluating`.
+
+    Attributes
+    ----------
+    limits
+        For each capability that the model lacks, the reason. Checks that need it are skipped.
+    batch_key, label_key
+        The columns that the model was set up with.
+    decodes_lazily
+        Whether `decode` leaves its last layer to `Counts`, and so can take many rows in little memory.
+    """
+
+    name: str
+    modalities: tuple[Modality, ...]
+    covariates: tuple[Covariate, ...] = ()
+    module: torch.nn.Module | None = None
+    training: Training = Training()
+    config: Mapping[str, Any] = {}
+    limits: Mapping[Capability, str] = {}
+    batch_key: str | None = None
+    label_key: str | None = None
+    decodes_lazily: bool = False
+
+    @abstractmethod
+    def encode(self, batch: Batch) -> dict[str, Distribution]:
+        """Return the posterior of each latent variable, over cells × dimensions."""
+
+    @abstractmethod
+    def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
+        """Return each modality's likelihood, for one row of latents per row of `batch`."""
+
+    def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
+        """Return the prior of each latent variable, in the shape of its posterior."""
+        return {name: Normal(torch.zeros_like(q.mean), 1.0, validate_args=False) for name, q in posterior.items()}
+
+    def dependent_latents(
+        self, latents: Mapping[str, Tensor], batch: Batch
+    ) -> dict[str, tuple[Distribution, Distribution]]:
+        """Return posterior and prior of the latent variables that can be drawn only once the others are."""
+        return {}
+
+    def embed(self, posterior: Mapping[str, Distribution]) -> Tensor:
+        """Return the latent representation of each cell."""
+        return posterior["z"].mean
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """The `device` and `dtype` that inputs need."""
+        weight = next(self.module.parameters(), None) if self.module is not None else None
+        weight = torch.empty(0) if weight is None else weight
+        return {"device": weight.device, "dtype": weight.dtype}
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Switch off training mode and gradients, and afterwards restore modes and torch's random state."""
+        device = self.placement["device"]
+        modes = {} if self.module is None else {part: part.training for part in self.module.modules()}
+        accelerators = [] if device.type == "cpu" else [device]
+        try:
+            for part in modes:
+                part.training = False
+            with (
+                torch.no_grad(),
+                torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"),
+            ):
+                yield
+        finally:
+            for part, mode in modes.items():
+                part.training = mode
+
+    def seed(self, rng: np.random.Generator) -> None:
+        """Seed torch's draws on the model's device, inside `evaluating`."""
+        seed, device = int(rng.integers(2**63)), self.placement["device"]
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+
+    def fingerprint(self) -> str | None:
+        """Return a digest of the weights."""
+        if self.module is None:
+            return None
+        digest = hashlib.sha256()
+        for name, tensor in self.module.state_dict().items():
+            if isinstance(tensor, Tensor):
+                digest.update(name.encode() + tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()[:16]

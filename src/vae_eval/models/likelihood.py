@@ -1,0 +1,193 @@
+"""What a decoder returns: any torch distribution, or counts that are scored by a fused kernel."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from vae_eval.kernels import counts as kernel
+from vae_eval.kernels import threads
+
+Kind = Literal["counts", "binary", "continuous"]
+
+_TILE_VALUES = 2**18
+
+
+class Likelihood(Protocol):
+    """p(x | z) over rows × features. A cell's latent samples are consecutive rows."""
+
+    @property
+    def kind(self) -> Kind:
+        """The kind of values that it describes."""
+
+    @property
+    def mean(self) -> Tensor:
+        """The expected values, zero inflation included."""
+
+    def log_prob(self, values: Tensor) -> Tensor:
+        """Score cells × features, and return cells × samples in float64 on the CPU, summed over features."""
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        """Draw one float32 value per row and feature."""
+
+
+@dataclass(frozen=True)
+class General:
+    """Any torch distribution, scored by its own `log_prob`."""
+
+    distribution: Distribution
+
+    @property
+    def kind(self) -> Kind:
+        """The kind of values that it describes."""
+        support = getattr(self.distribution.support, "base_constraint", self.distribution.support)
+        if support is distributions.constraints.boolean:
+            return "binary"
+        return "counts" if getattr(support, "is_discrete", False) else "continuous"
+
+    @property
+    def mean(self) -> Tensor:
+        """The expected values."""
+        return self.distribution.mean
+
+    def log_prob(self, values: Tensor) -> Tensor:
+        """Score cells × features, and return cells × samples."""
+        n_rows = self.distribution.batch_shape[0]
+        values = (values > 0).to(values.dtype) if self.kind == "binary" else values
+        terms = self.distribution.log_prob(values.repeat_interleave(n_rows // len(values), dim=0))
+        return terms.reshape(n_rows, -1).sum(dim=1).cpu().double().view(len(values), -1)
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        """Draw from torch's generator, which the caller has seeded."""
+        return array(self.distribution.sample())
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Poisson, negative binomial or zero-inflated counts, on the CPU.
+
+    Attributes
+    ----------
+    inputs, head
+        The logits are `head(inputs)`, formed a tile at a time, or `inputs` itself without a head.
+    library
+        With it (rows × 1) the mean is `library` × softmax(logits); without it, exp(logits).
+    theta, theta_rows
+        Inverse dispersions: one per gene, or a table with the row to use for each row. `None` is Poisson.
+    zero_inputs, zero_head
+        The logits of an extra zero, formed in the same way.
+    """
+
+    inputs: Tensor
+    head: torch.nn.Linear | None = None
+    library: Tensor | None = None
+    theta: Tensor | None = None
+    theta_rows: Tensor | None = None
+    zero_inputs: Tensor | None = None
+    zero_head: torch.nn.Linear | None = None
+    kind: Kind = "counts"
+
+    @property
+    def mean(self) -> Tensor:
+        """The expected counts, zero inflation included."""
+        return self._rate if self._zero_share is None else self._rate * (1 - self._zero_share)
+
+    def log_prob(self, values: Tensor) -> Tensor:
+        """Score cells × features, and return cells × samples."""
+        counts, (theta, theta_rows) = array(values), self._dispersions
+        n_samples = len(self.inputs) // len(counts)
+        library = np.empty(0, np.float32) if self.library is None else array(self.library).ravel()
+        logits, zero_logits = _Tiles(self.inputs, self.head), _Tiles(self.zero_inputs, self.zero_head)
+        tile_rows = max(64, _TILE_VALUES // counts.shape[1])
+
+        def score(cells: slice) -> np.ndarray:
+            start, stop = cells.start * n_samples, cells.stop * n_samples
+            # Whole cells where they fit a tile, else parts of one cell's samples.
+            tiles = [slice(first, min(first + tile_rows, stop)) for first in range(start, stop, tile_rows)]
+            return np.concatenate(
+                [
+                    kernel.log_likelihood(counts[cells], logits[t], library[t], theta, theta_rows[t], zero_logits[t])
+                    for t in tiles
+                ]
+            )
+
+        scores = threads.run(score, threads.spans(len(counts), max(1, tile_rows // n_samples)))
+        return torch.from_numpy(np.concatenate(scores)).view(len(counts), n_samples)
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        """Draw counts."""
+        rate, (theta, theta_rows) = array(self._rate), self._dispersions
+        counts = kernel.quantiles(rng.random(rate.shape, np.float32), rate, theta, theta_rows)
+        rows, genes = np.nonzero((rate > kernel.LARGEST_WALKED_MEAN) & (rate < 1e12))
+        large = rate[rows, genes].astype(np.float64)
+        if len(theta):
+            shape = theta[theta_rows[rows], genes]
+            large = rng.gamma(shape, large / shape)
+        counts[rows, genes] = rng.poisson(large)
+        if self._zero_share is not None:
+            counts *= rng.random(rate.shape, np.float32) >= array(self._zero_share)
+        return counts
+
+    @functools.cached_property
+    def _rate(self) -> Tensor:
+        logits = self.inputs if self.head is None else self.head(self.inputs)
+        return logits.exp() if self.library is None else logits.softmax(dim=1).mul_(self.library)
+
+    @functools.cached_property
+    def _zero_share(self) -> Tensor | None:
+        if self.zero_inputs is None:
+            return None
+        return (self.zero_inputs if self.zero_head is None else self.zero_head(self.zero_inputs)).sigmoid()
+
+    @functools.cached_property
+    def _dispersions(self) -> tuple[np.ndarray, np.ndarray]:
+        table = np.empty((0, 0), np.float32) if self.theta is None else np.atleast_2d(array(self.theta))
+        if self.theta_rows is not None:
+            return table, self.theta_rows.cpu().numpy().astype(np.int64).ravel()
+        return table, np.arange(len(self.inputs)) if len(table) > 1 else np.zeros(len(self.inputs), np.int64)
+
+
+class _Tiles:
+    """Rows of `head(inputs)`, computed when asked for. The bias rides along as one more input."""
+
+    def __init__(self, inputs: Tensor | None, head: torch.nn.Linear | None) -> None:
+        self.inputs = np.empty((0, 0), np.float32) if inputs is None else array(inputs)
+        self.weights = None
+        if head is not None:
+            self.inputs = np.column_stack([self.inputs, np.ones(len(self.inputs), np.float32)])
+            self.weights = np.vstack([array(head.weight).T, array(head.bias)])
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.inputs[rows] if self.weights is None else self.inputs[rows] @ self.weights
+
+
+def likelihood_of(distribution: Distribution) -> Likelihood:
+    """Adopt a decoder's distribution, taking the fast route for the count families of torch and scvi-tools."""
+    base = distribution.base_dist if type(distribution) is distributions.Independent else distribution
+    family = type(base).__name__ if type(base).__module__.startswith(("torch.", "scvi.")) else None
+    if family == "Poisson":
+        return Counts(_log(base.rate))  # type: ignore[attr-defined]
+    if type(base) is distributions.NegativeBinomial:
+        return Counts(base.logits + _log(_shared(base.total_count)), theta=_shared(base.total_count))
+    if family in ("NegativeBinomial", "ZeroInflatedNegativeBinomial"):
+        mu, theta = base.mu, base.theta  # type: ignore[attr-defined]
+        return Counts(_log(mu), theta=_shared(theta), zero_inputs=getattr(base, "zi_logits", None))
+    return General(base)
+
+
+def array(tensor: Tensor) -> np.ndarray:
+    """Return a tensor as a contiguous float32 array, sharing its memory where possible."""
+    return tensor.detach().to("cpu", torch.float32).contiguous().numpy()
+
+
+def _log(positive: Tensor) -> Tensor:
+    return positive.clamp(min=1e-30).log_()
+
+
+def _shared(parameter: Tensor) -> Tensor:
+    """Undo broadcasting over rows, so that per-gene terms are computed once."""
+    return parameter[0] if parameter.ndim == 2 and parameter.stride(0) == 0 else parameter

@@ -1,0 +1,149 @@
+"""Run cells through a model: latent means, likelihoods and generated cells.
+
+Cells go in batches whose size depends on the model alone, and each batch has its own stream of random
+numbers. Results therefore do not depend on threads or storage.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, kl_divergence
+
+from vae_eval.kernels.threads import spans
+from vae_eval.models.inputs import Inputs
+from vae_eval.models.interface import Adapter, Batch
+from vae_eval.models.likelihood import Likelihood, array
+
+_BATCH_VALUES = 2**21
+_LAZY_DECODER_ROWS = 2**14
+
+
+@dataclass(frozen=True)
+class CellScores:
+    """Per cell, in nats.
+
+    `nll` is by modality, NaN where a cell lacks it. `kl` covers every latent variable, and `kl_by_dimension`
+    the dimensions of z, where it has a closed form.
+    """
+
+    nll: dict[str, np.ndarray]
+    kl: np.ndarray
+    iwae: np.ndarray
+    kl_by_dimension: np.ndarray | None
+    means: np.ndarray
+
+
+def batch_size(inputs: Inputs) -> int:
+    """Choose how many cells to hold as dense tensors at once."""
+    n_features = sum(matrix.shape[1] for matrix in inputs.matrices.values())
+    return min(2048, max(32, _BATCH_VALUES // n_features))
+
+
+def latent_means(inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+    """Return the latent representation of these cells."""
+    model, order = inputs.model, np.argsort(rows)
+    with model.evaluating():
+        batches = inputs.batches(rows[order], batch_size(inputs), "Encoding cells")
+        means = np.concatenate([array(model.embed(model.encode(batch))) for batch in batches])
+    return means[np.argsort(order)]
+
+
+def cell_scores(inputs: Inputs, rows: np.ndarray, n_samples: int, rng: np.random.Generator) -> CellScores:
+    """Estimate reconstruction NLL, KL and the importance-weighted bound from `n_samples` latent draws a cell."""
+    model = inputs.model
+    size = min(batch_size(inputs), max(1, _LAZY_DECODER_ROWS // n_samples))
+    parts = []
+    with model.evaluating():
+        for batch in inputs.batches(rows, size, "Scoring likelihoods"):
+            model.seed(rng.spawn(1)[0])
+            parts.append(_score_batch(model, batch, n_samples, batch_size(inputs)))
+    by_dimension = [part.kl_by_dimension for part in parts if part.kl_by_dimension is not None]
+    return CellScores(
+        {name: np.concatenate([part.nll[name] for part in parts]) for name in parts[0].nll},
+        np.concatenate([part.kl for part in parts]),
+        np.concatenate([part.iwae for part in parts]),
+        np.concatenate(by_dimension) if by_dimension else None,
+        np.concatenate([part.means for part in parts]),
+    )
+
+
+def generate(
+    inputs: Inputs, rows: np.ndarray, rng: np.random.Generator, *, from_prior: bool
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Draw a cell for each of these, with its library size and covariates, and z from the prior or its posterior.
+
+    Returns, by modality, the drawn values and the decoder's means.
+    """
+    model = inputs.model
+    parts = []
+    with model.evaluating():
+        for batch in inputs.batches(rows, batch_size(inputs), "Generating cells"):
+            stream = rng.spawn(1)[0]
+            model.seed(stream)
+            posterior = model.encode(batch)
+            # Only z is drawn from the prior: a latent library size stays that of the real cell.
+            sources = posterior | {"z": model.prior(posterior, batch)["z"]} if from_prior else posterior
+            decoded = decode_sample(model, {name: source.sample() for name, source in sources.items()}, batch)
+            parts.append({name: (found.sample(stream), array(found.mean)) for name, found in decoded.items()})
+    return {
+        name: (np.concatenate([part[name][0] for part in parts]), np.concatenate([part[name][1] for part in parts]))
+        for name in parts[0]
+    }
+
+
+def decode_sample(model: Adapter, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
+    """Decode latents, first drawing any variables that depend on them."""
+    dependent = {name: q.sample() for name, (q, _) in model.dependent_latents(latents, batch).items()}
+    return model.decode({**latents, **dependent}, batch)
+
+
+def _score_batch(model: Adapter, batch: Batch, n_samples: int, dense_rows: int) -> CellScores:
+    posterior = model.encode(batch)
+    prior = model.prior(posterior, batch)
+    draws = {name: q.sample((n_samples,)) for name, q in posterior.items()}
+    log_ratio = torch.zeros(len(batch), n_samples, dtype=torch.float64)
+    kl, by_dimension = torch.zeros(len(batch), dtype=torch.float64), None
+    for name, q in posterior.items():
+        ratio = (_log_density(prior[name], draws[name], 2) - _log_density(q, draws[name], 2)).T
+        exact = _exact_kl(q, prior[name])
+        log_ratio += ratio
+        kl += -ratio.mean(dim=1) if exact is None else exact.reshape(len(batch), -1).sum(dim=1)
+        if name == "z" and exact is not None and exact.ndim == 2:
+            by_dimension = exact.numpy()
+
+    log_probs: dict[str, list[Tensor]] = {name: [] for name in batch.values}
+    for taken in spans(n_samples, n_samples if model.decodes_lazily else max(1, dense_rows // len(batch))):
+        latents = {name: draw[taken].transpose(0, 1).flatten(0, 1) for name, draw in draws.items()}
+        repeated = batch.repeated(taken.stop - taken.start)
+        for name, (q, p) in model.dependent_latents(latents, repeated).items():
+            latents[name] = q.sample()
+            ratio = (_log_density(p, latents[name], 1) - _log_density(q, latents[name], 1)).view(len(batch), -1)
+            log_ratio[:, taken] += ratio
+            kl -= ratio.sum(dim=1) / n_samples
+        for name, likelihood in model.decode(latents, repeated).items():
+            log_probs[name].append(likelihood.log_prob(batch.values[name]))
+
+    nll = {}
+    for name, parts in log_probs.items():
+        log_prob = torch.cat(parts, dim=1)
+        absent = (~batch.values[name].any(dim=1).cpu()) & (len(log_probs) > 1)
+        log_ratio += log_prob.masked_fill(absent[:, None], 0)
+        nll[name] = (-log_prob.mean(dim=1)).masked_fill(absent, math.nan).numpy()
+    iwae = log_ratio.logsumexp(dim=1) - math.log(n_samples)
+    return CellScores(nll, kl.numpy(), iwae.numpy(), by_dimension, array(posterior["z"].mean))
+
+
+def _log_density(distribution: Distribution, value: Tensor, n_leading: int) -> Tensor:
+    """Sum a log density over all but the leading axes."""
+    return distribution.log_prob(value).reshape(*value.shape[:n_leading], -1).sum(dim=-1).cpu().double()
+
+
+def _exact_kl(q: Distribution, p: Distribution) -> Tensor | None:
+    try:
+        return kl_divergence(q, p).cpu().double()
+    except NotImplementedError:
+        return None

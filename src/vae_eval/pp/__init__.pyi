@@ -1,0 +1,2 @@
+from ._hold_out_perturbations import hold_out_perturbations as hold_out_perturbations
+from ._split import split as split

@@ -1,0 +1,111 @@
+"""Combine checks into gates, red flags and a verdict."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from vae_eval.protocol.flags import FLAGS
+from vae_eval.protocol.judge import Check
+from vae_eval.protocol.rules import GATES
+from vae_eval.results import Result, Verdict
+from vae_eval.results.objects import Status
+
+
+def gate_status(checks: Sequence[Check]) -> Status:
+    """Decide one gate from its checks."""
+    ran = [check for check in checks if check.status != "skipped"]
+    if not ran:
+        return "skipped"
+    if any(check.status == "fail" and _decides(check) for check in ran):
+        return "fail"
+    return "inconclusive" if _open(checks) else "pass"
+
+
+def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "") -> Verdict:
+    """Turn a result and its checks into a verdict: the worst of the gates that the checks belong to.
+
+    A reason in `withheld` turns a pass into "inconclusive".
+    """
+    by_gate = {gate: [c for c in checks if c.rule.gate == gate] for gate in sorted({c.rule.gate for c in checks})}
+    statuses = {gate: gate_status(members) for gate, members in by_gate.items()}
+    flags = _flags(checks)
+    advice = flags["action"].iloc[0] if len(flags) else ""
+    passed = [str(gate) for gate, status in statuses.items() if status == "pass"]
+    so_far = f"Gate{'s' * (len(passed) > 1)} {' and '.join(passed)} passed. " if passed else ""
+    if "fail" in statuses.values():
+        failed = [check for check in checks if check.status == "fail" and _decides(check)]
+        rank = {flag: place for place, flag in enumerate(flags["flag"])}
+        first = min(failed, key=lambda check: rank.get(check.flag, len(rank)))
+        status, summary = "fail", f"{so_far}Gate {first.rule.gate} failed. {_reason(first)}"
+        next_step = advice or first.remedy or "Do not rely on this model until the failed check is explained."
+    elif len(passed) < len(statuses):
+        first = next(check for members in by_gate.values() for check in _open(members))
+        status, summary = "inconclusive", f"{so_far}Gate {first.rule.gate} could not be decided. {_reason(first)}"
+        if first.status == "skipped":
+            summary, next_step = f"{so_far}Gate {first.rule.gate} lacks the evidence to be decided.", _reason(first)
+        else:
+            own_advice = FLAGS[first.flag].action if first.flag else ""
+            next_step = (
+                first.remedy or own_advice or "The interval spans the threshold: more held-out cells would help."
+            )
+    elif withheld:
+        status, summary, next_step = "inconclusive", "No check failed, but this run cannot give a pass.", withheld
+    else:
+        status, summary = "pass", "Every deciding check passed."
+        next_step = f"The model can be used, but heed the red flag. {advice}" if advice else "The model can be used."
+    tables = {
+        "outcome": pd.DataFrame({"status": [status], "summary": [summary], "next_step": [next_step]}),
+        "gates": pd.DataFrame([(g, GATES[g], s) for g, s in statuses.items()], columns=["gate", "question", "status"]),
+        "checks": pd.DataFrame([_row(check) for members in by_gate.values() for check in members]),
+        "flags": flags,
+    }
+    return Verdict(**{**vars(result), "tables": {**result.tables, **tables}})
+
+
+def _decides(check: Check) -> bool:
+    return check.rule.role != "informs"
+
+
+def _open(checks: Sequence[Check]) -> list[Check]:
+    """List the checks that keep a gate from passing, short of failing it."""
+    unclear = [check for check in checks if check.status == "inconclusive" and _decides(check)]
+    lacking = [check for check in checks if check.status == "skipped" and check.rule.role == "required"]
+    tasks = [check for check in checks if check.rule.role == "task"]
+    if all(check.status == "skipped" for check in tasks) and checks[0].rule.gate == 2:
+        lacking += tasks or list(checks)
+    return lacking + unclear
+
+
+def _reason(check: Check) -> str:
+    return f"[{check.subject}] {check.reason}" if check.subject else check.reason
+
+
+def _row(check: Check) -> dict[str, object]:
+    rule = check.rule
+    return {
+        "gate": rule.gate,
+        "check": f"{rule.name}[{check.subject}]" if check.subject else rule.name,
+        "status": check.status,
+        "decides": _decides(check),
+        "value": float(check.estimate.value),
+        "reference": float(check.reference),
+        "threshold": rule.threshold,
+        "reason": _reason(check),
+        "low": float(check.estimate.low),
+        "high": float(check.estimate.high),
+        "passes": rule.passes,
+        "question": f"{rule.question} [{check.subject}]" if check.subject else rule.question,
+    }
+
+
+def _flags(checks: Sequence[Check]) -> pd.DataFrame:
+    """Tabulate the raised flags: those behind a failed gate first, and root causes before symptoms."""
+    raised = {name: found for name in FLAGS if (found := [check for check in checks if check.flag == name])}
+    decisive = {name for name, found in raised.items() if any(c.status == "fail" and _decides(c) for c in found)}
+    explained = {symptom for name in decisive for symptom in FLAGS[name].explains}
+    rows = [
+        (name, " ".join(dict.fromkeys(map(_reason, raised[name]))), FLAGS[name].cause, FLAGS[name].action)
+        for name in sorted(raised, key=lambda name: name not in decisive)
+        if name not in explained
+    ]
+    return pd.DataFrame(rows, columns=["flag", "evidence", "cause", "action"])

@@ -1,0 +1,116 @@
+"""Lay a result out once, and print it as text or HTML."""
+
+import html
+import math
+import textwrap
+from typing import Any, NamedTuple
+
+REFERENCES = {
+    "pca": "PCA",
+    "cca": "CCA",
+    "baseline": "baseline",
+    "ceiling": "ceiling",
+    "balanced": "balanced",
+    "chance": "chance",
+    "shuffled": "shuffled",
+    "floor": "real vs real",
+}
+
+_MARKS = {"pass": "pass", "fail": "FAIL", "inconclusive": "unclear", "skipped": "skipped"}
+_WIDTH = 100
+
+
+class Section(NamedTuple):
+    """A heading over rows. Without a `header`, each row is a tag and a sentence."""
+
+    heading: str
+    rows: list[list[str]]
+    header: list[str] | None = None
+
+
+Page = list[Section]
+
+
+def number(value: float) -> str:
+    """Write a score with about three significant digits."""
+    if math.isnan(value):
+        return "n/a"
+    if abs(value) >= 100 or value == round(value):
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}" if abs(value) >= 1 else f"{value:.3f}"
+
+
+def mark(status: str, decides: bool) -> str:
+    """Word a check's status. A check that only informs warns instead of failing."""
+    return "warning" if status == "fail" and not decides else _MARKS[status]
+
+
+def scores_page(result: Any) -> Page:
+    """Lay out the main scores beside their references, then the notes."""
+    estimates = result.estimates
+    references = [prefix for prefix in REFERENCES if any(f"{prefix}_{name}" in estimates for name in result.better)]
+    rows = []
+    for name, better in result.better.items():
+        value, low, high = estimates[name]
+        interval = "" if math.isnan(low) else f"{number(low)} to {number(high)}"
+        beside = [estimates.get(f"{prefix}_{name}") for prefix in references]
+        rows.append([name, number(value), interval, *(number(e.value) if e else "" for e in beside), better])
+    header = ["score", "value", "95% interval", *(REFERENCES[prefix] for prefix in references), "better if"]
+    page = [Section(f"vae-eval {result.tool}", rows, header)]
+    if "table" in result.tables:
+        table = result.tables["table"].reset_index()
+        cells = [[number(v) if isinstance(v, float) else str(v) for v in row] for row in table.to_numpy(object)]
+        page.append(Section("", cells, [str(column) for column in table.columns]))
+    return [*page, _notes(result), Section(f"Tables: {', '.join(result.tables) or 'none'}", [])]
+
+
+def verdict_page(verdict: Any) -> Page:
+    """Lay out the verdict and the next step, the red flags, and then each gate's checks."""
+    page = [Section(f"Verdict: {verdict.status.upper()}", [["Why", verdict.summary], ["Next", verdict.next_step]])]
+    for flag in verdict.flags.itertuples():
+        rows = [["Seen", flag.evidence], ["Cause", flag.cause], ["Do", flag.action]]
+        page.append(Section(f"Red flag: {flag.flag}", rows))
+    for gate in verdict.gates.itertuples():
+        checks = verdict.checks[verdict.checks["gate"] == gate.gate].drop_duplicates(["status", "reason"])
+        rows = [[mark(check.status, check.decides), check.reason] for check in checks.itertuples()]
+        page.append(Section(f"Gate {gate.gate}. {gate.question} {gate.status.upper()}", rows))
+    return [*page, _notes(verdict)]
+
+
+def _notes(result: Any) -> Section:
+    said = set(result.tables["checks"]["reason"]) if "checks" in result.tables else set()
+    rows = [["-", note] for note in dict.fromkeys(result.notes.values()) if note not in said]
+    return Section("Notes" if rows else "", rows)
+
+
+def as_text(page: Page) -> str:
+    """Print a page for a terminal."""
+    blocks = []
+    for heading, rows, header in page:
+        lines = [heading] if heading else []
+        if header and rows:
+            widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+            lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
+        elif rows:
+            width = max(len(tag) for tag, _ in rows)
+            for tag, sentence in rows:
+                first = f"  {tag:<{width}}  "
+                lines.append(textwrap.fill(sentence, _WIDTH, initial_indent=first, subsequent_indent=" " * len(first)))
+        blocks.append("\n".join(lines))
+    return "\n\n".join(filter(None, blocks))
+
+
+def as_html(page: Page) -> str:
+    """Print a page for a notebook, keeping users' text from being read as markup or mathematics."""
+
+    def line(cells: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
+
+    blocks = []
+    for heading, rows, header in page:
+        if heading:
+            blocks.append(f"<p><strong>{html.escape(heading)}</strong></p>")
+        if rows:
+            body = "".join(line(row, "td") for row in rows)
+            blocks.append(f'<table style="margin-left:0">{line(header, "th") if header else ""}{body}</table>')
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'

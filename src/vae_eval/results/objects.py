@@ -1,0 +1,143 @@
+"""What the tools return."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+
+from vae_eval.results import display
+
+Status = Literal["pass", "fail", "inconclusive", "skipped"]
+Direction = Literal["higher", "lower", "nearer 0", "nearer 1", ""]
+
+
+class Estimate(NamedTuple):
+    """A value and its 95% interval, which is NaN where there is none."""
+
+    value: float
+    low: float = math.nan
+    high: float = math.nan
+
+
+@dataclass(repr=False, eq=False)
+class Result:
+    """Scores, with their intervals, their detail tables and a record of how they were made.
+
+    Attributes
+    ----------
+    tool
+        The name of the tool that made it.
+    params
+        The arguments as they were resolved.
+    notes
+        The reason for each NaN under the score's name, and remarks under other names.
+    tables
+        Detail tables. Each is also an attribute, as in `result.per_class`.
+    provenance
+        Seed, sample sizes, fingerprints of the model and the data, and package versions.
+    parts
+        The results that this one rests on, by name.
+    """
+
+    tool: str
+    params: dict[str, Any] = field(default_factory=dict)
+    estimates: dict[str, Estimate] = field(default_factory=dict)
+    better: dict[str, Direction] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    parts: dict[str, "Result"] = field(default_factory=dict)
+
+    @property
+    def scores(self) -> pd.Series:
+        """Every score by name."""
+        return self.intervals["value"].rename(self.tool)
+
+    @property
+    def intervals(self) -> pd.DataFrame:
+        """Every score by name, with the ends of its 95% interval."""
+        return pd.DataFrame(list(self.estimates.values()), list(self.estimates), Estimate._fields, dtype=float)
+
+    def record(self, name: str, score: Estimate | float, better: Direction | None = None, *, or_else: str = "") -> None:
+        """Add a score. One with a `better` direction ("" for neither) is shown in printouts.
+
+        A value that is not finite becomes NaN, and needs its reason in `or_else`. References are shown
+        beside a score when named `pca_<score>`, `shuffled_<score>` and so on (`display.REFERENCES`).
+        """
+        estimate = Estimate(*map(float, score if isinstance(score, tuple) else (score,)))
+        if math.isfinite(estimate.value):
+            self.estimates[name] = estimate
+        else:
+            self.undefined([name], or_else or "The computation gave no finite value on these data.")
+        if better is not None:
+            self.better[name] = better
+
+    def undefined(self, names: Iterable[str], reason: str) -> None:
+        """Record that these scores cannot be computed honestly, and why."""
+        for name in names:
+            self.estimates[name] = Estimate(math.nan)
+            self.notes[name] = reason
+
+    def __getattr__(self, name: str) -> pd.DataFrame:
+        tables = self.__dict__.get("tables", {})
+        if name in tables:
+            return tables[name]
+        raise AttributeError(f"This result has no {name!r}. Its tables are: {', '.join(tables) or 'none'}.")
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.tables]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Result):
+            return NotImplemented
+        plain = ("tool", "params", "better", "notes", "provenance", "parts")
+        return (
+            all(getattr(self, name) == getattr(other, name) for name in plain)
+            and self.intervals.equals(other.intervals)
+            and self.tables.keys() == other.tables.keys()
+            and all(table.equals(other.tables[name]) for name, table in self.tables.items())
+        )
+
+    def __repr__(self) -> str:
+        return display.as_text(self._page())
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self._page())
+
+    def _page(self) -> display.Page:
+        return display.scores_page(self)
+
+
+class Verdict(Result):
+    """A result that also says whether to trust the model.
+
+    Attributes
+    ----------
+    checks
+        One row per check: `gate`, `check`, `status`, `decides`, `value`, `reference`, `threshold` and `reason`,
+        with the interval (`low`, `high`), the side of the threshold that `passes`, and the `question` asked.
+    flags
+        One row per red flag, the likeliest root cause first: `flag`, `evidence`, `cause` and `action`.
+    gates
+        The `status` of each `gate`, with its `question`.
+    """
+
+    @property
+    def status(self) -> Status:
+        """`"pass"`, `"fail"` or `"inconclusive"`."""
+        return self.tables["outcome"]["status"].item()
+
+    @property
+    def summary(self) -> str:
+        """The verdict in a sentence."""
+        return self.tables["outcome"]["summary"].item()
+
+    @property
+    def next_step(self) -> str:
+        """What to do now."""
+        return self.tables["outcome"]["next_step"].item()
+
+    def _page(self) -> display.Page:
+        return display.verdict_page(self)

@@ -1,0 +1,125 @@
+"""The one reader and writer of `uns["vae_eval"]`. `docs/format.md` describes what it writes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from vae_eval.results.objects import Estimate, Result, Verdict
+
+FORMAT = 1
+UNS_KEY = "vae_eval"
+
+R = TypeVar("R", bound=Result)
+
+
+def check_key(key: object) -> None:
+    """Refuse a key that h5ad or zarr could not store, before any work is done."""
+    if key is None:
+        return
+    if not isinstance(key, str):
+        raise TypeError(f"key_added must be a string, not {type(key).__name__}.")
+    if not key.strip(".") or key.startswith("__") or key == "zarr.json" or set(key) & set("/\\\0"):
+        raise ValueError(f"key_added={key!r} cannot be saved in h5ad or zarr. Use a plain name without slashes.")
+
+
+def write(adata: Any, result: R, key: str | None = None) -> R:
+    """Store a result as the latest, and return it as it will be read back."""
+    check_key(key)
+    stored = entries(adata)
+    sequence = 1 + max((int(entry["sequence"]) for entry in stored.values()), default=0)
+    entry = {**_pack(result), "format": FORMAT, "sequence": sequence}
+    kept = unpack(entry)
+    # A whole new dict: writing into the old one would change the parent of a view.
+    adata.uns[UNS_KEY] = {**stored, key or result.tool: entry}
+    assert isinstance(kept, type(result))
+    return kept
+
+
+def entries(adata: Any) -> dict[str, Any]:
+    """Return the stored entries by key, the latest first."""
+    stored = adata.uns.get(UNS_KEY, {})
+    if not isinstance(stored, Mapping) or not all(isinstance(e, Mapping) and "format" in e for e in stored.values()):
+        raise ValueError(f"uns[{UNS_KEY!r}] holds something other than vae-eval results. Move it to another key.")
+    return dict(sorted(stored.items(), key=lambda item: -int(item[1]["sequence"])))
+
+
+def unpack(entry: Mapping[str, Any]) -> Result:
+    """Rebuild the result that an entry holds."""
+    if entry.get("format", FORMAT) > FORMAT:
+        raise ValueError(f"This result has format {entry['format']}, from a newer vae-eval. Upgrade to open it.")
+    record = json.loads(entry["record"])
+    scores = entry["scores"]
+    return (Verdict if "outcome" in record["tables"] else Result)(
+        tool=str(entry["tool"]),
+        params=record["params"],
+        estimates={str(n): Estimate(*row) for n, row in zip(scores.index, scores.to_numpy().tolist(), strict=True)},
+        better=record["better"],
+        notes=record["notes"],
+        tables={name: _unpack_table(entry["tables"][name], layout) for name, layout in record["tables"].items()},
+        provenance=record["provenance"],
+        parts={name: unpack(entry["parts"][str(place)]) for place, name in enumerate(record["parts"])},
+    )
+
+
+def _pack(result: Result) -> dict[str, Any]:
+    tables = {name: _pack_table(table) for name, table in result.tables.items()}
+    record = {
+        "params": result.params,
+        "better": result.better,
+        "notes": result.notes,
+        "provenance": result.provenance,
+        "tables": {name: layout for name, (_, layout) in tables.items()},
+        "parts": list(result.parts),
+    }
+    scores = result.intervals
+    return {
+        "tool": result.tool,
+        "scores": scores.set_axis(pd.Index(scores.index, dtype=object)),
+        "tables": {name: table for name, (table, _) in tables.items()},
+        "parts": {str(place): _pack(part) for place, part in enumerate(result.parts.values())},
+        "record": json.dumps(record, default=_plain),
+    }
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _pack_table(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Flatten a table: a named index becomes columns, and columns under a named axis (users' labels) become rows."""
+    layout: dict[str, Any] = {"index": [name for name in table.index.names if name is not None]}
+    if table.columns.name is not None:
+        layout |= {"axis": table.columns.name, "columns": [str(column) for column in table.columns]}
+        flat = table.index.repeat(table.shape[1]).to_frame(index=False)
+        flat[table.columns.name] = np.tile(np.array(layout["columns"], dtype=object), len(table))
+        flat["value"] = table.to_numpy().ravel()
+    else:
+        flat = table.reset_index(drop=not layout["index"])
+    if not all(isinstance(name, str) and name.isidentifier() for name in flat.columns):
+        raise TypeError(f"Columns {list(flat.columns)} cannot be stored: name the column axis if they are labels.")
+    return pd.DataFrame({name: _storable(column) for name, column in flat.items()}), layout
+
+
+def _storable(column: pd.Series) -> Any:
+    """Keep numbers, and turn all else into categorical text, which survives every format with its gaps."""
+    column = column.infer_objects()
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        return column.to_numpy(copy=True)
+    if pd.api.types.is_numeric_dtype(column.dtype):
+        return column.to_numpy(float, na_value=np.nan)
+    codes, levels = pd.factorize(column)
+    texts, names = pd.factorize(np.array([str(level) for level in levels], dtype=object))
+    return pd.Categorical.from_codes(np.append(texts, -1)[codes], pd.Index(names, dtype=object))
+
+
+def _unpack_table(stored: pd.DataFrame, layout: dict[str, Any]) -> pd.DataFrame:
+    flat = pd.DataFrame({str(name): column.to_numpy(copy=True) for name, column in stored.items()})
+    if "axis" not in layout:
+        return flat.set_index(layout["index"]) if layout["index"] else flat
+    width = max(1, len(layout["columns"]))
+    index = flat.iloc[::width].set_index(layout["index"]).index
+    values = flat["value"].to_numpy().reshape(len(index), len(layout["columns"]))
+    return pd.DataFrame(values, index, pd.Index(layout["columns"], name=layout["axis"]))

@@ -1,0 +1,9 @@
+from ._align import align as align
+from ._cluster import cluster as cluster
+from ._compare import compare as compare
+from ._gates import gates as gates
+from ._intrinsic import intrinsic as intrinsic
+from ._mixing import mixing as mixing
+from ._perturb_response import perturb_response as perturb_response
+from ._probe import probe as probe
+from ._scib import scib as scib
