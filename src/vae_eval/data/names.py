@@ -59,3 +59,13 @@ def positions(wanted: pd.Index, present: pd.Index, what: str, where: str) -> np.
             f"{listing(missing)}. Pass data that hold them all, under the same names."
         )
     return first[found]
+
+
+def name_hashes(names: pd.Index) -> np.ndarray:
+    """Give each name a number that depends on that name alone."""
+    return pd.util.hash_array(names.to_numpy(object), categorize=False)
+
+
+def random_order(hashes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Shuffle things by their `name_hashes`, so that the outcome does not depend on the order they came in."""
+    return np.argsort(pd.util.hash_array(hashes ^ rng.integers(2**63, dtype=np.uint64)), kind="stable")

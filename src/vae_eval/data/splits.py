@@ -1,11 +1,12 @@
-"""Read a column that splits cells into training and held-out ones."""
+"""Make and read the column that splits cells into training and held-out ones."""
 
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from vae_eval.data.labels import encode
-from vae_eval.data.names import listing
+from vae_eval.data.names import listing, name_hashes, random_order
 
 SPLIT_COLUMN = "split"
 
@@ -32,3 +33,24 @@ def read_split(values: Any, key: str) -> np.ndarray:
         )
     validation = "" if "test" in roles else "test"
     return np.array([validation if role == "validation" else role for role in roles] + [""])[labels.codes]
+
+
+def assign_test(
+    names: pd.Index, test_size: float, rng: np.random.Generator, strata: np.ndarray | None = None
+) -> np.ndarray:
+    """Mark a share of the names as held out, as evenly as can be over the integer `strata`.
+
+    The choice follows the names, not their order. Every stratum keeps a member for training.
+    """
+    if not 0 < test_size < 1:
+        raise ValueError(f"test_size must be a share between 0 and 1, such as 0.2, not {test_size!r}.")
+    order = random_order(name_hashes(names), rng)
+    shuffled = pd.factorize(np.zeros(len(names), int) if strata is None else strata[order])[0]
+    sizes = np.bincount(shuffled)
+    # Rounding the running total keeps the overall share exact.
+    quotas = np.minimum(np.diff(np.rint(np.cumsum(sizes) * test_size), prepend=0), sizes - 1)
+    if not quotas.any() and sizes.max(initial=0) > 1:
+        quotas[sizes.argmax()] = 1
+    test = np.empty(len(names), bool)
+    test[order] = pd.Series(shuffled).groupby(shuffled).cumcount().to_numpy() < quotas[shuffled]
+    return test

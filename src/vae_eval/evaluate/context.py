@@ -11,7 +11,7 @@ import pandas as pd
 
 from vae_eval.data import labels
 from vae_eval.data.matrix import Matrix, dense
-from vae_eval.data.names import listing, lookup
+from vae_eval.data.names import listing, lookup, name_hashes, random_order
 from vae_eval.evaluate import provenance
 from vae_eval.evaluate.embedding import Embedding
 from vae_eval.evaluate.presets import DIRECT, Preset
@@ -80,14 +80,13 @@ class Context:
     @functools.cached_property
     def name_hashes(self) -> np.ndarray:
         """A number per cell that depends on its name alone."""
-        return pd.util.hash_array(self.data.obs_names.to_numpy(object), categorize=False)
+        return name_hashes(self.data.obs_names)
 
     def sample(self, rows: np.ndarray, size: int, purpose: str) -> np.ndarray:
         """Draw at most `size` of these rows, in a random order that follows the cells' names and not their places."""
-        keys = pd.util.hash_array(self.name_hashes[rows] ^ self.rng(purpose).integers(2**63, dtype=np.uint64))
         if size < len(rows):
             self.sizes[purpose] = size
-        return rows[np.argsort(keys, kind="stable")[:size]]
+        return rows[random_order(self.name_hashes[rows], self.rng(purpose))[:size]]
 
     @functools.cached_property
     def inputs(self) -> "Inputs":

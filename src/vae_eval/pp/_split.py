@@ -1,0 +1,74 @@
+"""`pp.split`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from vae_eval.data.labels import encode
+from vae_eval.data.names import lookup
+from vae_eval.data.splits import SPLIT_COLUMN, assign_test
+
+
+def split(
+    adata: Any,
+    *,
+    test_size: float = 0.2,
+    stratify: str | Sequence[str] | None = None,
+    group_key: str | None = None,
+    key_added: str = SPLIT_COLUMN,
+    rng: int | np.random.Generator | None = 0,
+) -> None:
+    """Set cells aside before training, so that the model can be judged on cells that it has not seen.
+
+    Parameters
+    ----------
+    adata
+        An AnnData or MuData.
+    test_size
+        The share of cells to hold out or, with `group_key`, the share of groups.
+    stratify
+        One or more `obs` columns, such as the cell type, whose levels each give that share.
+    group_key
+        An `obs` column, such as the donor, whose groups stay whole. A group's stratum is its commonest one.
+    key_added
+        The `obs` column to write.
+    rng
+        A seed or a NumPy generator.
+
+    Returns
+    -------
+    Nothing. `adata.obs["split"]` is set to `train` or `test`; cells already marked `ood` stay so.
+
+    Examples
+    --------
+    >>> ve.pp.split(adata, stratify="cell_type")
+    >>> train = adata[adata.obs["split"] == "train"].copy()
+    """
+
+    def codes(key: str) -> np.ndarray:
+        return encode(lookup(adata.obs, key, "adata.obs"), f"values of obs[{key!r}]").codes[free]
+
+    free = np.ones(adata.n_obs, bool)
+    if key_added in adata.obs:
+        free = (adata.obs[key_added].astype(object) != "ood").to_numpy()
+    generator, strata = np.random.default_rng(rng), np.zeros(free.sum(), int)
+    for key in [stratify] if isinstance(stratify, str) else stratify or ():
+        strata = np.unique(np.column_stack([strata, codes(key)]), axis=0, return_inverse=True)[1].ravel()
+    if group_key is None:
+        test = assign_test(adata.obs_names[free], test_size, generator, strata)
+    else:
+        groups = encode(lookup(adata.obs, group_key, "adata.obs")[free], f"values of obs[{group_key!r}]")
+        if (groups.codes < 0).any():
+            raise ValueError(
+                f"obs[{group_key!r}] is missing for {(groups.codes < 0).sum():,} cells. Fill it or drop them."
+            )
+        commonest = pd.crosstab(groups.codes, strata).to_numpy().argmax(axis=1)
+        test = assign_test(pd.Index(groups.names), test_size, generator, commonest)[groups.codes]
+    if not test.any():
+        unit = "cells" if group_key is None else f"groups in obs[{group_key!r}]"
+        raise ValueError(f"Nothing can be held out: that takes two {unit} in one stratum. Drop stratify or group_key.")
+    roles = np.full(adata.n_obs, "ood", dtype=object)
+    roles[free] = np.where(test, "test", "train")
+    adata.obs[key_added] = pd.Categorical(roles)
