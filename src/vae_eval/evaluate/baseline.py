@@ -1,0 +1,174 @@
+"""The PCA that an embedding has to beat, made as a skilled scanpy user would make it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from vae_eval.data.matrix import Matrix, dense
+from vae_eval.data.names import positions
+from vae_eval.data.scale import Scale, log_normalise, scale_of
+from vae_eval.evaluate.context import Context
+from vae_eval.evaluate.embedding import Embedding
+from vae_eval.kernels import threads
+from vae_eval.metrics.pca import fit_pca
+
+NO_BASELINE = "There is no PCA to compare with, since X is missing, constant or not finite. Put the counts in X."
+NAMES = {"pca": "PCA", "scaled_pca": "PCA of scaled genes"}
+
+_MAX_COMPONENTS = 512
+_FITTED_CELLS = 20_000
+_SCALE_SAMPLE = 500
+_MANY_GENES = 5_000
+_VARIABLE_GENES = 2_000
+_MEAN_BINS = 20
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One matrix, and how its values are prepared: only `genes` are kept, and counts are scaled to `total`."""
+
+    matrix: Matrix
+    read: Callable[[np.ndarray], Any]
+    scale: Scale = "signed"
+    genes: np.ndarray | None = None
+    total: float = 1.0
+
+    @property
+    def counts(self) -> bool:
+        return self.scale not in ("log", "signed")
+
+    def raw(self, rows: np.ndarray) -> Any:
+        """Read cells in a layout that follows from their scale, so that storage leaves no trace in the rounding."""
+        block = self.read(rows)
+        return dense(block) if self.scale == "signed" else sparse.csr_array(block)
+
+    def blocks(self, rows: np.ndarray) -> Iterator[Any]:
+        return (self.raw(rows[span]) for span in self.matrix.spans(len(rows)))
+
+    def prepare(self, block: Any) -> Any:
+        block = log_normalise(block, self.total) if self.counts else block
+        return block if self.genes is None else block[:, self.genes]
+
+
+def baselines(
+    context: Context, n_components: int | None = None, *, fit_on: np.ndarray | None = None
+) -> dict[str, Embedding]:
+    """Return `"pca"` and `"scaled_pca"` of `context.cells`, or nothing where the reason is `NO_BASELINE`.
+
+    They have as many dimensions as the embedding, or `n_components`, as far as the data allow. `fit_on` is a
+    mask over `context.cells`. Smaller PCAs are cut from a larger one, so ask for the largest first.
+    """
+    sources = _sources(context)
+    wanted = min(n_components or context.embedding.values.shape[1], _MAX_COMPONENTS)
+    fit_on = np.ones(len(context.cells), bool) if fit_on is None else fit_on
+    inputs = tuple((source.matrix.where, *source.matrix.features) for source in sources)
+    known: dict[int, dict[str, Embedding]] = context.once(("pca", inputs, np.packbits(fit_on).tobytes()), dict)
+    if wanted > max(known, default=0):
+        known[wanted] = _compute(context, sources, np.flatnonzero(fit_on), wanted) if sources else {}
+    elif wanted not in known:
+        largest = known[max(known)]
+        known[wanted] = {key: Embedding(pca.name, pca.values[:, :wanted].copy()) for key, pca in largest.items()}
+    return known[wanted]
+
+
+def _sources(context: Context) -> list[_Source]:
+    """List what the model reads; without a model, `X` of the data or of each modality."""
+    if context.model is not None:
+        inputs = context.inputs
+        return [_Source(matrix, functools.partial(inputs.read, name)) for name, matrix in inputs.matrices.items()]
+    data, sources = context.data, []
+    for name, adata in getattr(data, "mod", {None: data}).items():
+        if not adata.n_vars or adata.X is None:
+            continue
+        if name is None:
+            sources.append(_Source(Matrix.of(adata), Matrix.of(adata).read))
+        elif data.obs_names.isin(adata.obs_names).all():  # a modality that some cells lack would set them apart
+            matrix = Matrix.of(adata, owner=f"mdata[{name!r}]")
+            own = positions(data.obs_names, adata.obs_names, "cells", matrix.where)
+            sources.append(_Source(matrix, functools.partial(_read_own, matrix, own)))
+    return sources
+
+
+def _read_own(matrix: Matrix, own: np.ndarray, rows: np.ndarray) -> Any:
+    return matrix.read(own[rows])
+
+
+def _compute(context: Context, sources: list[_Source], usable: np.ndarray, n_components: int) -> dict[str, Embedding]:
+    cells, fitted = context.cells, usable[:_FITTED_CELLS]
+    if len(usable) > len(fitted):
+        context.sizes["cells that fit the PCA"] = len(fitted)
+    sources, parts = map(list, zip(*(_calibrate(source, cells[fitted]) for source in sources), strict=True))
+    sample = _side_by_side(parts)
+    if not np.isfinite(sample.sum()):
+        return {}
+    fits = threads.run(lambda key: fit_pca(sample, n_components, scale=key == "scaled_pca"), list(NAMES))
+    values = [np.empty((len(cells), len(fit.variances)), np.float32) for fit in fits]
+    others = np.setdiff1d(np.arange(len(cells)), fitted)
+    others = others[np.argsort(cells[others])]
+    widest = max((source.matrix for source in sources), key=lambda matrix: matrix.source.shape[1])
+
+    def project(places: np.ndarray) -> None:
+        block = sample if places is fitted else _side_by_side([s.prepare(s.raw(cells[places])) for s in sources])
+        for found, fit in zip(values, fits, strict=True):
+            found[places] = fit.project(block)
+
+    threads.run(project, [fitted, *(others[span] for span in widest.spans(len(others)))], "Computing the PCA")
+    if not all(found.size and np.isfinite(found).all() for found in values):
+        return {}
+    return {key: Embedding(name, found) for (key, name), found in zip(NAMES.items(), values, strict=True)}
+
+
+def _calibrate(source: _Source, rows: np.ndarray) -> tuple[_Source, Any]:
+    """Learn from these cells how to prepare a matrix, and return them prepared."""
+    source = replace(source, scale=scale_of(np.nan_to_num(dense(source.read(rows[:_SCALE_SAMPLE])))))
+    ordered = np.sort(rows)
+    if source.matrix.shape[1] > _MANY_GENES:
+        source = _with_variable_genes(source, ordered)
+        block = _stack([source.prepare(block) for block in source.blocks(ordered)])
+    else:
+        block = _stack(list(source.blocks(ordered)))
+        source = replace(source, total=_median_total(block.sum(axis=1)))
+        block = source.prepare(block)
+    return source, block[np.searchsorted(ordered, rows)]
+
+
+def _with_variable_genes(source: _Source, rows: np.ndarray) -> _Source:
+    """Choose genes by their dispersion among genes of like mean (Satija et al. 2015); signed values by variance."""
+    sums, squares, totals = np.zeros(source.matrix.shape[1]), np.zeros(source.matrix.shape[1]), []
+    for block in source.blocks(rows):
+        block = block.astype(np.float64)
+        totals.append(block.sum(axis=1))
+        block = block.expm1() if source.scale == "log" else block
+        weights = 1 / np.where((totals[-1] > 0) & source.counts, totals[-1], 1)
+        sums += weights @ block
+        squares += weights**2 @ (block**2 if source.scale == "signed" else block.power(2))
+    total = _median_total(np.concatenate(totals)) if source.counts else 1.0
+    mean = total * sums / len(rows)
+    merit = total**2 * squares / len(rows) - mean**2
+    varying = np.flatnonzero(merit > 0)
+    mean, merit = mean[varying], merit[varying]
+    if source.scale != "signed" and len(varying):
+        dispersion = pd.Series(np.log(merit / mean))
+        alike = dispersion.groupby(pd.cut(np.log1p(mean), _MEAN_BINS, labels=False))
+        # A gene that is alone at its level of expression counts as one standard deviation above its like.
+        merit = ((dispersion - alike.transform("mean")) / alike.transform("std")).fillna(1).to_numpy()
+    names = source.matrix.features[varying].to_numpy(str)
+    best = varying[np.lexsort((names, -merit.astype(np.float32)))[:_VARIABLE_GENES]]
+    return replace(source, genes=np.sort(best) if len(best) else np.zeros(1, int), total=total)
+
+
+def _median_total(totals: np.ndarray) -> float:
+    return float(np.median(totals[totals > 0])) if (totals > 0).any() else 1.0
+
+
+def _stack(blocks: list[Any]) -> Any:
+    return sparse.vstack(blocks, "csr") if sparse.issparse(blocks[0]) else np.vstack(blocks)
+
+
+def _side_by_side(blocks: list[Any]) -> Any:
+    return blocks[0] if len(blocks) == 1 else sparse.hstack([sparse.csr_array(block) for block in blocks], "csr")
