@@ -1,14 +1,221 @@
-"""Exact nearest neighbours."""
+"""Exact nearest neighbours.
+
+Points are sorted into compact panels. A block of queries visits the panels nearest first, and each query skips
+those that the triangle inequality rules out. A candidate is one integer, its squared distance's bits above its
+index, so that comparing candidates also settles ties.
+"""
 
 import numpy as np
+from numba import njit
+
+from vae_eval.kernels import threads
+from vae_eval.kernels.distances import PANEL, aligned, fill, pack, single_precision, to_packed
+from vae_eval.kernels.lanes import LANES, at_most, lowest_bit, squared_distances, store
+
+_INDEX = 2**32 - 1
+_NO_CANDIDATE = 2**63 - 1
+_SPLIT_SAMPLE = 96
+_SLACK = 1.001  # on a bound, for the rounding of the distances that it is made of
+_BLOCKS_PER_TASK = 8
 
 
 def nearest(points: np.ndarray, k: int, queries: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Return indices and distances of the `k` points nearest to each query, nearest first.
 
     Without `queries`, each point is one, and is left out of its own neighbours.
+    Among points at the same distance the lower index comes first, so shuffle points that are sorted by a label.
     """
-    from sklearn.neighbors import NearestNeighbors
+    available = len(points) - (queries is None)
+    if not 1 <= k <= available:
+        raise ValueError(f"Cannot find {k} neighbours among {available} other points. Ask for fewer.")
+    if queries is None:
+        targets = asking = _Panels(*single_precision(points))
+    elif queries.shape[1:] != points.shape[1:]:
+        raise ValueError(f"Points of shapes {queries.shape} and {points.shape} do not lie in one space.")
+    else:
+        targets, asking = map(_Panels, single_precision(points, queries))
+    indices, distances = (np.empty((len(asking.order), k), kind) for kind in (np.int32, np.float32))
+    centres = pack(targets.centres)
 
-    distances, indices = NearestNeighbors(n_neighbors=k).fit(points).kneighbors(queries)
-    return indices.astype(np.int32), distances.astype(np.float32)
+    def work(blocks: slice) -> None:
+        routes = np.argsort(to_packed(asking.centres[blocks], centres)[:, : len(targets.centres)], axis=1)
+        to_centres, scratch = aligned(len(targets.centres), PANEL), aligned(4, LANES)
+        kept = np.empty((PANEL, 2 * k + PANEL + 8), np.int64)
+        for block, route in enumerate(routes, blocks.start):
+            span = slice(block * PANEL, (block + 1) * PANEL)
+            places = asking.order[span]
+            own = places if queries is None else np.full_like(places, -1)
+            fill(targets.centres, asking.panels[block : block + 1], to_centres)
+            _search(
+                asking.points[span],
+                own,
+                targets.panels,
+                targets.order,
+                targets.radii,
+                to_centres,
+                route,
+                k,
+                kept,
+                scratch,
+            )
+            best = np.sort(kept[: len(places), :k], axis=1)
+            indices[places] = best & _INDEX
+            distances[places] = np.sqrt((best >> 32).astype(np.int32).view(np.float32))
+
+    threads.run(work, threads.spans(len(asking.centres), _BLOCKS_PER_TASK), "Finding neighbours")
+    return indices, distances
+
+
+def compact_order(points: np.ndarray) -> np.ndarray:
+    """Order float32 points so that each run of `PANEL` lies close together, by halving them again and again."""
+    order, keys = np.arange(len(points)), np.empty(len(points), np.int64)
+    heights, ends = np.empty(len(points), np.float32), np.empty((4, points.shape[1]), np.float32)
+    pending = [(0, len(points))]
+    while pending:
+        start, stop = pending.pop()
+        if stop - start > PANEL:
+            cut = start + _halve(points, order[start:stop], heights, heights.view(np.int32), keys, ends)
+            pending += [(start, cut), (cut, stop)]
+    return order
+
+
+class _Panels:
+    """Points in compact order, packed, with a ball around each panel."""
+
+    def __init__(self, points: np.ndarray) -> None:
+        self.order = compact_order(points)
+        self.points = points[self.order]
+        self.panels = pack(self.points)
+        self.centres = self.panels.mean(axis=2)
+        rest = len(points) % PANEL
+        if rest:
+            self.centres[-1] = self.points[-rest:].mean(axis=0)
+        offsets = self.panels - self.centres[:, :, None]
+        reach = np.einsum("pdl,pdl->pl", offsets, offsets)
+        self.radii = np.sqrt(reach.max(axis=1, where=np.isfinite(reach), initial=0))
+
+
+@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+def _halve(
+    points: np.ndarray, order: np.ndarray, heights: np.ndarray, bits: np.ndarray, keys: np.ndarray, ends: np.ndarray
+) -> int:
+    """Reorder points along the line between two means of a sample, and return a cut at a whole panel."""
+    n, n_dims = len(order), points.shape[1]
+    stride = max(1, n // _SPLIT_SAMPLE)
+    for dim in range(n_dims):
+        ends[0, dim], ends[1, dim] = points[order[0], dim], points[order[n - 1], dim]
+    below, lowest = 0, np.float32(0)
+    for step in range(4):
+        final = step == 3
+        for dim in range(n_dims):
+            ends[0, dim], ends[1, dim] = (ends[0, dim] + ends[1, dim]) / 2, ends[1, dim] - ends[0, dim]
+            ends[2, dim] = ends[3, dim] = 0
+        below = above = 0
+        for i in range(0, n, 1 if final else stride):
+            height, row = np.float32(0), order[i]
+            for dim in range(n_dims):
+                height += (points[row, dim] - ends[0, dim]) * ends[1, dim]
+            heights[i], lowest, side = height, min(lowest, height), np.int64(height > 0)
+            below, above = below + 1 - side, above + side
+            for dim in range(0 if final else n_dims):
+                ends[2 + side, dim] += points[row, dim]
+        for dim in range(n_dims):
+            ends[0, dim], ends[1, dim] = ends[2, dim] / max(1, below), ends[3, dim] / max(1, above)
+    for i in range(n):
+        heights[i] -= lowest
+        keys[i] = np.int64(bits[i]) << 32 | order[i]
+    n_panels = (n + PANEL - 1) // PANEL
+    margin = max(1, n_panels // 16)
+    cut = PANEL * min(max((below + PANEL // 2) // PANEL, margin), n_panels - margin)
+    _select(keys, np.int64(0), n, cut)
+    for i in range(n):
+        order[i] = keys[i] & _INDEX
+    return cut
+
+
+@njit(nogil=True, cache=True)
+def _select(keys: np.ndarray, start: int, stop: int, place: int) -> None:
+    """Put the distinct key that belongs at `place` there, with the smaller ones before it. No branch on the data."""
+    while stop - start > 1:
+        last, middle = stop - 1, (start + stop) >> 1
+        a, b, c = keys[start], keys[middle], keys[last]
+        pivot = max(min(a, b), min(max(a, b), c))
+        keys[start if pivot == a else middle if pivot == b else last] = c
+        split = np.uint64(start)
+        for i in range(np.uint64(start), np.uint64(last)):
+            key = keys[i]
+            keys[i] = keys[split]
+            keys[split] = key
+            split += np.uint64(key < pivot)
+        found = np.int64(split)
+        keys[last] = keys[found]
+        keys[found] = pivot
+        if found == place:
+            return
+        start, stop = (found + 1, stop) if found < place else (start, found)
+
+
+@njit(nogil=True, cache=True)
+def _search(
+    queries: np.ndarray,
+    own: np.ndarray,
+    panels: np.ndarray,
+    order: np.ndarray,
+    radii: np.ndarray,
+    to_centres: np.ndarray,
+    route: np.ndarray,
+    k: int,
+    kept: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    """Leave each query's `k` best candidates, unsorted, at the start of its row of `kept`."""
+    n, room = len(queries), kept.shape[1]
+    flat, bits = kept.reshape(-1), scratch.view(np.int32)
+    books, limits = np.empty((4, PANEL + 4), np.int64), np.empty((2, PANEL), np.float32)
+    counts, worst, active, hits = books[0], books[1], books[2], books[3]
+    limit, reach, limit_bits = limits[0], limits[1], limits.view(np.int32)
+    for query in range(n):
+        counts[query], worst[query], limit[query], reach[query] = 0, _NO_CANDIDATE, 3e38, np.inf
+    for panel in route:
+        radius, n_active = radii[panel], 0
+        for query in range(n):
+            n_active += to_centres[panel, query] <= np.float32(_SLACK) * (radius + reach[query]) ** 2
+        if n_active == 0:
+            continue
+        n_active = 0
+        for query in range(n):
+            active[np.uint64(n_active)] = query
+            n_active += to_centres[panel, query] <= np.float32(_SLACK) * (radius + reach[query]) ** 2
+        active[n_active] = active[n_active + 1] = active[n_active + 2] = active[n_active - 1]
+        for first in range(0, n_active, 4):
+            four = (active[first], active[first + 1], active[first + 2], active[first + 3])
+            for lane in range(0, PANEL, LANES):
+                a, b, c, d = squared_distances(queries, four, panels, panel, lane)
+                hits[0], hits[1] = at_most(a, limit[four[0]]), at_most(b, limit[four[1]])
+                hits[2], hits[3] = at_most(c, limit[four[2]]), at_most(d, limit[four[3]])
+                if hits[0] | hits[1] | hits[2] | hits[3] == 0:
+                    continue
+                store(scratch, 0, a)
+                store(scratch, LANES, b)
+                store(scratch, 2 * LANES, c)
+                store(scratch, 3 * LANES, d)
+                for row in range(min(4, n_active - first)):
+                    query, found = active[first + row], hits[row]
+                    start = query * room
+                    end, itself, bar = start + counts[query], own[query], worst[query]
+                    while found:
+                        place = lowest_bit(found)
+                        found &= found - 1
+                        index = order[np.uint64(panel * PANEL + lane + place)]
+                        key = np.int64(bits[row, np.uint64(place)]) << 32 | index
+                        flat[np.uint64(end)] = key
+                        end += (index != itself) & (key < bar)
+                    if end - start >= room - PANEL:
+                        _select(flat, start, end, start + k - 1)
+                        end = start + k
+                        worst[query] = flat[end - 1]
+                        limit_bits[0, query] = worst[query] >> 32
+                        reach[query] = np.sqrt(limit[query])
+                    counts[query] = end - start
+    for query in range(n):
+        _select(flat, query * room, query * room + counts[query], query * room + k - 1)
