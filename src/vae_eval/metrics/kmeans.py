@@ -1,0 +1,60 @@
+"""Seeded k-means."""
+
+import math
+
+import numpy as np
+
+from vae_eval.kernels import threads
+from vae_eval.kernels.distances import PANEL, aligned, pack, single_precision, to_packed
+from vae_eval.kernels.lloyd import reassign
+
+_STARTS = 10
+_START_POINTS, _START_POINTS_PER_CLUSTER = 5_000, 50
+_MAX_STEPS = 300
+_SETTLED_SHARE = 1e-4
+
+
+def kmeans(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.ndarray:
+    """Return each point's cluster, from the best of ten greedy k-means++ starts.
+
+    On large data the starts compete on a sample, and the winner is refined on all points. The result
+    follows the order of the rows. Clusters can stay empty where there are too few distinct points.
+    """
+    if not 1 <= n_clusters <= len(points):
+        raise ValueError(f"Cannot make {n_clusters} clusters of {len(points)} points.")
+    (points,) = single_precision(points)
+    size = max(_START_POINTS, _START_POINTS_PER_CLUSTER * n_clusters)
+    sample = points[rng.choice(len(points), size, replace=False)] if size < len(points) else points
+    panels = pack(sample)
+
+    def attempt(own: np.random.Generator) -> tuple[float, np.ndarray, np.ndarray]:
+        return _lloyd(sample, panels, _seeds(sample, panels, n_clusters, own))
+
+    _, centres, clusters = min(threads.run(attempt, rng.spawn(_STARTS)), key=lambda found: found[0])
+    return clusters if sample is points else _lloyd(points, pack(points), centres)[2]
+
+
+def _seeds(points: np.ndarray, panels: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw centres one by one, each the best of a few candidates weighted by their squared distance."""
+    n = len(points)
+    chosen = [rng.integers(n)]
+    costs = to_packed(points[chosen], panels)[0, :n]
+    for _ in range(1, n_clusters):
+        ladder = np.cumsum(costs, dtype=np.float64)
+        candidates = np.searchsorted(ladder, rng.random(2 + int(math.log(n_clusters))) * ladder[-1])
+        options = np.minimum(to_packed(points[candidates], panels)[:, :n], costs)
+        best = options.sum(axis=1, dtype=np.float64).argmin()
+        chosen.append(candidates[best])
+        costs = options[best]
+    return points[chosen]
+
+
+def _lloyd(points: np.ndarray, panels: np.ndarray, centres: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """Refine centres until next to no point moves. Return the sum of squares, the centres and the clusters."""
+    clusters, costs = np.full(len(points), -1, np.int32), np.empty(len(points), np.float32)
+    sums, sizes, tile = np.zeros(centres.shape), np.zeros(len(centres)), aligned(len(centres), PANEL)
+    for _ in range(_MAX_STEPS):
+        if reassign(points, panels, centres, clusters, sums, sizes, costs, tile) <= _SETTLED_SHARE * len(points):
+            break
+        np.divide(sums, sizes[:, None], out=centres, where=sizes[:, None] > 0)
+    return float(costs.sum(dtype=np.float64)), centres, clusters
