@@ -69,11 +69,17 @@ def baselines(
     inputs = tuple((source.matrix.where, *source.matrix.features) for source in sources)
     known: dict[int, dict[str, Embedding]] = context.once(("pca", inputs, np.packbits(fit_on).tobytes()), dict)
     if wanted > max(known, default=0):
-        known[wanted] = _compute(context, sources, np.flatnonzero(fit_on), wanted) if sources else {}
+        known[wanted] = _compute(context, sources, np.flatnonzero(fit_on), wanted, tuple(NAMES), choose_genes=True)
     elif wanted not in known:
         largest = known[max(known)]
         known[wanted] = {key: Embedding(pca.name, pca.values[:, :wanted].copy()) for key, pca in largest.items()}
     return known[wanted]
+
+
+def every_gene_pca(context: Context, n_components: int) -> Embedding | None:
+    """Return the plain PCA with no choice of genes, or `None` where the reason is `NO_BASELINE`."""
+    cells = np.arange(len(context.cells))
+    return _compute(context, _sources(context), cells, n_components, ("pca",), choose_genes=False).get("pca")
 
 
 def _sources(context: Context) -> list[_Source]:
@@ -98,15 +104,27 @@ def _read_own(matrix: Matrix, own: np.ndarray, rows: np.ndarray) -> Any:
     return matrix.read(own[rows])
 
 
-def _compute(context: Context, sources: list[_Source], usable: np.ndarray, n_components: int) -> dict[str, Embedding]:
+def _compute(
+    context: Context,
+    sources: list[_Source],
+    usable: np.ndarray,
+    n_components: int,
+    keys: tuple[str, ...],
+    *,
+    choose_genes: bool,
+) -> dict[str, Embedding]:
+    if not sources or not len(usable):
+        return {}
     cells, fitted = context.cells, usable[:_FITTED_CELLS]
     if len(usable) > len(fitted):
         context.sizes["cells that fit the PCA"] = len(fitted)
-    sources, parts = map(list, zip(*(_calibrate(source, cells[fitted]) for source in sources), strict=True))
+    sources, parts = map(
+        list, zip(*(_calibrate(source, cells[fitted], choose_genes) for source in sources), strict=True)
+    )
     sample = _side_by_side(parts)
     if not np.isfinite(sample.sum()):
         return {}
-    fits = threads.run(lambda key: fit_pca(sample, n_components, scale=key == "scaled_pca"), list(NAMES))
+    fits = threads.run(lambda key: fit_pca(sample, n_components, scale=key == "scaled_pca"), keys)
     values = [np.empty((len(cells), len(fit.variances)), np.float32) for fit in fits]
     others = np.setdiff1d(np.arange(len(cells)), fitted)
     others = others[np.argsort(cells[others])]
@@ -120,14 +138,14 @@ def _compute(context: Context, sources: list[_Source], usable: np.ndarray, n_com
     threads.run(project, [fitted, *(others[span] for span in widest.spans(len(others)))], "Computing the PCA")
     if not all(found.size and np.isfinite(found).all() for found in values):
         return {}
-    return {key: Embedding(name, found) for (key, name), found in zip(NAMES.items(), values, strict=True)}
+    return {key: Embedding(NAMES[key], found) for key, found in zip(keys, values, strict=True)}
 
 
-def _calibrate(source: _Source, rows: np.ndarray) -> tuple[_Source, Any]:
+def _calibrate(source: _Source, rows: np.ndarray, choose_genes: bool) -> tuple[_Source, Any]:
     """Learn from these cells how to prepare a matrix, and return them prepared."""
     source = replace(source, scale=scale_of(np.nan_to_num(dense(source.read(rows[:_SCALE_SAMPLE])))))
     ordered = np.sort(rows)
-    if source.matrix.shape[1] > _MANY_GENES:
+    if choose_genes and source.matrix.shape[1] > _MANY_GENES:
         source = _with_variable_genes(source, ordered)
         block = _stack([source.prepare(block) for block in source.blocks(ordered)])
     else:

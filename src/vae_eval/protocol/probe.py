@@ -1,0 +1,72 @@
+"""Gate 2's checks of the probe and the clustering."""
+
+from dataclasses import replace
+
+from vae_eval.protocol.judge import Check, Judge
+from vae_eval.results import Estimate, Result
+from vae_eval.results.objects import Status
+
+_CIRCULAR = "Labels that were made by clustering a PCA favour PCA: if yours were, judge with independent ones too."
+
+
+def checks(judge: Judge, probe: Result, cluster: Result, *, mixes_better: bool) -> list[Check]:
+    """Judge both against PCA. `mixes_better` says that the latent mixes batches clearly better than PCA does."""
+    found = _probe(judge, probe, mixes_better)
+    if leaked := probe.params.get("n_leaked"):
+        reason = f"The model may have trained on the labels of {leaked:,} 'test' cells, which were not scored."
+        found = replace(found, reason=f"{found.reason} {reason}", flag=found.flag or "leakage")
+    return [found, _clustering(judge, cluster)]
+
+
+def _probe(judge: Judge, result: Result, mixes_better: bool) -> Check:
+    gain, own, pca = (result.estimates[name] for name in ("macro_f1_gain", "macro_f1", "pca_macro_f1"))
+    margin = judge.side("probe_margin", gain)
+    if margin == "skipped":
+        return judge.skip("probe", result.notes["macro_f1_gain"])
+    figures = (
+        f"macro-F1 for {result.params['label_key']} is {own.value:.3f} against PCA's {pca.value:.3f} "
+        f"(difference {gain.value:+.3f}, 95% interval {gain.low:+.3f} to {gain.high:+.3f})"
+    )
+
+    def decide(status: Status, bar: str, reason: str, estimate: Estimate = gain, reference: float = 0.0) -> Check:
+        check = judge.decide("probe", status, reason, estimate, reference=reference)
+        return replace(check, rule=replace(check.rule, threshold=judge.rules[bar].threshold))
+
+    if margin == "fail":
+        return decide("fail", "probe_margin", f"The latent tells labels apart worse than PCA: {figures}. {_CIRCULAR}")
+    informative = own.low > result.estimates["chance_macro_f1"].value
+    if informative and judge.side("probe", gain) == "pass":
+        return decide("pass", "probe", f"The latent tells labels apart better than PCA: {figures}.")
+    if judge.side("probe_near_perfect", own) == judge.side("probe_near_perfect", Estimate(pca.value)) == "pass":
+        reason = f"The latent and PCA both tell labels apart almost perfectly: {figures}."
+        return decide("pass", "probe_near_perfect", reason, own, pca.value)
+    if informative and mixes_better:
+        reason = f"The latent tells labels apart about as well as PCA, and mixes batches clearly better: {figures}."
+        if margin == "pass":
+            return decide("pass", "probe_margin", reason)
+        # One class of ten cells can make macro-F1's interval wider than the margin, however many other cells there are.
+        overall = result.estimates["accuracy_gain"]
+        if judge.side("probe_margin", Estimate(gain.value)) == judge.side("probe_margin", overall) == "pass":
+            reason += f" Rare labels widen that interval; for accuracy it is {overall.low:+.3f} to {overall.high:+.3f}."
+            return decide("pass", "probe_margin", reason, overall)
+    reason = f"The latent is no better than PCA at telling labels apart: {figures}."
+    tie = decide("inconclusive", "probe", f"{reason} {_CIRCULAR}" if gain.value < 0 else reason)
+    return replace(tie, flag=tie.rule.flag)
+
+
+def _clustering(judge: Judge, result: Result) -> Check:
+    gain, own, pca = (result.estimates[name] for name in ("nmi_gain", "nmi", "pca_nmi"))
+    status = judge.side("clustering", gain)
+    if status == "skipped":
+        return judge.skip("clustering", result.notes["nmi_gain"])
+    finding = {
+        "pass": "match the labels better than PCA's" if gain.low > 0 else "match the labels nearly as well as PCA's",
+        "fail": "match the labels far worse than PCA's",
+        "inconclusive": "match the labels less well than PCA's, though not clearly enough to decide",
+    }[status]
+    if gain.low <= 0 <= gain.high:
+        finding = "and of PCA cannot be told apart in how they match the labels"
+    reason = f"Clusters of the latent {finding}: NMI is {own.value:.2f} against {pca.value:.2f}."
+    check = judge.decide("clustering", status, reason, gain, reference=0.0)
+    # Only a clear and large loss decides, so a wide interval holds nothing back.
+    return replace(check, rule=replace(check.rule, role="informs")) if status == "inconclusive" else check

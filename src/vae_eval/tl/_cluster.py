@@ -1,0 +1,52 @@
+"""`tl.cluster`."""
+
+from typing import Any, Literal
+
+from vae_eval.evaluate import cluster as evaluation
+from vae_eval.evaluate.context import Context, Seed
+from vae_eval.evaluate.targets import require_labels
+from vae_eval.results import Result
+
+
+def cluster(
+    adata: Any,
+    model: Any = None,
+    *,
+    label_key: str | None = None,
+    use_rep: str | None = None,
+    method: Literal["leiden", "kmeans"] = "leiden",
+    key_added: str | None = None,
+    rng: Seed = 0,
+) -> Result:
+    """Measure how well clusters of the latent match the labels, against the same on PCA.
+
+    Parameters
+    ----------
+    adata
+        An AnnData or MuData. The PCA is made from what the model reads, or else from `X`.
+    model
+        A trained scvi-tools model, or one from :func:`vae_eval.models.wrap`.
+    label_key
+        The `obs` column of cell types. By default the model's, or the most customary column.
+    use_rep
+        An `obsm` key, or `"X"`, to cluster in place of a model.
+    method
+        `"leiden"` takes, for each embedding, the resolution whose clusters best match the labels.
+        `"kmeans"` makes as many clusters as there are labels.
+    key_added
+        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
+    rng
+        A seed or a NumPy generator.
+
+    Returns
+    -------
+    The result, also stored in `adata.uns["vae_eval"]`. Its scores include `nmi` and `ari`, those of the stronger
+    PCA (`pca_nmi`, `pca_ari`) and the paired differences (`nmi_gain`, `ari_gain`). Its table `per_embedding` holds
+    the resolution and the number of clusters.
+
+    Examples
+    --------
+    >>> ve.tl.cluster(adata, use_rep="X_scVI", label_key="cell_type").scores["ari"]
+    """
+    context = Context(adata, model, use_rep=use_rep, key_added=key_added, rng=rng)
+    return context.store(require_labels(evaluation.cluster(context, label_key=label_key, method=method)))

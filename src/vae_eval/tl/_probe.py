@@ -1,0 +1,58 @@
+"""`tl.probe`."""
+
+from typing import Any
+
+from vae_eval.evaluate import probe as evaluation
+from vae_eval.evaluate.context import Context, Seed
+from vae_eval.evaluate.targets import require_labels
+from vae_eval.results import Result
+
+
+def probe(
+    adata: Any,
+    model: Any = None,
+    *,
+    label_key: str | None = None,
+    use_rep: str | None = None,
+    split_key: str | None = None,
+    group_key: str | None = None,
+    key_added: str | None = None,
+    rng: Seed = 0,
+) -> Result:
+    """Measure how well a logistic regression reads the labels from the latent, against the same on PCA.
+
+    Parameters
+    ----------
+    adata
+        An AnnData or MuData. The PCA is made from what the model reads, or else from `X`.
+    model
+        A trained scvi-tools model, or one from :func:`vae_eval.models.wrap`.
+    label_key
+        The `obs` column to predict. By default the model's, or the most customary column of cell types.
+        Unlabelled cells and classes of fewer than 5 cells are left out and counted.
+    use_rep
+        An `obsm` key, or `"X"`, to probe in place of a model.
+    split_key
+        An `obs` column: the probe learns from its `train` cells and is scored on its `test` cells.
+        By default it is cross-validated. Cells marked `ood` are never used.
+    group_key
+        An `obs` column, such as the donor. No cell is predicted from cells of its own group.
+    key_added
+        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
+    rng
+        A seed or a NumPy generator.
+
+    Returns
+    -------
+    The result, also stored in `adata.uns["vae_eval"]`. Its scores include `accuracy` and `macro_f1`, those of the
+    stronger PCA (`pca_accuracy`, `pca_macro_f1`) and the paired differences (`accuracy_gain`, `macro_f1_gain`).
+    Its tables are `per_class` and `confusion`.
+
+    Examples
+    --------
+    >>> result = ve.tl.probe(adata, model, label_key="cell_type", group_key="donor")
+    >>> result.intervals.loc["macro_f1_gain"]
+    """
+    context = Context(adata, model, use_rep=use_rep, key_added=key_added, rng=rng)
+    found = evaluation.probe(context, label_key=label_key, split_key=split_key, group_key=group_key)
+    return context.store(require_labels(found))
