@@ -1,0 +1,140 @@
+"""Reduce perturbation labels, however they are spelled, to sets of targets. The empty set is the control."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from vae_eval.data.labels import Labels, encode
+from vae_eval.data.names import listing, unknown_key
+
+Targets = tuple[str, ...]
+Control = str | int | Sequence[str] | None
+
+_CONTROL = re.compile(r"ctrl|control|non[-_ ]?targeting|nt|ntc|negctrl\d*", re.IGNORECASE)
+_CONTROL_LIKE_GENE = "CTRL"
+# Never "-", which gene names hold (HLA-A, NKX2-1).
+_OTHER_SEPARATORS = re.compile(r"(_+|\s*[|,;&/]\s*)")
+_MOST_PIECES = 15
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How one screen spells its perturbations.
+
+    Attributes
+    ----------
+    controls
+        The labels, and parts of labels, that stand for no target.
+    known
+        Names that are one target: genes, and labels that cannot be split.
+    """
+
+    controls: frozenset[str]
+    known: frozenset[str]
+    sep: str | None = None
+
+    @classmethod
+    def of(cls, labels: Iterable[str], genes: Iterable[str], control: Control, sep: str | None) -> "Naming":
+        """Learn the spelling from a screen's labels. A given `control` wins over the customary names."""
+        if sep is not None and (not isinstance(sep, str) or not sep):
+            raise ValueError(f"sep must be the text between two targets, such as '+', not {sep!r}.")
+        labels = list(labels)
+        if control is not None:
+            controls = set(encode(np.atleast_1d(np.asarray(control, object)), "control labels").names)
+        else:
+            controls = {label for label in labels if _CONTROL.fullmatch(label)}
+            if _CONTROL_LIKE_GENE in controls and len(controls) > 1:
+                raise ValueError(
+                    f"The labels {listing(sorted(controls))} all look like controls, but {_CONTROL_LIKE_GENE} is also "
+                    "a gene. Name the controls with control=."
+                )
+        parts = {part for label in labels for part in _plain_parts(label, sep)}
+        simple = {part for part in parts if sep is not None or not _OTHER_SEPARATORS.search(part)}
+        # A part that looks like a control, and is no label by itself, only fills the place of a second guide.
+        fillers = {part for part in parts.difference(labels) - {_CONTROL_LIKE_GENE} if _CONTROL.fullmatch(part)}
+        known = (simple - fillers).union(gene for gene in genes if gene in parts or not _CONTROL.fullmatch(gene))
+        return cls(frozenset(controls), frozenset(known), sep)
+
+    def targets(self, label: str) -> Targets:
+        """Return the sorted targets of a label."""
+        parts = [label] if label in self.controls or label in self.known else _plain_parts(label, self.sep)
+        found = {target for part in parts for target in self._read(part, label)}
+        return tuple(sorted(target for target in found if not self._is_control(target)))
+
+    def _is_control(self, part: str) -> bool:
+        return part in self.controls or (part not in self.known and _CONTROL.fullmatch(part) is not None)
+
+    def _is_known(self, part: str) -> bool:
+        return part in self.known or self._is_control(part)
+
+    def _read(self, part: str, label: str) -> Iterable[str]:
+        """Split at another separator if that leaves only known names, in only one way."""
+        pieces = _OTHER_SEPARATORS.split(part)
+        if self.sep is not None or self._is_known(part) or len(pieces) > _MOST_PIECES:
+            return [part]
+        readings = self._readings(pieces)
+        if len(readings) == 1:
+            return readings.pop()
+        if not readings and not any(self._is_known(piece) for piece in pieces[::2]):
+            return [part]
+        raise ValueError(
+            f"The label {label!r} is ambiguous: it may be one perturbation, or several joined by {pieces[1]!r}. "
+            f"Pass sep={pieces[1]!r} to split it there, or sep='+' to keep it whole."
+        )
+
+    def _readings(self, pieces: list[str]) -> set[frozenset[str]]:
+        if not pieces:
+            return {frozenset()}
+        heads = ((end, "".join(pieces[:end])) for end in range(1, len(pieces) + 1, 2))
+        return {
+            rest | {head} for end, head in heads if self._is_known(head) for rest in self._readings(pieces[end + 1 :])
+        }
+
+
+@dataclass(frozen=True)
+class Perturbations:
+    """Each cell's label as it is spelled, and the targets of each spelling."""
+
+    labels: Labels
+    targets: list[Targets]
+    naming: Naming
+
+    @property
+    def is_control(self) -> np.ndarray:
+        """Mark the control cells. A cell with no label is none."""
+        return np.array([not targets for targets in self.targets] + [False])[self.labels.codes]
+
+
+def read_perturbations(
+    values: Any, genes: pd.Index, where: str, control: Control, sep: str | None, *, needs_control: bool = True
+) -> Perturbations:
+    """Read a column of labels; `where` names it in errors."""
+    labels = encode(values, f"values of {where}")
+    naming = Naming.of(labels.names, genes.astype(str), control, sep)
+    targets = [naming.targets(label) for label in labels.names]
+    if needs_control and () not in targets:
+        if control is not None:
+            raise unknown_key(control, f"{where}, so there are no control cells", labels.names)
+        raise ValueError(
+            f"No label in {where} looks like a control ({listing(labels.names)}). Name the unperturbed cells' "
+            "label with control=."
+        )
+    if not any(targets):
+        raise ValueError(f"{where} holds no perturbation other than the control. Pass data with perturbed cells.")
+    return Perturbations(labels, targets, naming)
+
+
+def name_of(targets: Targets) -> str:
+    """Spell a perturbation in the package's own way."""
+    return "+".join(targets)
+
+
+def _plain_parts(label: str, sep: str | None) -> list[str]:
+    parts = [part.strip() for part in label.split(sep or "+")]
+    if sep is None and not all(parts):  # as in "CD4+"
+        return [label]
+    return [part for part in parts if part]

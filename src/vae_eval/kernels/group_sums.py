@@ -1,0 +1,147 @@
+"""Sums over groups of cells, from which their profiles and the sampling noise of these follow in one pass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import njit
+from scipy import sparse
+
+from vae_eval.kernels import threads
+
+PROFILE_TOTAL = 10_000.0
+
+_VALUES_PER_TASK = 2**20
+_NATIVE = (np.float32, np.float64, np.int32, np.int64)
+_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+
+@dataclass(frozen=True)
+class GroupSums:
+    """Sums by group, for values x and cell totals L.
+
+    Attributes
+    ----------
+    cells
+        Groups × (cells, ΣL, ΣL²). Cells without a count are left out.
+    genes
+        Groups × genes × (Σx, Σx², ΣxL), or Σx alone where no noise is wanted.
+    """
+
+    cells: np.ndarray
+    genes: np.ndarray
+
+    @classmethod
+    def zeros(cls, n_groups: int, n_genes: int, *, noise: bool = True) -> "GroupSums":
+        """Start with no cells."""
+        return cls(np.zeros((n_groups, 3)), np.zeros((n_groups, n_genes, 3 if noise else 1)))
+
+    def add(self, block: Any, codes: np.ndarray) -> None:
+        """Add the rows of a dense or CSR block to their groups, skipping those whose code is negative.
+
+        Each group is summed by one thread, in the order of its rows, so the threads do not change the result.
+        """
+        rows = np.flatnonzero(codes >= 0)
+        rows = rows[np.argsort(codes[rows], kind="stable")]
+        sorted_codes = codes[rows].astype(np.int64)
+        if sparse.issparse(block):
+            kernel, arrays = _add_sparse, (block.indptr, block.indices, _native(block.data))
+        else:
+            kernel, arrays = _add_dense, (_native(block),)  # type: ignore[assignment]
+        n_tasks = min(2 * threads.n_threads(), len(rows) * block.size // max(1, len(codes)) // _VALUES_PER_TASK)
+        inner = sorted_codes[np.arange(1, n_tasks) * len(rows) // max(1, n_tasks)]
+        cuts = np.unique([0, *np.searchsorted(sorted_codes, inner), len(rows)])
+        threads.run(
+            lambda part: kernel(*arrays, rows[part], sorted_codes[part], self.cells, self.genes),
+            [slice(start, stop) for start, stop in zip(cuts[:-1], cuts[1:], strict=True)],
+        )
+
+    def __getitem__(self, groups: Any) -> "GroupSums":
+        return GroupSums(self.cells[groups], self.genes[groups])
+
+    def __sub__(self, other: "GroupSums") -> "GroupSums":
+        return GroupSums(self.cells - other.cells, self.genes - other.genes)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of cells in each group."""
+        return self.cells[:, 0].astype(np.int64)
+
+    def rates(self, total: float = PROFILE_TOTAL) -> np.ndarray:
+        """Return each group's summed counts, scaled to `total`. Its profile is the log1p of these."""
+        totals = self.cells[:, 1:2]
+        return np.maximum(self.genes[:, :, 0] * (total / np.where(totals > 0, totals, 1)), 0, dtype=np.float32)
+
+    def variances(self) -> np.ndarray:
+        """Return the sampling variance of `rates`, that of a ratio of sums. It is zero without two cells."""
+        return _variances(self.cells, np.ascontiguousarray(self.genes))
+
+
+def _native(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values, None if values.dtype in _NATIVE else np.float32)
+
+
+@_kernel
+def _count(values: np.ndarray, cells: np.ndarray) -> float:
+    total = 0.0
+    for i in range(len(values)):
+        total += values[i]
+    cells[0] += total != 0
+    cells[1] += total
+    cells[2] += total * total
+    return total
+
+
+@_kernel
+def _add_sparse(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    rows: np.ndarray,
+    codes: np.ndarray,
+    cells: np.ndarray,
+    genes: np.ndarray,
+) -> None:
+    for i in range(len(rows)):
+        start, stop = indptr[rows[i]], indptr[rows[i] + 1]
+        values, columns, sums = data[start:stop], indices[start:stop], genes[codes[i]].ravel()
+        total = _count(values, cells[codes[i]])
+        if genes.shape[2] == 1:
+            for j in range(len(values)):
+                sums[np.uint64(columns[j])] += values[j]
+        else:
+            for j in range(len(values)):
+                value, place = np.float64(values[j]), np.uint64(3 * columns[j])
+                sums[place] += value
+                sums[place + np.uint64(1)] += value * value
+                sums[place + np.uint64(2)] += value * total
+
+
+@_kernel
+def _add_dense(block: np.ndarray, rows: np.ndarray, codes: np.ndarray, cells: np.ndarray, genes: np.ndarray) -> None:
+    for i in range(len(rows)):
+        values, sums = block[rows[i]], genes[codes[i]].ravel()
+        total = _count(values, cells[codes[i]])
+        if genes.shape[2] == 1:
+            for g in range(len(values)):
+                sums[g] += values[g]
+        else:
+            for g in range(len(values)):
+                value = np.float64(values[g])
+                sums[3 * g] += value
+                sums[3 * g + 1] += value * value
+                sums[3 * g + 2] += value * total
+
+
+@_kernel
+def _variances(cells: np.ndarray, genes: np.ndarray) -> np.ndarray:
+    variances = np.zeros(genes.shape[:2], np.float32)
+    for group in range(len(cells)):
+        n, total, squares = cells[group]
+        if n > 1:
+            scale = n / (n - 1) * (PROFILE_TOTAL / total) ** 2
+            for g in range(genes.shape[1]):
+                share = genes[group, g, 0] / total
+                spread = genes[group, g, 1] - 2 * share * genes[group, g, 2] + share * share * squares
+                variances[group, g] = scale * max(spread, 0.0)
+    return variances

@@ -1,0 +1,278 @@
+"""The reference CVAE as the user and the evaluations see it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import anndata
+import numpy as np
+import pandas as pd
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from vae_eval.data.labels import encode
+from vae_eval.data.matrix import Matrix
+from vae_eval.data.names import listing, lookup, positions
+from vae_eval.data.perturbations import Control, Naming, read_perturbations
+from vae_eval.data.splits import SPLIT_COLUMN, read_split
+from vae_eval.kernels.group_sums import GroupSums
+from vae_eval.models.cvae.conditions import Vocabulary, coexpression, given_embeddings
+from vae_eval.models.cvae.network import Network, Response
+from vae_eval.models.cvae.response import fit_response
+from vae_eval.models.cvae.training import optimise
+from vae_eval.models.history import tidy_history
+from vae_eval.models.inputs import Inputs
+from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, Training
+from vae_eval.models.likelihood import Counts, Likelihood
+
+WEIGHTS_FILE, DESCRIPTION_FILE = "weights.safetensors", "cvae.json"
+
+_FORMAT = 1
+_FEWEST_CELLS = 20
+_VALIDATION_SHARE = 0.1
+_COEXPRESSION_CELLS = 2000
+
+
+class CVAE(Adapter):
+    """A small conditional VAE with a negative binomial decoder. Make one with :meth:`train` or :meth:`load`.
+
+    It conditions on sets of perturbed genes, so it can decode a double from its singles, and on gene embeddings,
+    so it can attempt unseen singles. Without perturbations it is a plain VAE, with an optional batch.
+
+    Examples
+    --------
+    >>> ve.pp.hold_out_perturbations(adata, perturbation_key="perturbation", scheme="doubles")
+    >>> model = ve.models.CVAE.train(adata, perturbation_key="perturbation")
+    >>> ve.tl.perturb_response(adata, model, perturbation_key="perturbation")
+    """
+
+    name = "CVAE"
+    module: Network
+
+    def __init__(self, config: Mapping[str, Any], names: Mapping[str, Any]) -> None:
+        if not isinstance(config, Mapping):
+            raise TypeError("Make a CVAE with CVAE.train(adata, ...) or CVAE.load(folder).")
+        self.config, self._names, self.batch_key = config, names, config["batch_key"]
+        genes = pd.Index(names["genes"])
+        self.modalities = (Modality("X", genes, "counts", config["layer"]),)
+        self.covariates = (Covariate(self.batch_key, pd.Index(names["batches"])),) if self.batch_key else ()
+        self._vocabulary, response = None, None
+        if config["perturbation_key"] is not None:
+            trained = frozenset(map(tuple, names["perturbations"]))
+            naming = Naming(frozenset(names["controls"]), frozenset(names["known"]), config["sep"])
+            targets = pd.Index(names["targets"], object)
+            self._vocabulary = Vocabulary(config["perturbation_key"], trained=trained, names=targets, naming=naming)
+            self.covariates += (self._vocabulary,)
+            response = Response(len(genes), len(set().union(*trained)), len(targets), config["n_dimensions"])
+        self.decodes_lazily = response is None
+        n_batches = max(1, len(names["batches"]))
+        self.module = Network(len(genes), n_batches, config["n_latent"], config["n_hidden"], response).eval()
+
+    @classmethod
+    def train(
+        cls,
+        adata: anndata.AnnData,
+        *,
+        perturbation_key: str | None = None,
+        control: Control = None,
+        sep: str | None = None,
+        embeddings: pd.DataFrame | str | None = None,
+        batch_key: str | None = None,
+        split_key: str | None = None,
+        layer: str | None = None,
+        n_latent: int = 10,
+        n_hidden: int = 128,
+        epochs: int = 25,
+        rng: int | np.random.Generator | None = 0,
+    ) -> "CVAE":
+        """Train a model on the CPU. The data and the global random states stay as they were.
+
+        Parameters
+        ----------
+        adata
+            Raw counts. Time grows with the genes, so select a few thousand first, keeping the perturbed ones.
+        perturbation_key, control, sep
+            The `obs` column of perturbations, read as in :func:`vae_eval.tl.perturb_response`.
+        embeddings
+            Genes × dimensions, as a table indexed by name or a key of `varm`, from which the effect of an unseen
+            target is predicted. By default, each measured gene's co-expression among the training cells.
+        batch_key
+            An `obs` column of batches, which the latent then need not hold.
+        split_key
+            The `obs` column whose `train` cells are trained on; by default `"split"`. Its `test` cells give the
+            validation curves and steer nothing. With no such column, a tenth of the cells is held out.
+        layer
+            The layer with the counts, in place of `X`.
+        n_latent, n_hidden
+            The width of the latent, and of the hidden layers.
+        epochs
+            The length of training. An epoch takes at most 4,096 cells, drawn anew each time.
+        rng
+            A seed or a NumPy generator.
+
+        Examples
+        --------
+        >>> ve.pp.split(adata)
+        >>> model = ve.models.CVAE.train(adata, batch_key="batch")
+        """
+        if not isinstance(adata, anndata.AnnData):
+            raise TypeError(f"The CVAE trains on one AnnData, not on a {type(adata).__name__}. Pass the RNA counts.")
+        sizes = {"n_latent": n_latent, "n_hidden": n_hidden, "epochs": epochs}
+        for name, size in sizes.items():
+            if not isinstance(size, int | np.integer) or size < 1:
+                raise ValueError(f"{name} must be a whole number of 1 or more, not {size!r}.")
+        if batch_key is not None and batch_key == perturbation_key:
+            raise ValueError(f"obs[{batch_key!r}] cannot be both the batch and the perturbation. Leave batch_key out.")
+        rng = np.random.default_rng(rng)
+        config = {"perturbation_key": None, "sep": sep, "batch_key": batch_key, "layer": layer}
+        config |= {name: int(size) for name, size in sizes.items()}  # type: ignore[misc]
+        positions(adata.var_names, adata.var_names, "genes", "adata.var_names")
+        names: dict[str, Any] = {"genes": list(adata.var_names), "batches": []}
+        if batch_key is not None:
+            names["batches"] = list(encode(lookup(adata.obs, batch_key, "adata.obs"), f"obs[{batch_key!r}]").names)
+
+        with torch.random.fork_rng([]), torch.enable_grad():
+            torch.default_generator.manual_seed(int(rng.integers(2**63)))
+            model = cls(config, names)
+            inputs = Inputs(model, adata)
+            inputs.check(None)
+            train, validation = _training_rows(adata, split_key, inputs.present("X"), rng)
+            if perturbation_key is not None:
+                model, labelled = model._conditioned(adata, perturbation_key, control, embeddings, train, rng)
+                inputs, train, validation = (
+                    Inputs(model, adata),
+                    train[labelled[train]],
+                    validation[labelled[validation]],
+                )
+            history = optimise(model.module, model._arguments, inputs, train, validation, epochs, rng)
+        model.training = Training(adata.obs_names[train], history=tidy_history(history))
+        return model
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model to a folder, as safetensors and JSON.
+
+        Examples
+        --------
+        >>> model.save("cvae")
+        """
+        assert self.training.cells is not None and self.training.history is not None
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        safetensors.torch.save_file(self.module.state_dict(), Path(folder) / WEIGHTS_FILE)
+        record = {"cells": list(self.training.cells), "history": self.training.history.to_dict("list")}
+        description = {"format": _FORMAT, "config": self.config, "names": self._names, **record}
+        (Path(folder) / DESCRIPTION_FILE).write_text(json.dumps(description))
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "CVAE":
+        """Read a model that :meth:`save` wrote. Nothing is unpickled.
+
+        Examples
+        --------
+        >>> model = ve.models.CVAE.load("cvae")
+        """
+        try:
+            description = json.loads((Path(folder) / DESCRIPTION_FILE).read_text())
+            if description["format"] > _FORMAT:
+                raise ValueError("it was saved by a newer vae-eval")
+            with torch.random.fork_rng([]):
+                model = cls(description["config"], description["names"])
+            model.module.load_state_dict(safetensors.torch.load_file(Path(folder) / WEIGHTS_FILE))
+            model.training = Training(pd.Index(description["cells"]), history=tidy_history(description["history"]))
+        except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+            raise ValueError(
+                f"{str(folder)!r} holds no CVAE that can be read ({error}). Pass a folder that CVAE.save wrote."
+            ) from error
+        return model
+
+    def encode(self, batch: Batch) -> dict[str, Distribution]:
+        """Return the posterior of z."""
+        codes, targets = self._conditions(batch)
+        return {"z": self.module.posterior(batch.values["X"], codes, self.module.effects(targets))}
+
+    def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
+        """Return the likelihood of the counts."""
+        network, (codes, targets) = self.module, self._conditions(batch)
+        noise: dict[str, Any] = {"library": batch.library["X"], "theta": network.log_theta.exp()}
+        if self.decodes_lazily:
+            return {"X": Counts(network.hidden(latents["z"], codes, None), network.head, **noise)}
+        return {"X": Counts(network.logits(latents["z"], codes, network.effects(targets)), **noise)}
+
+    def _conditions(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        one_batch = torch.zeros(len(batch), dtype=torch.int64, device=batch.library["X"].device)
+        return batch.covariates.get(self.batch_key or "", one_batch), batch.covariates.get(
+            self.config["perturbation_key"]
+        )
+
+    def _arguments(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
+        return batch.values["X"], *self._conditions(batch)
+
+    def _conditioned(
+        self,
+        adata: anndata.AnnData,
+        key: str,
+        control: Control,
+        embeddings: pd.DataFrame | str | None,
+        train: np.ndarray,
+        rng: np.random.Generator,
+    ) -> tuple["CVAE", np.ndarray]:
+        """Return a new model with a response layer fitted to the `train` rows, and a mask of the labelled cells."""
+        where, matrix = f"obs[{key!r}]", Matrix.of(adata, self.config["layer"])
+        found = read_perturbations(
+            lookup(adata.obs, key, "adata.obs"), adata.var_names, where, control, self.config["sep"]
+        )
+        trained = sorted({found.targets[code] for code in np.unique(found.labels.codes[train]) if code >= 0})
+        if len(trained) < 2 or trained[0]:
+            raise ValueError(
+                f"The training cells must hold both controls and perturbed cells in {where}. Check the split."
+            )
+        if embeddings is None:
+            table = coexpression(matrix.read(np.sort(rng.permutation(train)[:_COEXPRESSION_CELLS])), adata.var_names)
+        else:
+            table = given_embeddings(adata, embeddings)
+        seen = pd.Index(sorted(set().union(*trained)), object)
+        if not seen.isin(table.index).any():
+            if embeddings is not None:
+                raise ValueError(
+                    f"embeddings has no row for any training target ({listing(seen)}). Index it by gene name."
+                )
+            table = table.iloc[:0]  # nothing links an embedding to an effect
+        targets = seen.append(table.index.difference(seen).astype(object))
+        names = {"perturbations": trained, "targets": list(targets)}
+        names |= {"controls": sorted(found.naming.controls), "known": sorted(found.naming.known)}
+        model = type(self)(
+            {**self.config, "perturbation_key": key, "n_dimensions": table.shape[1]}, {**self._names, **names}
+        )
+
+        response, vocabulary = model.module.response, model._vocabulary
+        assert response is not None and vocabulary is not None
+        centred = (table - table[table.index.isin(seen)].mean()).reindex(targets).fillna(0)
+        response.embeddings[1:, 0] = 1
+        response.embeddings[1:-1, 1:] = torch.tensor(centred.to_numpy(np.float32))
+        place = {perturbation: i for i, perturbation in enumerate(trained)}
+        codes = np.array([place.get(perturbation, -1) for perturbation in found.targets] + [-1])[
+            found.labels.codes[train]
+        ]
+        sums = GroupSums.zeros(len(trained), adata.n_vars)
+        for span, block in matrix.blocks(train):
+            sums.add(block, codes[span])
+        fit_response(response, sums, vocabulary.rows(trained))
+        return model, found.labels.codes >= 0
+
+
+def _training_rows(
+    adata: anndata.AnnData, split_key: str | None, present: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows to train on and those to watch, among the cells that have counts."""
+    if split_key is not None or SPLIT_COLUMN in adata.obs:
+        key = split_key or SPLIT_COLUMN
+        roles = read_split(lookup(adata.obs, key, "adata.obs"), key)
+    else:
+        roles = np.where(rng.permutation(adata.n_obs) < _VALIDATION_SHARE * adata.n_obs, "test", "train")
+    train, validation = (np.flatnonzero(present & (roles == role)) for role in ("train", "test"))
+    if len(train) < _FEWEST_CELLS:
+        raise ValueError(f"There are {len(train)} training cells with counts, and the CVAE needs {_FEWEST_CELLS}.")
+    return train, validation
