@@ -42,6 +42,16 @@ def lookup(container: Any, key: str, where: str) -> Any:
     return container[key]
 
 
+def obs_column(data: Any, key: str, where: str = "adata.obs") -> pd.Series:
+    """Return an `obs` column. In a MuData it may lie in the modalities' `obs`, and is then matched by cell name."""
+    if isinstance(key, str) and key not in data.obs:
+        found = [mod.obs[key] for mod in getattr(data, "mod", {}).values() if key in mod.obs]
+        if found:
+            merged = pd.concat(found).dropna()
+            return merged[~merged.index.duplicated()].reindex(data.obs_names)
+    return lookup(data.obs, key, where)
+
+
 def positions(wanted: pd.Index, present: pd.Index, what: str, where: str) -> np.ndarray:
     """Find each wanted name in `present`; `what` (say "genes") and `where` word the errors."""
     repeated = present[present.duplicated()].intersection(wanted)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from vae_eval.data import labels
 from vae_eval.data.matrix import Matrix, dense
-from vae_eval.data.names import listing, lookup, name_hashes, random_order
+from vae_eval.data.names import listing, lookup, name_hashes, obs_column, random_order
 from vae_eval.evaluate import provenance
 from vae_eval.evaluate.embedding import Embedding
 from vae_eval.evaluate.presets import DIRECT, Preset
@@ -141,12 +141,7 @@ class Context:
 
     def column(self, key: str) -> pd.Series:
         """Return an `obs` column. In a MuData it may lie in a modality's `obs`."""
-        if isinstance(key, str) and key not in self.data.obs:
-            found = [mod.obs[key] for mod in getattr(self.data, "mod", {}).values() if key in mod.obs]
-            if found:
-                merged = pd.concat([column.astype(object) for column in found]).dropna()
-                return merged[~merged.index.duplicated()].reindex(self.data.obs_names)
-        return lookup(self.data.obs, key, "adata.obs")
+        return obs_column(self.data, key)
 
     def labels(self, key: str, *, cell_types: bool = False) -> labels.Labels:
         """Encode an `obs` column over all rows. Take `cells` from it to match an embedding."""

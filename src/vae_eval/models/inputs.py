@@ -13,10 +13,10 @@ from scipy import sparse
 from vae_eval._progress import track
 from vae_eval.data import scale
 from vae_eval.data.matrix import Matrix, dense
-from vae_eval.data.names import listing, lookup, positions
+from vae_eval.data.names import listing, lookup, obs_column, positions
 from vae_eval.kernels import threads
 from vae_eval.kernels.rows import summarise
-from vae_eval.models.interface import Adapter, Batch, Covariate, Modality
+from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, NotFiniteError
 from vae_eval.models.likelihood import Kind
 
 _SCALE_SAMPLE = 500
@@ -54,11 +54,14 @@ class Inputs:
             return declared
         # Ones are valid under every likelihood, whatever the data hold.
         ones = {name: np.ones((2, matrix.shape[1]), np.float32) for name, matrix in self.matrices.items()}
-        with self.model.evaluating():
-            batch = self._batch(ones, np.zeros(2, int))
-            latents = {name: q.mean for name, q in self.model.encode(batch).items()}
-            latents |= {name: q.mean for name, (q, _) in self.model.dependent_latents(latents, batch).items()}
-            return {name: likelihood.kind for name, likelihood in self.model.decode(latents, batch).items()} | declared
+        try:
+            with self.model.evaluating():
+                batch = self._batch(ones, np.zeros(2, int))
+                latents = {name: q.mean for name, q in self.model.encode(batch).items()}
+                latents |= {name: q.mean for name, (q, _) in self.model.dependent_latents(latents, batch).items()}
+                return {name: found.kind for name, found in self.model.decode(latents, batch).items()} | declared
+        except NotFiniteError:  # reported when real cells meet the same fate
+            return dict.fromkeys(self.matrices, "continuous") | declared
 
     @functools.cached_property
     def surveys(self) -> dict[str, Survey]:
@@ -75,6 +78,11 @@ class Inputs:
         if self.kinds[name] == "counts" or len(self.matrices) > 1:
             return self.surveys[name].detected > 0
         return np.ones(self.data.n_obs, bool)
+
+    @functools.cached_property
+    def measured(self) -> np.ndarray:
+        """Mark the cells that were measured in any modality."""
+        return np.any([self.present(name) for name in self.matrices], axis=0)
 
     def scale(self, name: str) -> scale.Scale:
         """Recognise the scale of a modality's values."""
@@ -155,7 +163,7 @@ class Inputs:
 
     def _column(self, covariate: Covariate) -> pd.Series:
         if covariate.mod is None:
-            return lookup(self.data.obs, covariate.key, "adata.obs, where the model needs it")
+            return obs_column(self.data, covariate.key, "adata.obs, where the model needs it")
         own = lookup(
             self.data[covariate.mod].obs, covariate.key, f"mdata[{covariate.mod!r}].obs, where the model needs it"
         )

@@ -20,6 +20,16 @@ from vae_eval.models.likelihood import Kind, Likelihood
 Capability = Literal["likelihood", "prior"]
 
 
+class NotFiniteError(ValueError):
+    """The model's output is NaN, or otherwise no valid distribution."""
+
+    def __str__(self) -> str:
+        return (
+            f"The model gives {self.args[0]}. If the data are those that it was trained on, its training diverged: "
+            "train again with a lower learning rate."
+        )
+
+
 @dataclass(frozen=True)
 class Modality:
     """One matrix that the model reads.
@@ -100,6 +110,8 @@ class Training:
         An assumption behind `cells`, or why they are unknown.
     labelled
         By `obs` column, the cells whose labels the model was trained on (`None`: it is not known which).
+    continued
+        Whether training began from a trained model.
     history
         By epoch, any of `loss`, `reconstruction`, `kl`, `kl_weight`, `validation_reconstruction`, `validation_kl`
         and `validation_loss`.
@@ -110,6 +122,7 @@ class Training:
     rows: np.ndarray | None = None
     remark: str = ""
     labelled: Mapping[str, pd.Index | None] = field(default_factory=dict)
+    continued: bool = False
     history: pd.DataFrame | None = None
 
 
@@ -183,6 +196,12 @@ class Adapter(ABC):
                 torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"),
             ):
                 yield
+        except ValueError as error:
+            # torch's distributions check their own parameters, in a message that prints whole tensors.
+            if str(error).startswith("Expected parameter"):
+                problem = str(error).split(", but found")[0]
+                raise NotFiniteError(f"invalid values ({problem})") from error
+            raise
         finally:
             for part, mode in modes.items():
                 part.training = mode

@@ -5,8 +5,9 @@ numbers. Results therefore do not depend on threads or storage.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,21 +21,40 @@ from vae_eval.models.likelihood import Likelihood, array
 
 _BATCH_VALUES = 2**21
 _LAZY_DECODER_ROWS = 2**14
+_KL_SAMPLES = 32
 
 
 @dataclass(frozen=True)
 class CellScores:
     """Per cell, in nats.
 
-    `nll` is by modality, NaN where a cell lacks it. `kl` covers every latent variable, and `kl_by_dimension`
-    the dimensions of z, where it has a closed form.
+    `nll` is by modality, and NaN where a cell lacks it. `kl` covers every latent variable.
     """
 
     nll: dict[str, np.ndarray]
     kl: np.ndarray
     iwae: np.ndarray
-    kl_by_dimension: np.ndarray | None
+
+
+class LatentUse(NamedTuple):
+    """Per cell, the posterior mean of z and its KL, also by dimension where that has a closed form.
+
+    `surprise` is the prior's log density at one of its own draws, less that at a draw from the posterior.
+    """
+
     means: np.ndarray
+    surprise: np.ndarray
+    kl: np.ndarray
+    kl_by_dimension: np.ndarray | None
+
+
+class Draw(NamedTuple):
+    """Cells × features of one modality: real values, values drawn from the decoder, and the decoder's means."""
+
+    modality: str
+    real: np.ndarray
+    drawn: np.ndarray
+    mean: np.ndarray
 
 
 def batch_size(inputs: Inputs) -> int:
@@ -52,6 +72,26 @@ def latent_means(inputs: Inputs, rows: np.ndarray) -> np.ndarray:
     return means[np.argsort(order)]
 
 
+def latent_use(inputs: Inputs, rows: np.ndarray, rng: np.random.Generator) -> LatentUse:
+    """Measure how far the posterior of z moves from cell to cell, and from the prior."""
+    model, means, surprises, divergences = inputs.model, [], [], []
+    with model.evaluating():
+        for batch in inputs.batches(rows, batch_size(inputs)):
+            model.seed(rng.spawn(1)[0])
+            posterior = model.encode(batch)
+            q, p = posterior["z"], model.prior(posterior, batch)["z"]
+            kl = _exact_kl(q, p)
+            if kl is None:
+                draws = q.sample((_KL_SAMPLES,))
+                kl = (_log_density(q, draws, 2) - _log_density(p, draws, 2)).mean(dim=0)
+            means.append(array(q.mean))
+            surprises.append((_log_density(p, p.sample(), 1) - _log_density(p, q.sample(), 1)).numpy())
+            divergences.append(kl.numpy())
+    found = np.concatenate(divergences)
+    total, by_dimension = (found.sum(axis=1), found) if found.ndim == 2 else (found, None)
+    return LatentUse(np.concatenate(means), np.concatenate(surprises), total, by_dimension)
+
+
 def cell_scores(inputs: Inputs, rows: np.ndarray, n_samples: int, rng: np.random.Generator) -> CellScores:
     """Estimate reconstruction NLL, KL and the importance-weighted bound from `n_samples` latent draws a cell."""
     model = inputs.model
@@ -61,25 +101,21 @@ def cell_scores(inputs: Inputs, rows: np.ndarray, n_samples: int, rng: np.random
         for batch in inputs.batches(rows, size, "Scoring likelihoods"):
             model.seed(rng.spawn(1)[0])
             parts.append(_score_batch(model, batch, n_samples, batch_size(inputs)))
-    by_dimension = [part.kl_by_dimension for part in parts if part.kl_by_dimension is not None]
     return CellScores(
         {name: np.concatenate([part.nll[name] for part in parts]) for name in parts[0].nll},
         np.concatenate([part.kl for part in parts]),
         np.concatenate([part.iwae for part in parts]),
-        np.concatenate(by_dimension) if by_dimension else None,
-        np.concatenate([part.means for part in parts]),
     )
 
 
 def generate(
-    inputs: Inputs, rows: np.ndarray, rng: np.random.Generator, *, from_prior: bool
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    inputs: Inputs, rows: np.ndarray, rng: np.random.Generator, fold: Callable[[Draw], None], *, from_prior: bool
+) -> None:
     """Draw a cell for each of these, with its library size and covariates, and z from the prior or its posterior.
 
-    Returns, by modality, the drawn values and the decoder's means.
+    Each modality of each batch is handed to `fold`, in order, so that the cells are never all in memory.
     """
     model = inputs.model
-    parts = []
     with model.evaluating():
         for batch in inputs.batches(rows, batch_size(inputs), "Generating cells"):
             stream = rng.spawn(1)[0]
@@ -88,11 +124,8 @@ def generate(
             # Only z is drawn from the prior: a latent library size stays that of the real cell.
             sources = posterior | {"z": model.prior(posterior, batch)["z"]} if from_prior else posterior
             decoded = decode_sample(model, {name: source.sample() for name, source in sources.items()}, batch)
-            parts.append({name: (found.sample(stream), array(found.mean)) for name, found in decoded.items()})
-    return {
-        name: (np.concatenate([part[name][0] for part in parts]), np.concatenate([part[name][1] for part in parts]))
-        for name in parts[0]
-    }
+            for name, found in decoded.items():
+                fold(Draw(name, array(batch.values[name]), found.sample(stream), array(found.mean)))
 
 
 def decode_sample(model: Adapter, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
@@ -106,14 +139,12 @@ def _score_batch(model: Adapter, batch: Batch, n_samples: int, dense_rows: int) 
     prior = model.prior(posterior, batch)
     draws = {name: q.sample((n_samples,)) for name, q in posterior.items()}
     log_ratio = torch.zeros(len(batch), n_samples, dtype=torch.float64)
-    kl, by_dimension = torch.zeros(len(batch), dtype=torch.float64), None
+    kl = torch.zeros(len(batch), dtype=torch.float64)
     for name, q in posterior.items():
         ratio = (_log_density(prior[name], draws[name], 2) - _log_density(q, draws[name], 2)).T
         exact = _exact_kl(q, prior[name])
         log_ratio += ratio
         kl += -ratio.mean(dim=1) if exact is None else exact.reshape(len(batch), -1).sum(dim=1)
-        if name == "z" and exact is not None and exact.ndim == 2:
-            by_dimension = exact.numpy()
 
     log_probs: dict[str, list[Tensor]] = {name: [] for name in batch.values}
     for taken in spans(n_samples, n_samples if model.decodes_lazily else max(1, dense_rows // len(batch))):
@@ -134,7 +165,7 @@ def _score_batch(model: Adapter, batch: Batch, n_samples: int, dense_rows: int) 
         log_ratio += log_prob.masked_fill(absent[:, None], 0)
         nll[name] = (-log_prob.mean(dim=1)).masked_fill(absent, math.nan).numpy()
     iwae = log_ratio.logsumexp(dim=1) - math.log(n_samples)
-    return CellScores(nll, kl.numpy(), iwae.numpy(), by_dimension, array(posterior["z"].mean))
+    return CellScores(nll, kl.numpy(), iwae.numpy())
 
 
 def _log_density(distribution: Distribution, value: Tensor, n_leading: int) -> Tensor:

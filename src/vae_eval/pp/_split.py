@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from vae_eval.data.labels import encode
-from vae_eval.data.names import lookup
+from vae_eval.data.names import obs_column
 from vae_eval.data.splits import SPLIT_COLUMN, assign_test
 
 
@@ -48,7 +48,7 @@ def split(
     """
 
     def codes(key: str) -> np.ndarray:
-        return encode(lookup(adata.obs, key, "adata.obs"), f"values of obs[{key!r}]").codes[free]
+        return encode(obs_column(adata, key), f"values of obs[{key!r}]").codes[free]
 
     free = np.ones(adata.n_obs, bool)
     if key_added in adata.obs:
@@ -59,7 +59,7 @@ def split(
     if group_key is None:
         test = assign_test(adata.obs_names[free], test_size, generator, strata)
     else:
-        groups = encode(lookup(adata.obs, group_key, "adata.obs")[free], f"values of obs[{group_key!r}]")
+        groups = encode(obs_column(adata, group_key)[free], f"values of obs[{group_key!r}]")
         if (groups.codes < 0).any():
             raise ValueError(
                 f"obs[{group_key!r}] is missing for {(groups.codes < 0).sum():,} cells. Fill it or drop them."

@@ -30,6 +30,7 @@ FLAGS = {
     "dispersion_mismatch": Flag(
         "The decoder's noise does not match the data's, as when a Poisson decoder meets overdispersed counts.",
         "Use a negative binomial decoder (in scVI, gene_likelihood='nb').",
+        ("overfitting",),
     ),
     "overfitting": Flag(
         "The model has memorised its training cells, and does much worse on cells that it has not seen.",
@@ -44,7 +45,7 @@ FLAGS = {
     "mode_collapse": Flag(
         "The averages are right but the variety is missing: some kinds of cell or response are never produced.",
         "Check that every cell type and condition is among the training cells, and that the decoder uses "
-        "its conditioning.",
+        "its conditioning. If prior_mismatch is flagged too, fix that first.",
     ),
     "overcorrection": Flag(
         "Batches mix, but real differences between cell types were removed with them.",

@@ -5,11 +5,132 @@ from vae_eval.protocol.rule import Rule
 
 GATES = {0: "Can the run be trusted?", 1: "Is the model good on its own terms?", 2: "Is the latent useful?"}
 
-_TABLE: tuple[Rule, ...] = (
-    *_rules_probe.RULES,
-    *_rules_mixing.RULES,
-    *_rules_perturbation.RULES,
-    *_rules_alignment.RULES,
-)
+# By the result that they judge, in the order in which they run.
+TABLE: dict[str, tuple[Rule, ...]] = {
+    "training": (
+        Rule(
+            "data_match", 0, "required", "The data match the model",
+            "Genes are found by name, in the right layer, as raw counts where the model needs them. "
+            "A mismatch is an error and not a verdict, since it says nothing about the model.",
+        ),
+        Rule(
+            "model_runs", 0, "required", "The model gives finite results",
+            "The share of a small sample of cells with a finite latent and likelihood. One NaN spoils every mean.",
+            "above", 1.0,
+        ),
+        Rule(
+            "loss_fell", 0, "decides", "The loss fell",
+            "The fall from the first epoch to the last, as a share of the first. Sound runs fall by a third or more; "
+            "the threshold only asks for more than noise.",
+            "above", 0.001, "undertrained",
+        ),
+        Rule(
+            "reconstruction_improved", 0, "decides", "Reconstruction improved",
+            "The same for the reconstruction term, which can stand still while the KL term alone is driven down.",
+            "above", 0.001, "undertrained",
+        ),
+        Rule(
+            "loss_settled", 0, "decides", "The loss levelled off",
+            "The loss's slope over the last fifth of the run, over its mean slope. A straight line has 1, "
+            "and sound runs have under 0.2. A last fifth that gains under 2% counts as level.",
+            "below", 0.5, "undertrained",
+        ),
+        Rule(
+            "kl_off_floor", 0, "decides", "The KL stayed off the floor",
+            "The final KL as a share of its peak, since histories differ in their units. Sound runs keep 40% or more "
+            "after the warm-up, strongly regularised ones 15%, and collapsed ones under 1%.",
+            "above", 0.02, "posterior_collapse",
+        ),
+        Rule(
+            "kl_settling", 0, "informs", "The KL is settling",
+            "The KL's change over the last fifth of the run, as a share of its level. Sound runs with a long "
+            "warm-up still move by a tenth, so this only informs.",
+            "below", 0.25,
+        ),
+        Rule(
+            "validation_tracks", 0, "decides", "Validation tracks training",
+            "How far the validation loss has risen from its best, as a share of its level. Sound runs stay within "
+            "1%. Milder overfitting is measured afresh in Gate 1.",
+            "below", 0.05, "overfitting",
+        ),
+    ),
+    "intrinsic": (
+        Rule(
+            "no_leakage", 1, "decides", "Held-out cells were not trained on",
+            "The share of the cells marked 'test' that the model was trained on. They are never scored as held out; "
+            "more than a stray duplicate shows that the split was made after training.",
+            "below", 0.01, "leakage",
+        ),
+        Rule(
+            "latent_used", 1, "required", "The latent carries information",
+            "The KL of z in nats per cell. Telling two equal groups of cells apart takes 0.69, "
+            "sound models use 4 to 20, and collapsed ones under 0.05.",
+            "above", 0.5, "posterior_collapse",
+        ),
+        Rule(
+            "active_units", 1, "required", "Latent dimensions are active",
+            "The dimensions whose posterior mean has a variance over cells above 0.01. One is needed: "
+            "a latent that is larger than the data need leaves the others idle at no harm.",
+            "above", 1, "posterior_collapse",
+        ),
+        Rule(
+            "held_out_gain", 1, "required", "It beats the model with no latent",
+            "The nats per held-out cell by which reconstruction beats independent genes. Sound models gain tens; "
+            "collapsed and barely trained ones lose.",
+            "above", 0.0, "undertrained",
+        ),
+        Rule(
+            "generalisation", 1, "decides", "Its gain survives on held-out cells",
+            "The gain on held-out cells over that on training cells. Sound models keep 0.45 to 0.95, and those "
+            "trained long on few cells under 0.2. The raw gap would mislead: held-out cells differ by chance in depth.",
+            "above", 0.25, "overfitting",
+        ),
+        Rule(
+            "generalisation_warning", 1, "informs", "Little of its gain is memorised",
+            "The same share. Below this, stopping earlier usually gives a better model, though this one is usable.",
+            "above", 0.4, "overfitting",
+        ),
+        Rule(
+            "dispersion", 1, "decides", "Its noise is wide enough",
+            "The scatter of real cells around the decoder's mean, over that of its own draws; on training cells, "
+            "so that overfitting plays no part. Negative binomial decoders have up to 1, Poisson ones 1.06 where "
+            "they fit and 1.2 or more where they do not.",
+            "below", 1.15, "dispersion_mismatch",
+        ),
+        Rule(
+            "generated_cells", 1, "required", "Generated cells look real",
+            "The Fréchet distance of generated to held-out cells, from real against real (0) to cells with shuffled "
+            "genes (1). Sound models lie at 0.15 to 0.4, and barely trained ones or those without a KL term above 0.85.",
+            "below", 0.7, "prior_mismatch",
+        ),
+        Rule(
+            "generated_variety", 1, "decides", "Generated cells span the real ones",
+            "Recall, as a share of that between two samples of real cells. Sound models have 0.9 or more.",
+            "above", 0.5, "mode_collapse",
+        ),
+        Rule(
+            "every_type_generated", 1, "informs", "Every cell type is generated",
+            "For the worst served common type, its share of generated cells over its share of real ones. A type that "
+            "was never trained on has under 0.1. Sound models can come close, as their prior has holes, so this informs.",
+            "above", 0.15, "mode_collapse",
+        ),
+        Rule(
+            "reconstructed_cells", 1, "setting", "Reconstructed cells look real",
+            "The position of reconstructed cells on the scale of generated_cells. Sound decoders lie under 0.05 and "
+            "barely trained ones above 0.45. It tells a poor decoder from a poor prior when choosing the flag.",
+            "below", 0.35,
+        ),
+        Rule(
+            "prior_misfit", 1, "setting", "Real cells lie where the prior expects",
+            "How much less or more likely the prior finds real cells' latents than its own draws, in nats per "
+            "dimension. Sound models have under 0.1. It tells a wrong prior from a missing type when choosing the flag.",
+            "below", 0.2,
+        ),
+    ),
+    "probe": _rules_probe.RULES,
+    "mixing": _rules_mixing.RULES,
+    "perturb_response": _rules_perturbation.RULES,
+    "align": _rules_alignment.RULES,
+}  # fmt: skip
 
-RULES = {rule.name: rule for rule in _TABLE}
+RULES = {rule.name: rule for rules in TABLE.values() for rule in rules}

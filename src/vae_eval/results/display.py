@@ -78,8 +78,10 @@ def verdict_page(verdict: Any) -> Page:
 
 
 def _notes(result: Any) -> Section:
-    said = set(result.tables["checks"]["reason"]) if "checks" in result.tables else set()
-    rows = [["-", note] for note in dict.fromkeys(result.notes.values()) if note not in said]
+    notes = result.notes
+    if "checks" in result.tables:  # a verdict's checks have said why the scores that matter are undefined
+        notes = {name: note for name, note in notes.items() if name not in result.estimates}
+    rows = [["-", note] for note in dict.fromkeys(notes.values())]
     return Section("Notes" if rows else "", rows)
 
 

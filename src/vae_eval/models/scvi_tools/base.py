@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from vae_eval.models.history import tidy_history
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, Training
 from vae_eval.models.likelihood import Kind
 
+_SOFTMAX_DRAWS = 512
 _CATEGORICAL = "extra_categorical_covs"
 _CONTINUOUS = "extra_continuous_covs"
 
@@ -38,7 +40,22 @@ class ScviTools(Adapter):
         place, state = self._fields[field]["data_registry"], self._fields[field]["state_registry"]
         where = {"layers": "layer", "obsm": "obsm"}.get(place["attr_name"])
         features = pd.Index(state["column_names"]).astype(str)
-        return Modality(name, features, kind, mod=place.get("mod_key"), **({where: place["attr_key"]} if where else {}))
+        return Modality(
+            place.get("mod_key") or name,
+            features,
+            kind,
+            mod=place.get("mod_key"),
+            **({where: place["attr_key"]} if where else {}),
+        )
+
+    def embed(self, posterior: Mapping[str, Distribution]) -> Tensor:
+        """Return the posterior mean, after the softmax of a logistic-normal latent."""
+        q = posterior["z"]
+        if getattr(self.module, "latent_distribution", None) != "ln":
+            return q.mean
+        # The same mirrored draws for every cell, so that its embedding depends on nothing else.
+        noise = torch.randn(_SOFTMAX_DRAWS // 2, 1, q.mean.shape[1], generator=torch.Generator().manual_seed(0))
+        return (q.mean + q.stddev * torch.cat([noise, -noise]).to(q.mean)).softmax(dim=-1).mean(dim=0)
 
     def tensors(self, batch: Batch) -> dict[str, Tensor]:
         """Return the covariates as the module's own data loader would."""
@@ -66,8 +83,9 @@ class ScviTools(Adapter):
             columns[_CATEGORICAL] = [Covariate(key, pd.Index(known[key]), mod(_CATEGORICAL)) for key in keys]
         if keys := list(state(_CONTINUOUS).get("columns", ())):
             columns[_CONTINUOUS] = [Covariate(key, mod=mod(_CONTINUOUS)) for key in keys]
-        if key := self._setup.get("size_factor_key"):
-            columns["size_factor"] = [Covariate(key, mod=mod("size_factor"))]
+        if factors := self._setup.get("size_factor_key"):
+            keys = [factors] if isinstance(factors, str) else factors
+            columns["size_factor"] = [Covariate(key, mod=mod("size_factor")) for key in keys]
         return columns
 
 

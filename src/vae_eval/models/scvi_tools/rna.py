@@ -11,8 +11,6 @@ from vae_eval.models.interface import Batch
 from vae_eval.models.likelihood import Counts, Likelihood, likelihood_of
 from vae_eval.models.scvi_tools.base import ScviTools
 
-_SOFTMAX_DRAWS = 512
-
 
 class Scvi(ScviTools):
     """`scvi.model.SCVI`, in any configuration."""
@@ -43,15 +41,6 @@ class Scvi(ScviTools):
             mean, variance = self.module._compute_local_library_params(self.tensors(batch)["batch"])
             priors["library"] = Normal(mean, variance.sqrt())
         return priors
-
-    def embed(self, posterior: Mapping[str, Distribution]) -> Tensor:
-        """Return the posterior mean, after the softmax of a logistic-normal latent."""
-        q = posterior["z"]
-        if self.module.latent_distribution != "ln":
-            return q.mean
-        # The same mirrored draws for every cell, so that its embedding depends on nothing else.
-        noise = torch.randn(_SOFTMAX_DRAWS // 2, 1, q.mean.shape[1], generator=torch.Generator().manual_seed(0))
-        return (q.mean + q.stddev * torch.cat([noise, -noise]).to(q.mean)).softmax(dim=-1).mean(dim=0)
 
     def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
         """Return the likelihood of the counts."""

@@ -1,0 +1,37 @@
+"""Ask whether real cells scatter around the decoder's mean as much as the decoder says."""
+
+import numpy as np
+
+from vae_eval.evaluate.context import Context
+from vae_eval.metrics import intervals
+from vae_eval.models import passes
+from vae_eval.results import Estimate
+
+_GENES = 100
+_MOST_CELLS = 1_000
+_RESAMPLES = 200
+
+
+def dispersion(context: Context, name: str, rows: np.ndarray) -> Estimate:
+    """Return the squared error of real values around the decoder's mean, over that of values drawn from it.
+
+    Counts go by their square roots. The ratio is the median over the most expressed genes, and ideally 1.
+    """
+    inputs = context.inputs
+    rows = rows[: min(_MOST_CELLS, context.preset.generated_cells)]
+    on_scale = np.asarray if inputs.kinds[name] == "continuous" else np.sqrt
+    block = inputs.read(name, rows)
+    genes = np.argsort(-np.asarray(abs(block).sum(axis=0)).ravel(), kind="stable")[:_GENES]
+    errors = []
+
+    def keep(draw: passes.Draw) -> None:
+        if draw.modality == name:
+            real = draw.real[:, genes] > 0 if inputs.kinds[name] == "binary" else draw.real[:, genes]
+            errors.append(np.square(on_scale(np.stack([real, draw.drawn[:, genes]])) - on_scale(draw.mean[:, genes])))
+
+    passes.generate(inputs, rows, context.rng("dispersion"), keep, from_prior=False)
+    weights = context.rng("dispersion resamples").poisson(size=(_RESAMPLES + 1, len(rows))).astype(np.float32)
+    weights[0] = 1
+    real, drawn = weights @ np.concatenate(errors, axis=1)
+    ratios = np.median(real / np.maximum(drawn, 1e-20), axis=1)
+    return intervals.of_draws(ratios[0], ratios[1:])

@@ -1,0 +1,73 @@
+"""Gate 0's measurements: whether the model runs on the data, and the shape of its training curves."""
+
+import numpy as np
+
+from vae_eval.evaluate.context import Context
+from vae_eval.metrics import curves
+from vae_eval.models import passes
+from vae_eval.models.interface import NotFiniteError
+from vae_eval.results import Result
+
+_SAMPLE = 64
+
+_NO_VALIDATION = (
+    "No validation curve was recorded. To get one in scvi-tools, train with check_val_every_n_epoch=1; "
+    "for a wrapped model, add 'validation_loss' to its history."
+)
+# Score: the curves that it can use in order of preference, its measure, and the fewest epochs that it needs.
+_MEASURES = {
+    "loss_fall": (("loss",), curves.fall, 2),
+    "reconstruction_fall": (("reconstruction",), curves.fall, 2),
+    "late_slope": (("loss", "reconstruction"), curves.late_slope, 5),
+    "kl_of_peak": (("kl",), curves.share_of_peak, 2),
+    "kl_change": (("kl",), curves.late_change, 5),
+    "validation_rebound": (("validation_loss", "validation_reconstruction"), curves.rebound, 3),
+}
+
+
+def training(context: Context) -> Result:
+    """Check the data against the model, run a few cells through it, and measure its history."""
+    inputs = context.inputs
+    result = Result("training")
+    result.params["matched"] = [
+        {"where": matrix.where, "features": matrix.shape[1], "kind": inputs.kinds[name], "scale": inputs.scale(name)}
+        for name, matrix in inputs.matrices.items()
+    ]
+    rows = context.sample(np.flatnonzero(inputs.measured), _SAMPLE, "trial cells")
+    result.params["trial_cells"] = len(rows)
+    try:
+        latent = passes.latent_use(inputs, rows, context.rng("trial"))
+        finite = np.isfinite(latent.means).all(axis=1)
+        if finite.all() and "likelihood" not in inputs.model.limits:
+            finite = np.isfinite(passes.cell_scores(inputs, rows, 1, context.rng("trial")).iwae)
+        if "prior" not in inputs.model.limits:
+            result.record("kl", latent.kl.mean(), or_else="The model's KL is not finite.")
+    except NotFiniteError:
+        finite = np.zeros(len(rows), bool)
+    result.record("finite_share", finite.mean(), "higher")
+
+    history = inputs.model.training.history
+    if history is None:
+        result.undefined(
+            _MEASURES, "The model has no training history. For a wrapped model, pass history= to ve.models.wrap."
+        )
+        return result
+    result.tables["history"] = history
+    for score, (sources, measure, fewest) in _MEASURES.items():
+        source = next((name for name in sources if name in history), None)
+        curve = (
+            np.empty(0) if source is None else history[source].replace([np.inf, -np.inf], np.nan).dropna().to_numpy()
+        )
+        if source is None:
+            result.undefined(
+                [score], _NO_VALIDATION if "validation" in score else f"The history has no {sources[0]!r} curve."
+            )
+        elif len(curve) < fewest:
+            result.undefined(
+                [score], f"The history is too short to judge its shape: {len(curve)} epoch{'s' * (len(curve) != 1)}."
+            )
+        elif score.endswith("_fall") and inputs.model.training.continued:
+            result.undefined([score], "Training went on from a trained model, so its curves need not fall.")
+        else:
+            result.record(score, measure(curve), "")
+    return result

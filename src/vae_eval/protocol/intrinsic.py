@@ -1,0 +1,118 @@
+"""Gate 1's checks."""
+
+from dataclasses import replace
+
+from vae_eval.protocol.judge import Check, Judge
+from vae_eval.results import Estimate, Result
+from vae_eval.results.display import number
+
+_MORE_CELLS = (
+    "The interval spans the threshold. Hold out more cells (ve.pp.split with a larger test_size) and train again."
+)
+
+
+def checks(judge: Judge, result: Result) -> list[Check]:
+    """Judge whether the model is good on its own terms, modality by modality where it has several."""
+    score, found = result.scores, []
+    if (
+        result.params["split_key"] is not None
+        and score["n_leaked"] + score["n_test"] > 0
+        and result.params["has_record"]
+    ):
+        share = Estimate(score["n_leaked"] / (score["n_leaked"] + score["n_test"]))
+        reason = f"The model was trained on {number(score['n_leaked'])} of the cells that are marked 'test' ({share.value:.0%})."
+        found.append(judge.decide("no_leakage", judge.side("no_leakage", share), reason, share, reference=0))
+    active = f"{number(score['active_units'])} of {len(result.per_dimension)} latent dimensions vary from cell to cell."
+    found += [
+        judge.score(
+            "latent_used",
+            result,
+            "kl_z",
+            f"The latent holds {number(score['kl_z'])} nats of information per cell (KL).",
+            reference=0,
+        ),
+        judge.score("active_units", result, "active_units", active, reference=len(result.per_dimension)),
+    ]
+    prior_fits = judge.side("prior_misfit", result.estimates["prior_misfit"]) == "pass"
+    for subject, part in (result.parts or {"": result}).items():
+        found += [replace(check, subject=subject) for check in _modality(judge, part, prior_fits)]
+    return [replace(check, remedy=_MORE_CELLS) if check.status == "inconclusive" else check for check in found]
+
+
+def _modality(judge: Judge, result: Result, prior_fits: bool) -> list[Check]:
+    """Judge one modality. Several faults share symptoms, so a failed check takes the flag that the others point to."""
+    likelihood, dispersion = _likelihood(judge, result), _dispersion(judge, result)
+    gain, kept, *_ = likelihood
+    generated, *variety = _generated(judge, result)
+    decoder_poor = judge.side("reconstructed_cells", result.estimates["reconstructed_frechet_position"]) == "fail"
+    if gain.flag and dispersion.flag and not decoder_poor:
+        gain = replace(gain, flag=dispersion.flag)
+    elif gain.flag and kept.status != "skipped":
+        gain = replace(gain, flag="overfitting")
+    if generated.flag and prior_fits and variety[-1].flag and not gain.flag:
+        generated = replace(generated, flag="mode_collapse")
+    elif generated.flag and decoder_poor:
+        generated = replace(generated, flag=kept.flag or gain.flag or "undertrained")
+    return [gain, *likelihood[1:], dispersion, generated, *variety]
+
+
+def _likelihood(judge: Judge, result: Result) -> list[Check]:
+    gain, kept = result.estimates["gain_test"], result.estimates["gain_kept"]
+    size = gain if gain.value >= 0 else Estimate(-gain.value, -gain.high, -gain.low)
+    reason = (
+        f"It reconstructs held-out cells {'better' if gain.value >= 0 else 'worse'} than a model with no latent, "
+        f"by {number(size.value)} nats per cell ({_span(size)})."
+    )
+    found = [judge.score("held_out_gain", result, "gain_test", reason, reference=0)]
+    on_training = result.estimates["gain_train"]
+    if found[0].status == "skipped" and judge.side("held_out_gain", on_training) == "fail":
+        reason = f"Even on its training cells it is {number(-on_training.value)} nats per cell worse than a model with no latent."
+        found = [judge.decide("held_out_gain", "fail", reason, on_training, reference=0)]
+    reason = f"Of its advantage on training cells, {kept.value:.0%} ({kept.low:.0%} to {kept.high:.0%}) remains on held-out cells."
+    found.append(judge.score("generalisation", result, "gain_kept", reason, reference=1))
+    warning = judge.score("generalisation_warning", result, "gain_kept", reason, reference=1)
+    if warning.status == "fail" and found[-1].status != "fail":
+        found.append(
+            replace(
+                warning,
+                reason=f"Only {kept.value:.0%} of its advantage remains on held-out cells: it has begun to overfit.",
+            )
+        )
+    return found
+
+
+def _dispersion(judge: Judge, result: Result) -> Check:
+    score = "dispersion" if "dispersion_train" in result.notes else "dispersion_train"
+    ratio = result.estimates[score]
+    reason = (
+        f"Real cells scatter around its reconstructions {ratio.value:.2f} times as much as it expects ({_span(ratio)})."
+    )
+    return judge.score("dispersion", result, score, reason, reference=1)
+
+
+def _generated(judge: Judge, result: Result) -> list[Check]:
+    score, position = result.scores, result.estimates["frechet_position"]
+    return [
+        judge.score(
+            "generated_cells", result, "frechet_position",
+            f"On a scale from real cells (0) to cells with shuffled genes (1), generated cells lie at {position.value:.2f} "
+            f"({_span(position)}) and reconstructed ones at {score['reconstructed_frechet_position']:z.2f}.",
+            reference=0,
+        ),
+        judge.score(
+            "generated_variety", result, "relative_recall",
+            f"{score['recall']:.0%} of real cells lie among generated ones; among other real cells, {score['floor_recall']:.0%} do.",
+            reference=1,
+        ),
+        judge.score(
+            "every_type_generated", result, "rarest_label_share",
+            f"The least generated common cell type, {result.params.get('rarest_label')!r}, appears "
+            f"{score['rarest_label_share']:.2f} times as often as among real cells.",
+            reference=1,
+        ),
+    ]  # fmt: skip
+
+
+def _span(estimate: Estimate) -> str:
+    digits = 0 if abs(estimate.value) >= 100 else 1 if abs(estimate.value) >= 10 else 2
+    return f"95% interval {estimate.low:z,.{digits}f} to {estimate.high:z,.{digits}f}"

@@ -1,0 +1,75 @@
+"""`tl.gates`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vae_eval.evaluate import gates as evaluation
+from vae_eval.evaluate.context import Context, Seed
+from vae_eval.evaluate.presets import preset_named
+from vae_eval.protocol.judge import Judge
+from vae_eval.results import Verdict
+
+
+def gates(
+    adata: Any,
+    model: Any,
+    *,
+    label_key: str | None = None,
+    batch_key: str | None = None,
+    split_key: str | None = None,
+    perturbation_key: str | None = None,
+    control: str | None = None,
+    held_out: Sequence[Any] | None = None,
+    groupby: str | None = None,
+    preset: str = "default",
+    thresholds: Mapping[str, float] | None = None,
+    stop_early: bool = True,
+    key_added: str | None = None,
+    rng: Seed = 0,
+) -> Verdict:
+    """Decide whether to trust a model: what passed, what failed, why, and what to do.
+
+    Gate 0 asks whether the run can be trusted, Gate 1 whether the model is good on its own terms, and Gate 2
+    whether its latent space is more useful than a simple baseline.
+
+    Parameters
+    ----------
+    adata
+        An AnnData or MuData with the values that the model was trained on, and some cells that it was not.
+    model
+        A trained scvi-tools model, a :class:`vae_eval.models.CVAE`, or one from :func:`vae_eval.models.wrap`.
+    label_key, batch_key
+        The `obs` columns of cell types and batches. By default those that the model was set up with, else the
+        columns with the most customary names. The verdict says which were used.
+    split_key
+        The `obs` column that marks `train` and `test` cells. By default the model's own record decides.
+        Cells that the model was trained on never count as held out.
+    perturbation_key, control, held_out, groupby
+        Also judge predicted responses to perturbations, as in :func:`vae_eval.tl.perturb_response`.
+    preset
+        `"smoke"` computes everything on few cells and cannot give a pass. `"default"` caps each costly check
+        at the sample that it needs. `"full"` uses every cell, but at most 10,000 for generated cells.
+    thresholds
+        Thresholds to change, by the names in :func:`vae_eval.protocol.thresholds`.
+    stop_early
+        Whether a failed gate stops the run.
+    key_added
+        Where to store the verdict in `uns["vae_eval"]`, in place of the tool's name.
+    rng
+        A seed or a NumPy generator.
+
+    Returns
+    -------
+    The verdict, also stored in `adata.uns["vae_eval"]`. Print it to read it. It has a `status`, tables of `checks`
+    and `flags`, the results that it rests on as `parts`, and their `scores` under names such as `probe.macro_f1`.
+
+    Examples
+    --------
+    >>> verdict = ve.tl.gates(adata, model)
+    >>> verdict.status
+    'pass'
+    """
+    judge = Judge(thresholds)
+    context = Context(adata, model, key_added=key_added, rng=rng, preset=preset_named(preset))
+    keys = evaluation.Keys(label_key, batch_key, split_key, perturbation_key, control, held_out, groupby)
+    return context.store(evaluation.gates(context, keys, judge, stop_early=stop_early))
