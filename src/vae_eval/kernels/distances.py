@@ -37,6 +37,12 @@ def single_precision(*sets: np.ndarray) -> list[np.ndarray]:
     return [np.require(points, np.float32, "CW") for points in sets]
 
 
+def standard_order(points: np.ndarray) -> np.ndarray:
+    """Order points along a fixed oblique line, which neither their given order nor rounding has much say in."""
+    direction = np.random.default_rng(0).standard_normal(points.shape[1])
+    return np.argsort(np.einsum("ij,j->i", points, direction), kind="stable")
+
+
 def aligned(*shape: int) -> np.ndarray:
     """Return float32 zeros that start on a cache line, where vectors load fastest."""
     size = math.prod(shape)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from vae_eval.kernels import threads
-from vae_eval.kernels.distances import PANEL, aligned, pack, single_precision, to_packed
+from vae_eval.kernels.distances import PANEL, aligned, pack, single_precision, standard_order, to_packed
 from vae_eval.kernels.lloyd import reassign
 
 _STARTS = 10
@@ -18,11 +18,12 @@ def kmeans(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.
     """Return each point's cluster, from the best of ten greedy k-means++ starts.
 
     On large data the starts compete on a sample, and the winner is refined on all points. The result
-    follows the order of the rows. Clusters can stay empty where there are too few distinct points.
+    does not depend on the order of the rows. Clusters can stay empty where there are too few distinct points.
     """
     if not 1 <= n_clusters <= len(points):
         raise ValueError(f"Cannot make {n_clusters} clusters of {len(points)} points.")
-    (points,) = single_precision(points)
+    order = standard_order(points)
+    (points,) = single_precision(points[order])
     size = max(_START_POINTS, _START_POINTS_PER_CLUSTER * n_clusters)
     sample = points[rng.choice(len(points), size, replace=False)] if size < len(points) else points
     panels = pack(sample)
@@ -31,7 +32,9 @@ def kmeans(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.
         return _lloyd(sample, panels, _seeds(sample, panels, n_clusters, own))
 
     _, centres, clusters = min(threads.run(attempt, rng.spawn(_STARTS)), key=lambda found: found[0])
-    return clusters if sample is points else _lloyd(points, pack(points), centres)[2]
+    found = np.empty_like(clusters, shape=len(points))
+    found[order] = clusters if sample is points else _lloyd(points, pack(points), centres)[2]
+    return found
 
 
 def _seeds(points: np.ndarray, panels: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,0 +1,52 @@
+"""Sums over groups of points and over neighbourhoods."""
+
+import numpy as np
+from numba import njit
+
+from vae_eval.kernels.distances import PANEL, aligned, pack
+from vae_eval.kernels.lanes import LANES, add_scaled, root, splat, squared_distances, store
+
+_RUN = 512  # members summed in single precision before the sum moves to double
+
+
+def distance_sums(points: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """Sum each point's distances to all `members`, on this thread. Both are C-contiguous float32."""
+    panels = pack(points)
+    sums = np.zeros(len(panels) * PANEL)
+    _add_distances(members, panels, sums, aligned(LANES))
+    return sums[: len(points)]
+
+
+@njit(nogil=True, cache=True)
+def _add_distances(members: np.ndarray, panels: np.ndarray, sums: np.ndarray, scratch: np.ndarray) -> None:
+    for start in range(0, len(members), _RUN):
+        last = min(start + _RUN, len(members)) - 1
+        for column in range(0, len(sums), LANES):
+            total = splat(0)
+            for row in range(start, last + 1, 4):
+                four = (row, min(row + 1, last), min(row + 2, last), min(row + 3, last))
+                a, b, c, d = squared_distances(members, four, panels, column // PANEL, column % PANEL)
+                total = add_scaled(add_scaled(total, root(a), 1), root(b), row + 1 <= last)
+                total = add_scaled(add_scaled(total, root(c), row + 2 <= last), root(d), row + 3 <= last)
+            store(scratch, 0, total)
+            for lane in range(LANES):
+                sums[column + lane] += scratch[lane]
+
+
+@njit(nogil=True, cache=True)
+def squared_class_weights(
+    classes: np.ndarray, weights: np.ndarray, factors: np.ndarray, totals: np.ndarray, found: np.ndarray
+) -> None:
+    """Write to `found`, for each row, the sum over classes of `factor * (weight of that class in the row)²`.
+
+    `totals` holds a zero per class. The time does not depend on the number of classes.
+    """
+    for row in range(len(classes)):
+        for column in range(classes.shape[1]):
+            totals[np.uint32(classes[row, column])] += weights[row, column]
+        squares = 0.0
+        for column in range(min(classes.shape[1], len(totals))):
+            code = np.uint32(column if len(totals) <= classes.shape[1] else classes[row, column])
+            squares += factors[code] * totals[code] ** 2
+            totals[code] = 0
+        found[row] = squares

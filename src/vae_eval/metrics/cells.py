@@ -1,0 +1,106 @@
+"""Cells with their batches and labels, screened for what would make an integration score mislead."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vae_eval.data.labels import Labels
+
+Graph = tuple[np.ndarray, np.ndarray]
+
+_PILE = 50
+_MANY_COPIES = 0.1
+
+
+class Undefined(Exception):
+    """A score has no honest value on these cells. The message says why."""
+
+
+@dataclass(eq=False)
+class Cells:
+    """Finite points in an order unrelated to their batches, and a search for each one's `k` nearest others.
+
+    `flaw` is the reason why nothing can be scored on them, if there is one.
+    """
+
+    points: np.ndarray
+    batches: Labels
+    labels: Labels
+    neighbors: Callable[[int], Graph]
+    flaw: str = ""
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    @functools.cached_property
+    def members(self) -> list[np.ndarray]:
+        """The rows of each label."""
+        return members_of(self.labels.codes, len(self.labels.names))
+
+    def require(self, *, batches: bool = False, labels: int = 0) -> None:
+        """Raise `Undefined` unless the points are sound and have several batches, or this many labels."""
+        if self.flaw:
+            raise Undefined(self.flaw)
+        if batches and len(self.batches.names) < 2:
+            raise Undefined("All cells are in one batch, so there is nothing to mix. Check the batch column.")
+        if batches and len(self.batches.names) > len(self) / 2:
+            raise Undefined(
+                f"There are {len(self.batches.names):,} batches for {len(self):,} cells, so most have no other cell "
+                "to lie near. Check the batch column."
+            )
+        if len(self.labels.names) < labels:
+            raise Undefined(f"This needs labels of {labels} or more kinds, and there are {len(self.labels.names)}.")
+
+
+def unlabelled(n_cells: int) -> Labels:
+    """Return the labels of cells that have none."""
+    return Labels(np.full(n_cells, -1, np.int32), np.empty(0, object))
+
+
+def members_of(codes: np.ndarray, n_groups: int) -> list[np.ndarray]:
+    """List the rows of each group, in their given order."""
+    return np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes + 1, minlength=n_groups + 1)))[1:-1]
+
+
+def screen(points: np.ndarray, batches: Labels, labels: Labels, need_labels: bool) -> tuple[np.ndarray, dict[str, str]]:
+    """Return a mask of the cells to score, and notes on those left out or in doubt."""
+    keep, notes = np.ones(len(points), bool), {}
+    for what, given in [("batch", batches), ("label", labels)][: 1 + need_labels]:
+        if lacking := int(np.sum(keep & (given.codes < 0))):
+            notes[f"missing_{what}"] = f"{lacking:,} cells have no {what} and were left out."
+            keep &= given.codes >= 0
+    rows = np.flatnonzero(keep)
+    first, piles = _piles(points[rows])
+    copies = len(rows) - len(first)
+    if copies > _MANY_COPIES * len(rows) and not collapse(points[rows]):
+        # Equal rows in different groups are distinct records of coarse data, and their numbers are the evidence.
+        repeated = all(np.array_equal(kind.codes[rows], kind.codes[rows[first]][piles]) for kind in (batches, labels))
+        notes["duplicates"] = f"{copies:,} of {len(rows):,} cells are exact duplicates of others. " + (
+            "Each was scored once, since a cell's copies would fill its neighbourhood."
+            if repeated
+            else "They differ in batch or label, so all were kept, and ties between neighbours fell at random."
+        )
+        if repeated:
+            keep[rows] = first[piles] == np.arange(len(rows))
+    return keep, notes
+
+
+def collapse(points: np.ndarray) -> str:
+    """Say why distances between these points mean nothing, or return an empty string."""
+    if len(points) < 2:
+        return f"There are too few cells to score: {len(points)}. Check the batch and label columns."
+    low, high = points.min(axis=0), points.max(axis=0)
+    flat = np.all(high - low <= 4 * np.spacing(np.maximum(np.abs(low), np.abs(high))))
+    sizes = np.bincount(_piles(points)[1])
+    if flat or sizes[sizes > min(_PILE, len(points) / 2)].sum() > len(points) / 2:
+        return "The embedding has collapsed: most cells share their coordinates, so it has no neighbourhoods to score."
+    return ""
+
+
+def _piles(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Group equal rows by a 64-bit hash. Return the first row of each group, and the group of each row."""
+    words = np.add(points, 0, order="C").view(np.uint16)  # adding makes a negative zero positive
+    factors = np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
+    return np.unique(np.einsum("ij,j->i", words, factors), return_index=True, return_inverse=True)[1:]

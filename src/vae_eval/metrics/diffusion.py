@@ -1,0 +1,107 @@
+"""Diffusion maps of a neighbour graph."""
+
+import math
+
+import numpy as np
+from scipy import linalg, sparse
+
+from vae_eval.kernels.distances import aligned
+from vae_eval.kernels.lanczos import extend
+
+_DENSE_UP_TO = 300
+_NEGLIGIBLE = 1e-8
+_STATIONARY = 1 - 2e-7
+_PILOT_STEPS = 48
+_LARGEST_GAIN = 100
+_MAX_DEGREE = 99
+_TOLERANCE = 1e-3
+
+
+def diffusion_map(graph: sparse.csr_array, components: np.ndarray, n_dims: int) -> np.ndarray:
+    """Embed a symmetric graph so that distances are diffusion distances summed over all times.
+
+    `components` numbers its connected parts from 0. The coordinates are the eigenvectors of the density-normalised
+    transition matrix (Coifman and Lafon 2006) whose eigenvalues λ are largest in size, each times λ / (1 − λ).
+    Those with λ = 1, one per part, are left as they are.
+    """
+    n = graph.shape[0]
+    per_row, weights = np.diff(graph.indptr), graph.data.astype(np.float64)
+    density = np.add.reduceat(weights, graph.indptr[:-1])
+    kernel = sparse.csr_array((weights, graph.indices, graph.indptr), graph.shape)
+    mass = np.sqrt(kernel @ (1 / density) / density)
+    weights = weights / (np.repeat(density * mass, per_row) * (density * mass)[graph.indices])
+    weights[weights < _NEGLIGIBLE] = 0  # subnormal numbers would slow every product
+    transitions = sparse.csr_array((weights.astype(np.float32), graph.indices, graph.indptr), graph.shape)
+
+    stationary = np.zeros((components.max() + 1, n), np.float32)
+    stationary[components, np.arange(n)] = mass / np.sqrt(np.bincount(components, mass**2))[components]
+    wanted = min(n_dims, n - 1) - len(stationary)
+    if wanted < 1:
+        return np.ascontiguousarray(stationary.T)
+    values, vectors = leading_eigenpairs(transitions, stationary, wanted)
+    vectors *= np.divide(values, 1 - values, out=np.ones_like(values), where=values < _STATIONARY)[:, None]
+    return np.ascontiguousarray(np.vstack([stationary, vectors]).T)
+
+
+def leading_eigenpairs(matrix: sparse.csr_array, known: np.ndarray, wanted: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the eigenvalues of largest size with their vectors as rows, apart from the `known` ones of value 1.
+
+    The matrix is symmetric float32, with its spectrum in [−1, 1]. Where the wanted values crowd near 1, as in few
+    dimensions, Lanczos's method runs on a polynomial of the matrix that spreads them, so its basis stays small.
+    """
+    n = matrix.shape[0]
+    if n <= max(_DENSE_UP_TO, 2 * (wanted + len(known))):
+        values, vectors = np.linalg.eigh(matrix.toarray() - known.T @ known)
+        best = np.argsort(-np.abs(values))[:wanted]
+        return values[best].astype(np.float64), vectors.T[best]
+
+    plain = _Lanczos(matrix, known, 1, 1.0)
+    nodes, rotation = plain.advance(_PILOT_STEPS)
+    # Gauss quadrature: squared first components estimate the share of eigenvalues at each node.
+    outside = np.cumsum(rotation[0] ** 2) * n
+    edge = abs(nodes[min(np.searchsorted(outside, 1.5 * wanted) + 1, len(nodes) - 1)])
+    steepness = math.acosh(1 / np.clip(edge, 1e-3, 1 - 1e-6))
+    degree = (min(_MAX_DEGREE, int(math.acosh(_LARGEST_GAIN) / steepness)) - 1) | 1
+    if degree > 1:
+        gains, vectors = _Lanczos(matrix, known, degree, edge).converge(wanted)
+        if abs(gains[-1]) > 1:  # otherwise the edge was set too high, and the polynomial hid some of the values
+            return np.sign(gains) * edge * np.cosh(np.arccosh(np.abs(gains)) / degree), vectors
+    return plain.converge(wanted)
+
+
+class _Lanczos:
+    """A growing Krylov basis for the Chebyshev polynomial of `matrix / edge` of an odd degree."""
+
+    def __init__(self, matrix: sparse.csr_array, known: np.ndarray, degree: int, edge: float) -> None:
+        n, rng = matrix.shape[0], np.random.default_rng(0)
+        self.matrix = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data / np.float32(edge)
+        self.degree, self.first, self.end = degree, len(known), len(known)
+        self.diagonal, self.beside, self.room = np.zeros(n), np.zeros(n), aligned(3, 2 * n)
+        self.room[2] = rng.standard_normal(2 * n) * 1e-8 / math.sqrt(n)
+        start = rng.standard_normal(n, np.float32)
+        start -= known.T @ (known @ start)
+        self.basis = np.vstack([known, start / np.linalg.norm(start)])
+
+    def advance(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """Take more steps, and return the Ritz values, largest in size first, with their vectors in the basis."""
+        n = self.basis.shape[1]
+        stop = min(self.end + steps, n)
+        if stop >= len(self.basis):
+            filled, self.basis = self.basis[: self.end + 1], aligned(2 * stop, n)  # untouched rows take no memory
+            self.basis[: len(filled)] = filled
+        extend(*self.matrix, self.degree, self.basis, self.end, stop, self.diagonal, self.beside, self.room)
+        self.end = stop
+        values, rotation = linalg.eigh_tridiagonal(self.diagonal[self.first : stop], self.beside[self.first : stop - 1])
+        order = np.argsort(-np.abs(values))
+        return values[order], rotation[:, order]
+
+    def converge(self, wanted: int) -> tuple[np.ndarray, np.ndarray]:
+        """Step on until the leading Ritz pairs have small residuals, and return them."""
+        steps = 2 * wanted + 20
+        while True:
+            values, rotation = self.advance(steps)
+            values, rotation = values[:wanted], rotation[:, :wanted]
+            unsettled = np.sum(np.abs(rotation[-1]) * self.beside[self.end - 1] > _TOLERANCE * abs(values[-1]))
+            if not unsettled or self.end == self.basis.shape[1]:
+                return values, rotation.T.astype(np.float32) @ self.basis[self.first : self.end]
+            steps = 20 + int(0.8 * (self.end - self.first) * min(1, unsettled / max(1, wanted - unsettled)))

@@ -1,0 +1,243 @@
+"""The ten default metrics of scib-metrics' Benchmarker (Luecken et al. 2022), and its three aggregates."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from vae_eval.data.names import listing
+from vae_eval.kernels import threads
+from vae_eval.kernels.distances import standard_order
+from vae_eval.kernels.neighbors import nearest
+from vae_eval.metrics import neighborhoods
+from vae_eval.metrics.agreement import ari, nmi
+from vae_eval.metrics.cells import Cells, Graph, Undefined, collapse
+from vae_eval.metrics.diffusion import diffusion_map
+from vae_eval.metrics.graph import directed_graph, fuzzy_union, memberships
+from vae_eval.metrics.kmeans import kmeans
+from vae_eval.metrics.silhouettes import cosine_silhouettes, silhouettes
+from vae_eval.results import Result
+
+BIO = ("isolated_labels", "kmeans_nmi", "kmeans_ari", "silhouette_label", "clisi")
+BATCH = ("bras", "ilisi", "kbet_per_label", "graph_connectivity", "pcr_comparison")
+
+_BIO_WEIGHT = 0.6
+_CONNECTIVITY_NEIGHBOURS, _KBET_NEIGHBOURS = 14, 49
+_KBET_ALPHA, _KBET_SMALLEST, _KBET_LARGEST, _KBET_COVERED = 0.05, 10, 70, 0.75
+_DIFFUSION_DIMS = 100
+_FAR_ORIGIN = 10
+
+
+def scib_scores(cells: Cells, unintegrated: np.ndarray | str, rng: np.random.Generator, result: Result) -> None:
+    """Record the whole suite in `result`. `unintegrated` is the cells before integration, or why there are none."""
+    suite = Suite(cells, rng, unintegrated, result.notes)
+    for name in (*BIO, *BATCH):
+        try:
+            result.record(name, getattr(suite, name)(), "higher")
+        except Undefined as reason:
+            result.record(name, math.nan, "higher", or_else=str(reason))
+    for name, parts in (("bio_conservation", BIO), ("batch_correction", BATCH), ("total", (*BIO, *BATCH))):
+        scores = result.scores
+        lacking = [part for part in parts if math.isnan(scores[part])]
+        weights = [_BIO_WEIGHT if part in BIO else 1 - _BIO_WEIGHT for part in parts]
+        reason = cells.flaw or f"{name} is undefined without {listing(lacking)}: a mean of the rest would not compare."
+        result.record(name, float(np.average(scores[list(parts)], weights=weights)), "higher", or_else=reason)
+    for name, value in suite.shuffled.items():
+        result.record(f"shuffled_{name}", value)
+    index = pd.Index(cells.labels.names, name="label")
+    result.tables["per_label"] = pd.DataFrame({"n_cells": cells.labels.sizes, **suite.per_label}, index)
+
+
+class Suite:
+    """The metrics as methods, which share what they compute. Each returns its score or raises `Undefined`.
+
+    Along the way they fill `per_label`, `notes` and `shuffled`: the batch scores with the batches shuffled,
+    within labels for a score that is taken within labels.
+    """
+
+    def __init__(
+        self, cells: Cells, rng: np.random.Generator, unintegrated: np.ndarray | str, notes: dict[str, str]
+    ) -> None:
+        self.cells, self.unintegrated, self.notes = cells, unintegrated, notes
+        self.clustering_rng, shuffling_rng = rng.spawn(2)
+        self.lots = shuffling_rng.random(len(cells))
+        self.per_label: dict[str, np.ndarray] = {}
+        self.shuffled: dict[str, float] = {}
+
+    def silhouette_label(self) -> float:
+        """Average the label silhouette over cells, on a scale of 0 to 1."""
+        return float(np.average(self._silhouettes, weights=self.cells.labels.sizes))
+
+    def isolated_labels(self) -> float:
+        """Average the label silhouette over the labels that lie in the fewest batches."""
+        return float(self._silhouettes[self._n_batches == self._n_batches.min()].mean())
+
+    def kmeans_nmi(self) -> float:
+        """Compare the labels with as many k-means clusters, by mutual information."""
+        return nmi(self.cells.labels.codes, self._clusters)
+
+    def kmeans_ari(self) -> float:
+        """Compare the labels with as many k-means clusters, by pairs of cells."""
+        return ari(self.cells.labels.codes, self._clusters)
+
+    def clisi(self) -> float:
+        """Rescale the median number of labels around a cell, so that a single one gives 1."""
+        self.cells.require(labels=2)
+        n_labels = len(self.cells.labels.names)
+        return float(np.clip((n_labels - np.median(self._lisi[0])) / (n_labels - 1), 0, 1))
+
+    def ilisi(self) -> float:
+        """Rescale the median number of batches around a cell, so that a single one gives 0."""
+        self.cells.require(batches=True)
+        scores = np.clip((np.median(self._lisi[1:], axis=1) - 1) / (len(self.cells.batches.names) - 1), 0, 1)
+        self.shuffled["ilisi"] = scores[1]
+        return scores[0]
+
+    def bras(self) -> float:
+        """Average, within labels and then over them, 1 minus the size of the batch silhouette by cosine distance."""
+        self.cells.require(batches=True, labels=1)
+        points = self.cells.points
+        if np.linalg.norm(points.mean(axis=0, dtype=float)) > _FAR_ORIGIN * math.sqrt(points.var(0, float).sum()):
+            self.notes["origin"] = (
+                "The embedding lies far from the origin. BRAS uses cosine distances, so it changes with such an "
+                "offset: centre the embedding before comparing its BRAS with another's."
+            )
+
+        def score(rows: np.ndarray) -> list[float]:
+            rows = rows[points[rows].any(axis=1)]  # a cell at the origin has no direction
+            directions = points[rows].astype(np.float64)
+            directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+            present = len(np.unique(self.cells.batches.codes[rows]))
+            if not 1 < present < len(rows) or np.ptp(directions, axis=0).max() < 1e-12:
+                return [math.nan] * 2
+            return [1 - np.abs(cosine_silhouettes(directions, codes)).mean() for codes in self._batches(rows)]
+
+        return self._over_labels("bras", score, "a single batch, one cell per batch, or a single direction")
+
+    def kbet_per_label(self) -> float:
+        """Average over labels the share of cells whose diffusion neighbourhood in the label passes kBET."""
+        self.cells.require(batches=True, labels=1)
+        indices, distances = (part[:, :_KBET_NEIGHBOURS] for part in self._graph)
+        codes, places = self.cells.labels.codes, np.empty(len(self.cells), np.int32)
+
+        def score(rows: np.ndarray) -> list[float]:
+            present = len(np.unique(self.cells.batches.codes[rows]))
+            k = min(_KBET_LARGEST, max(_KBET_SMALLEST, len(rows) // (4 * present)))
+            if present < 2 or len(rows) <= k + 1:  # a neighbourhood of the whole label could not fail
+                return [math.nan] * 2
+            rows = rows[standard_order(self.cells.points[rows])]
+            places[rows], linked = np.arange(len(rows)), indices[rows]
+            weights = memberships(distances[rows]) * (codes[linked] == codes[rows[0]])
+            graph = fuzzy_union(directed_graph(places[linked], weights))
+            n_parts, parts = connected_components(graph, connection="strong")
+            if n_parts > 1:
+                large = np.flatnonzero(np.bincount(parts)[parts] >= 3 * k)
+                if len(large) < _KBET_COVERED * len(rows):
+                    return [0.0, 0.0]
+                rows, graph, parts = (
+                    rows[large],
+                    graph[large][:, large],
+                    np.unique(parts[large], return_inverse=True)[1],
+                )
+                if (
+                    len(np.unique(self.cells.batches.codes[rows])) < 2
+                ):  # the other batches lie apart, in the small parts
+                    return [0.0, 0.0]
+            around = np.column_stack(
+                [np.arange(len(rows)), nearest(diffusion_map(graph, parts, _DIFFUSION_DIMS), k)[0]]
+            )
+            return [1 - neighborhoods.kbet_rejections(around, c, _KBET_ALPHA).mean() for c in self._batches(rows)]
+
+        return self._over_labels("kbet_per_label", score, "a single batch, or under 12 cells")
+
+    def graph_connectivity(self) -> float:
+        """Average over labels the share of cells in the largest strongly connected part of the label's own graph."""
+        self.cells.require(labels=1)
+        if len(self.cells) <= _CONNECTIVITY_NEIGHBOURS + 1:
+            raise Undefined(f"With {len(self.cells)} cells, every cell is linked to every other.")
+        indices, codes = self._graph[0][:, :_CONNECTIVITY_NEIGHBOURS], self.cells.labels.codes
+        parts = connected_components(directed_graph(indices, codes[indices] == codes[:, None]), connection="strong")[1]
+        sizes = np.bincount(parts)[parts]
+        shares = self.per_label["graph_connectivity"] = np.array([sizes[r].max() / len(r) for r in self.cells.members])
+        return float(shares.mean())
+
+    def pcr_comparison(self) -> float:
+        """Return the part of the batches' share of the variance that integration removed."""
+        self.cells.require(batches=True)
+        if isinstance(self.unintegrated, str):
+            raise Undefined(self.unintegrated)
+        if collapse(self.unintegrated):
+            raise Undefined("Most cells share their unintegrated coordinates, so there is nothing to compare with.")
+        codes = self.cells.batches.codes
+        before, after = _explained(self.unintegrated, codes), _explained(self.cells.points, codes)
+        if before < 1e-12:
+            raise Undefined("The batches explain none of the unintegrated variance, so there was none to remove.")
+        return max(0.0, 1 - after / before)
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        return self.cells.neighbors(min(neighborhoods.LISI_NEIGHBOURS, len(self.cells) - 1))
+
+    @functools.cached_property
+    def _lisi(self) -> np.ndarray:
+        """Per cell: the effective number of labels, of batches, and of shuffled batches."""
+        perplexity = neighborhoods.lisi_perplexity(len(self.cells), self.notes)
+        labellings = [np.maximum(self.cells.labels.codes, 0), *self._batches(np.arange(len(self.cells)))]
+        return neighborhoods.lisi(*self._graph, perplexity, labellings)
+
+    @functools.cached_property
+    def _n_batches(self) -> np.ndarray:
+        counts = [len(np.unique(self.cells.batches.codes[rows])) for rows in self.cells.members]
+        return self.per_label.setdefault("n_batches", np.array(counts))
+
+    @functools.cached_property
+    def _silhouettes(self) -> np.ndarray:
+        self._require_groups()
+        values = silhouettes(self.cells.points, self.cells.members)
+        means = np.bincount(self.cells.labels.codes, values) / self.cells.labels.sizes
+        return self.per_label.setdefault("silhouette_label", (means + 1) / 2)
+
+    @functools.cached_property
+    def _clusters(self) -> np.ndarray:
+        self._require_groups()
+        return kmeans(self.cells.points, len(self.cells.labels.names), self.clustering_rng)
+
+    def _require_groups(self) -> None:
+        self.cells.require(labels=2)
+        if len(self.cells.labels.names) == len(self.cells):
+            raise Undefined("Every cell has a label of its own. Pass a column of cell types.")
+
+    def _batches(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Return the batches of these cells, as they are and shuffled among them."""
+        codes = self.cells.batches.codes[rows]
+        return [codes, codes[np.argsort(self.lots[rows])]]
+
+    def _over_labels(self, name: str, score: Callable[[np.ndarray], list[float]], unfit: str) -> float:
+        """Average a score, and its shuffled twin, over the labels that have one."""
+        largest_first = np.argsort(-self.cells.labels.sizes)
+        scores = np.empty((len(largest_first), 2))
+        scores[largest_first] = threads.run(score, [self.cells.members[code] for code in largest_first], name)
+        self.per_label[name], skipped = scores[:, 0], np.isnan(scores[:, 0])
+        if skipped.all():
+            raise Undefined(f"{name} is undefined, since every label has {unfit}.")
+        if skipped.any():
+            self.notes[f"{name}_skipped"] = (
+                f"{name} skipped {skipped.sum()} of {len(skipped)} labels, which have {unfit}: "
+                f"{listing(self.cells.labels.names[skipped])}."
+            )
+        value, self.shuffled[name] = scores[~skipped].mean(axis=0)
+        return value
+
+
+def _explained(points: np.ndarray, codes: np.ndarray) -> float:
+    """Return the share of variance between classes, which is the variance-weighted R² of all principal components."""
+    centre, sums, total = points.mean(axis=0, dtype=np.float64), 0.0, 0.0
+    classes = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)))
+    for span in threads.spans(len(points), max(1, 2**20 // points.shape[1])):
+        centred = points[span] - centre
+        sums, total = sums + classes[:, span] @ centred, total + np.vdot(centred, centred)
+    return float(np.sum(np.square(sums) / np.bincount(codes)[:, None]) / total)

@@ -1,0 +1,67 @@
+"""`tl.mixing`."""
+
+from typing import Any
+
+from vae_eval.evaluate import mixing as evaluation
+from vae_eval.evaluate.context import Context, Seed
+from vae_eval.results import Result
+
+
+def mixing(
+    adata: Any,
+    model: Any = None,
+    *,
+    batch_key: str | None = None,
+    label_key: str | None = None,
+    use_rep: str | None = None,
+    k: int = 100,
+    alpha: float = 0.01,
+    key_added: str | None = None,
+    rng: Seed = 0,
+) -> Result:
+    """Measure how well batches mix, overall and within cell types, beside PCA and beside shuffled batches.
+
+    Parameters
+    ----------
+    adata
+        The data. They need not be counts.
+    model
+        A trained model, whose latent means are scored.
+    batch_key
+        The `obs` column whose groups should mix: batches, or any condition. By default the model's, or `"batch"`.
+    label_key
+        Cell types or other fixed subpopulations. By default the model's, or the most customary column.
+    use_rep
+        An `obsm` key, or `"X"`, to score in place of a model. Use the full latent, not a UMAP of it.
+    k
+        The neighbours of each cell, itself not counted, for kBET and the local silhouette.
+    alpha
+        The level of kBET's chi-square test.
+    key_added
+        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
+    rng
+        A seed or a NumPy generator.
+
+    Returns
+    -------
+    The result, also stored in `adata.uns["vae_eval"]`. Its scores are `kbet_rejection` (lower is better),
+    `local_silhouette` (nearer 0) and `ilisi` (higher), and with labels `mean_kbet_rejection`,
+    `mean_local_silhouette`, `within_label_mixing` and `label_conservation` (both higher). References have the
+    prefixes `pca_` and `shuffled_`. Its tables are `per_batch` and `per_label`.
+
+    Values for colouring a plot go to `adata.obs`, as `mixing_kbet_pvalue`, `mixing_local_silhouette` and
+    `mixing_lisi`, with `key_added` in place of `mixing` if given.
+
+    Examples
+    --------
+    >>> result = ve.tl.mixing(adata, model, batch_key="batch", label_key="cell_type")
+    >>> result.per_label
+    >>> sc.pl.umap(adata, color="mixing_lisi")
+    """
+    context = Context(adata, model, use_rep=use_rep, key_added=key_added, rng=rng)
+    found = evaluation.mixing(context, batch_key=batch_key, label_key=label_key, k=k, alpha=alpha, per_cell=True)
+    per_cell = found.tables.pop("per_cell")
+    stored = context.store(found)
+    for name, column in per_cell.items():
+        adata.obs[f"{key_added or found.tool}_{name}"] = column.to_numpy()
+    return stored

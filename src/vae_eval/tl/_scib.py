@@ -1,0 +1,55 @@
+"""`tl.scib`."""
+
+from typing import Any
+
+from vae_eval.evaluate import scib as evaluation
+from vae_eval.evaluate.context import Context, Seed
+from vae_eval.results import Result
+
+
+def scib(
+    adata: Any,
+    model: Any = None,
+    *,
+    batch_key: str | None = None,
+    label_key: str | None = None,
+    use_rep: str | None = None,
+    unintegrated_rep: str | None = None,
+    key_added: str | None = None,
+    rng: Seed = 0,
+) -> Result:
+    """Compute the ten default metrics of scib-metrics' `Benchmarker` and its aggregates, with exact neighbours.
+
+    Parameters
+    ----------
+    adata
+        The data.
+    model
+        A trained model, whose latent means are scored.
+    batch_key, label_key
+        The `obs` columns of batches and cell types. By default the model's, or the most customary ones.
+    use_rep
+        An `obsm` key, or `"X"`, to score in place of a model.
+    unintegrated_rep
+        An `obsm` key, or `"X"`, with the cells before integration, for `pcr_comparison`. By default 50 principal
+        components of all genes, after log-normalising if they are counts.
+    key_added
+        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
+    rng
+        A seed or a NumPy generator.
+
+    Returns
+    -------
+    The result, also stored in `adata.uns["vae_eval"]`. Every score is unscaled, and higher is better.
+    `bio_conservation` is the mean of `isolated_labels`, `kmeans_nmi`, `kmeans_ari`, `silhouette_label` and `clisi`;
+    `batch_correction` is the mean of `bras`, `ilisi`, `kbet_per_label`, `graph_connectivity` and `pcr_comparison`;
+    `total` weighs them 0.6 and 0.4. An aggregate is NaN if any of its parts is. The table is `per_label`.
+
+    Examples
+    --------
+    >>> result = ve.tl.scib(adata, use_rep="X_scVI", batch_key="batch", label_key="cell_type")
+    >>> result.scores["total"]
+    """
+    context = Context(adata, model, use_rep=use_rep, key_added=key_added, rng=rng)
+    found = evaluation.scib(context, batch_key=batch_key, label_key=label_key, unintegrated_rep=unintegrated_rep)
+    return context.store(found)
