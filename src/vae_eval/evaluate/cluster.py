@@ -87,7 +87,7 @@ def cluster_one(context: Context, embedding: Embedding, targets: Targets, cells:
     """Cluster these cells of one embedding several times."""
     codes, points, rng = targets.labels.codes[cells], embedding.subset(cells), context.rng("clustering")
     if method == "leiden":
-        runs = best_leiden(fuzzy_graph(*points.neighbors(_NEIGHBOURS)), codes, _RUNS, rng)
+        runs = _leiden(points, codes, rng)
     else:
         runs = [(kmeans(points.values, len(np.unique(codes)), rng), np.nan) for _ in range(_RUNS)]
     partitions, resolutions = zip(*runs, strict=True)
@@ -96,3 +96,13 @@ def cluster_one(context: Context, embedding: Embedding, targets: Targets, cells:
         float(np.median(resolutions)),
         int(np.median([len(np.unique(partition)) for partition in partitions])),
     )
+
+
+def _leiden(points: Embedding, codes: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, float]]:
+    """Cluster the distinct points. Equal ones have arbitrary neighbours, and would fall into many small clusters."""
+    _, first, inverse = np.unique(points.values, axis=0, return_index=True, return_inverse=True)
+    nodes = np.argsort(np.argsort(first))[inverse.ravel()]
+    if len(first) <= max(_NEIGHBOURS, len(np.unique(codes))):
+        return [(nodes, np.nan)] * _RUNS
+    distinct = points.subset(np.bincount(first, minlength=len(codes)) > 0)
+    return best_leiden(fuzzy_graph(*distinct.neighbors(_NEIGHBOURS)), nodes, codes, _RUNS, rng)

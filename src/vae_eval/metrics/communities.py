@@ -15,9 +15,11 @@ _generator_in_use = threading.Lock()  # igraph has one generator for the whole p
 
 
 def best_leiden(
-    graph: sparse.csr_array, codes: np.ndarray, n_runs: int, rng: np.random.Generator
+    graph: sparse.csr_array, nodes: np.ndarray, codes: np.ndarray, n_runs: int, rng: np.random.Generator
 ) -> list[tuple[np.ndarray, float]]:
-    """Return, for each of several runs on a symmetric weighted graph, the clusters and their resolution.
+    """Return, for each of several runs on a symmetric weighted graph, the cells' clusters and the resolution.
+
+    `nodes` and `codes` hold each cell's node in the graph and its label.
 
     A run clusters the cells once at the finest resolution, and merges those clusters at each of the others, which
     costs next to nothing. The partition with the best NMI is then refined by Leiden on the cells themselves.
@@ -34,8 +36,8 @@ def best_leiden(
                 members = sparse.csr_array((np.ones(len(fine)), fine, np.arange(len(fine) + 1)))
                 coarse = _Network(members.T @ graph @ members)
                 merged = {resolution: coarse.leiden(resolution, n_iterations=2)[fine] for resolution in RESOLUTIONS}
-                best = max(merged, key=lambda resolution: nmi(codes, merged[resolution]))
-                runs.append((cells.leiden(best, start=merged[best]), best))
+                best = max(merged, key=lambda resolution: nmi(codes, merged[resolution][nodes]))
+                runs.append((cells.leiden(best, start=merged[best])[nodes], best))
         finally:
             igraph.set_random_number_generator(random)
     return runs

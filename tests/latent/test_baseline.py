@@ -1,0 +1,101 @@
+import anndata as ad
+import numpy as np
+import pytest
+import scanpy as sc
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+from sklearn.decomposition import PCA
+
+import vae_eval as ve
+from vae_eval.evaluate import baseline
+from vae_eval.evaluate.context import Context
+from vae_eval.metrics.pca import fit_pca
+
+
+def assert_same_up_to_sign(ours, theirs, tolerance=2e-3):
+    signs = np.sign(np.sum(ours * theirs, axis=0))
+    np.testing.assert_allclose(ours * signs, theirs, atol=tolerance * theirs.std())
+
+
+def in_row_order(context, embedding):
+    return embedding.values[np.argsort(context.cells)]
+
+
+@pytest.mark.parametrize("n_features", [20, 400, 2600], ids=["direct", "covariance", "implicit"])
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_array])
+def test_pca_equals_scikit_learn_on_new_cells(n_features, layout):
+    rng = np.random.default_rng(0)
+    rates = np.exp(rng.normal(size=(300, 4)) * [0.8, 0.6, 0.4, 0.3] @ rng.normal(size=(4, n_features)) - 1)
+    values = np.log1p(rng.poisson(rates)).astype(np.float32)
+    ours, theirs = fit_pca(layout(values[:200]), 4), PCA(4, svd_solver="full").fit(values[:200].astype(float))
+    assert_same_up_to_sign(ours.project(layout(values[200:])), theirs.transform(values[200:]))
+    np.testing.assert_allclose(ours.variances, theirs.explained_variance_, rtol=1e-4)
+
+
+@given(st.integers(0, 4), st.booleans(), st.sampled_from([0, 100]))
+def test_pca_keeps_as_many_components_as_the_rank(rank, scale, offset):
+    rng = np.random.default_rng(rank)
+    values = (rng.normal(size=(50, rank)) @ rng.normal(size=(rank, 8)) + offset).astype(np.float32)
+    assert fit_pca(values, 6, scale=scale).project(values).shape == (50, rank)
+
+
+@pytest.mark.filterwarnings("ignore:zero-centering")
+@pytest.mark.parametrize("n_genes", [300, 5200])
+def test_baselines_equal_scanpy(n_genes):
+    counts = ve.datasets.simulate_counts(400, n_genes, depth=3000)
+    context = Context(counts)
+    found, peer = baseline.baselines(context, 5), counts.copy()
+    sc.pp.normalize_total(peer)
+    sc.pp.log1p(peer)
+    if n_genes > 5000:
+        sc.pp.highly_variable_genes(peer, n_top_genes=2000, subset=True)
+    assert_same_up_to_sign(in_row_order(context, found["pca"]), sc.pp.pca(peer.X, 5))
+    sc.pp.scale(peer, max_value=10)
+    assert_same_up_to_sign(in_row_order(context, found["scaled_pca"]), sc.pp.pca(peer.X, 5))
+
+
+@pytest.mark.parametrize("shift", [0, -1], ids=["log", "signed"])
+def test_values_that_are_not_counts_are_used_as_they_are(adata, shift):
+    adata.X = np.log1p(adata.X.toarray()) + shift
+    context = Context(adata)
+    assert_same_up_to_sign(in_row_order(context, baseline.baselines(context, 3)["pca"]), PCA(3).fit_transform(adata.X))
+
+
+def test_a_model_brings_its_own_genes(adata, linear_model):
+    with_model = baseline.baselines(Context(adata, linear_model(adata, None, genes=slice(50))))
+    on_its_genes = baseline.baselines(Context(adata[:, :50].copy()), 6)
+    np.testing.assert_array_equal(with_model["pca"].values, on_its_genes["pca"].values)
+
+
+def test_cells_beyond_the_fitted_sample_are_projected(adata, monkeypatch):
+    whole = baseline.baselines(Context(adata), 1)["pca"].values
+    monkeypatch.setattr(baseline, "_FITTED_CELLS", 300)
+    context = Context(adata)
+    assert abs(np.corrcoef(baseline.baselines(context, 1)["pca"].values.T, whole.T)[0, 1]) > 0.99
+    assert context.sizes["cells that fit the PCA"] == 300
+
+
+def test_storage_leaves_no_trace(adata, tmp_path):
+    adata.write_h5ad(tmp_path / "cells.h5ad")
+    stores = [ad.AnnData(x, adata.obs) for x in (adata.X.toarray(), adata.X.tocsc())]
+    expected = baseline.baselines(Context(adata), 5)["scaled_pca"].values
+    for data in (*stores, ad.read_h5ad(tmp_path / "cells.h5ad", backed="r"), adata[::-1]):
+        np.testing.assert_array_equal(baseline.baselines(Context(data), 5)["scaled_pca"].values, expected)
+
+
+def test_a_smaller_pca_is_cut_from_the_larger(adata):
+    context = Context(adata)
+    large, small = baseline.baselines(context, 20)["pca"], baseline.baselines(context, 4)["pca"]
+    np.testing.assert_array_equal(small.values, large.values[:, :4])
+    assert baseline.baselines(context, 4)["pca"] is small
+
+
+@pytest.mark.parametrize("fill", [0, 1, np.nan, np.inf])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_without_usable_x_the_baseline_is_undefined(adata, fill):
+    adata.X = np.full(adata.shape, fill, np.float32)
+    result = ve.tl.probe(adata, use_rep="fair")
+    assert result.scores["macro_f1"] > 0.8
+    assert result.scores[["pca_macro_f1", "macro_f1_gain"]].isna().all()
+    assert "no PCA" in result.notes["pca_macro_f1"]
