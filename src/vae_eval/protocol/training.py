@@ -47,7 +47,7 @@ def checks(judge: Judge, result: Result) -> list[Check]:
 
 def _kl_off_floor(judge: Judge, result: Result) -> Check:
     share, level = result.scores["kl_of_peak"], result.estimates.get("kl", Estimate(float("nan")))
-    reason = f"The KL, which measures what the latent holds, ended at {share:.1%} of its peak."
+    reason = f"The KL, which measures what the latent holds, ended at {share:.{int(share < 0.1)}%} of its peak."
     check = judge.score("kl_off_floor", result, "kl_of_peak", reason)
     if check.status == "fail" and judge.side("latent_used", level) != "fail":
         # Some encoders start far from the prior, and a fall from there is no collapse.
