@@ -12,6 +12,7 @@ import pandas as pd
 from vae_eval.data import labels
 from vae_eval.data.matrix import Matrix, dense
 from vae_eval.data.names import listing, lookup, name_hashes, obs_column, random_order
+from vae_eval.data.splits import SPLIT_COLUMN, read_split
 from vae_eval.evaluate import provenance
 from vae_eval.evaluate.embedding import Embedding
 from vae_eval.evaluate.presets import DIRECT, Preset
@@ -106,7 +107,23 @@ class Context:
     @functools.cached_property
     def cells(self) -> np.ndarray:
         """The rows that embeddings cover, in a random order."""
-        return self.sample(np.arange(self.data.n_obs), self.preset.embedding_cells, "embedded cells")
+        rows = np.arange(self.data.n_obs)
+        if self.model is not None:
+            rows = rows[self.inputs.readable | ~self.ood]
+        return self.sample(rows, self.preset.embedding_cells, "embedded cells")
+
+    @functools.cached_property
+    def default_split(self) -> np.ndarray | None:
+        """Each cell's role by the column "split", unless that only shares the name of a split."""
+        try:
+            return read_split(self.column(SPLIT_COLUMN), SPLIT_COLUMN)
+        except (KeyError, ValueError):
+            return None
+
+    @functools.cached_property
+    def ood(self) -> np.ndarray:
+        """Mark the cells of held-out conditions. More may be marked before any cell is embedded."""
+        return np.zeros(self.data.n_obs, bool) if self.default_split is None else self.default_split == "ood"
 
     @functools.cached_property
     def embedding(self) -> Embedding:

@@ -6,6 +6,7 @@ from typing import Any
 
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.holdout import holdout
+from vae_eval.protocol import alignment as alignment_checks
 from vae_eval.protocol import intrinsic as intrinsic_checks
 from vae_eval.protocol import mixing as mixing_checks
 from vae_eval.protocol import probe as probe_checks
@@ -82,7 +83,8 @@ class _Run:
             given is not None for given in (keys.control, keys.held_out, keys.groupby)
         ):
             raise ValueError("control, held_out and groupby describe a perturbation screen: pass perturbation_key too.")
-        holdout(context, keys.split_key)
+        context.ood = holdout(context, keys.split_key).ood
+        context.inputs.require_readable(~context.ood)
         wanted = {
             "probe": True,
             "mixing": self.batch_key is not None,
@@ -108,6 +110,7 @@ class _Run:
 
     def usefulness(self) -> list[Check]:
         """Gate 2."""
+        from vae_eval.evaluate.alignment import align
         from vae_eval.evaluate.cluster import cluster
         from vae_eval.evaluate.mixing import mixing
         from vae_eval.evaluate.probe import probe
@@ -121,4 +124,7 @@ class _Run:
         checks = probe_checks.checks(judge, parts["probe"], parts["cluster"], mixes_better=mixes_better)
         if "mixing" in parts:
             checks += mixing_checks.checks(judge, parts["mixing"])
+        if "align" in self.tasks:
+            parts["align"] = align(context, label_key=self.label_key, split_key=keys.split_key)
+            checks += alignment_checks.checks(judge, parts["align"])
         return checks

@@ -62,19 +62,17 @@ def _holdout(context: Context, split_key: str | None) -> Holdout:
     roles, key = np.full(context.data.n_obs, ""), split_key
     if split_key is not None:
         roles = read_split(context.column(split_key), split_key)
-    elif SPLIT_COLUMN in context.data.obs:
-        try:
-            roles, key = read_split(context.column(SPLIT_COLUMN), SPLIT_COLUMN), SPLIT_COLUMN
-        except ValueError:
-            pass  # a column that only shares the name
-    ood, declared, nobody = roles == "ood", roles == "test", np.zeros(len(roles), bool)
+    elif context.default_split is not None:
+        roles, key = context.default_split, SPLIT_COLUMN
+    ood, nobody = (roles == "ood") | context.ood, np.zeros(len(roles), bool)
+    declared = (roles == "test") & ~ood
     record = trained_on(context)
     remark = "" if context.model is None else context.model.training.remark
     if record is None:
         if key is not None:
             unchecked = ", and it could not be checked that the model never saw them" if context.model else ""
             remark = f"Held-out cells are the 'test' cells of obs[{key!r}]{unchecked}. {remark}"
-        return Holdout(roles == "train", declared, ood, nobody, key, remark.strip())
+        return Holdout((roles == "train") & ~ood, declared, ood, nobody, key, remark.strip())
     trained, new = record
     if split_key is None and new.any():
         source = f"Held-out cells are the {(new & ~ood).sum():,} that the model's own record leaves out of training."

@@ -33,7 +33,7 @@ def training(context: Context) -> Result:
         {"where": matrix.where, "features": matrix.shape[1], "kind": inputs.kinds[name], "scale": inputs.scale(name)}
         for name, matrix in inputs.matrices.items()
     ]
-    rows = context.sample(np.flatnonzero(inputs.measured), _SAMPLE, "trial cells")
+    rows = context.sample(np.flatnonzero(inputs.measured & ~context.ood), _SAMPLE, "trial cells")
     result.params["trial_cells"] = len(rows)
     try:
         latent = passes.latent_use(inputs, rows, context.rng("trial"))

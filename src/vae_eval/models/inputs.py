@@ -12,6 +12,7 @@ from scipy import sparse
 
 from vae_eval._progress import track
 from vae_eval.data import scale
+from vae_eval.data.labels import encode
 from vae_eval.data.matrix import Matrix, dense
 from vae_eval.data.names import listing, lookup, obs_column, positions
 from vae_eval.kernels import threads
@@ -43,8 +44,19 @@ class Inputs:
 
     @functools.cached_property
     def covariates(self) -> dict[str, np.ndarray]:
-        """What the model takes for each of its `obs` columns, one row per cell."""
-        return {covariate.key: covariate.values(self._column(covariate)) for covariate in self.model.covariates}
+        """What the model takes for each of its `obs` columns, one row per cell. See `readable`."""
+        return {key: values for key, (values, _, _) in self._translated.items()}
+
+    @functools.cached_property
+    def readable(self) -> np.ndarray:
+        """Mark the cells whose covariates the model knows. Those of a held-out condition may be in the data, unread."""
+        return np.all([np.ones(self.data.n_obs, bool), *(known for _, known, _ in self._translated.values())], axis=0)
+
+    def require_readable(self, rows: np.ndarray) -> None:
+        """Refuse these cells if the model does not know their covariates."""
+        for _, known, error in self._translated.values():
+            if error is not None and not known[rows].all():
+                raise error
 
     @functools.cached_property
     def kinds(self) -> dict[str, Kind]:
@@ -56,7 +68,7 @@ class Inputs:
         ones = {name: np.ones((2, matrix.shape[1]), np.float32) for name, matrix in self.matrices.items()}
         try:
             with self.model.evaluating():
-                batch = self._batch(ones, np.zeros(2, int))
+                batch = self._batch(ones, np.repeat(self.readable.argmax(), 2))
                 latents = {name: q.mean for name, q in self.model.encode(batch).items()}
                 latents |= {name: q.mean for name, (q, _) in self.model.dependent_latents(latents, batch).items()}
                 return {name: found.kind for name, found in self.model.decode(latents, batch).items()} | declared
@@ -161,6 +173,10 @@ class Inputs:
             np.concatenate(fingerprints), np.concatenate(totals), np.concatenate(detected), lowest, fractional
         )
 
+    @functools.cached_property
+    def _translated(self) -> dict[str, tuple[np.ndarray, np.ndarray, ValueError | None]]:
+        return {covariate.key: _translate(covariate, self._column(covariate)) for covariate in self.model.covariates}
+
     def _column(self, covariate: Covariate) -> pd.Series:
         if covariate.mod is None:
             return obs_column(self.data, covariate.key, "adata.obs, where the model needs it")
@@ -170,6 +186,7 @@ class Inputs:
         return own.reindex(self.data.obs_names)
 
     def _batch(self, values: dict[str, np.ndarray], rows: np.ndarray) -> Batch:
+        self.require_readable(rows)
         placement = self.model.placement
 
         def tensor(numbers: np.ndarray) -> torch.Tensor:
@@ -179,6 +196,29 @@ class Inputs:
         tensors = {name: tensor(block) for name, block in values.items()}
         library = {name: block.sum(dim=1, keepdim=True) for name, block in tensors.items()}
         return Batch(tensors, library, {key: tensor(column[rows]) for key, column in self.covariates.items()})
+
+
+def _translate(covariate: Covariate, column: pd.Series) -> tuple[np.ndarray, np.ndarray, ValueError | None]:
+    """Return a covariate's values, the cells for which they are real and not a filler, and the error for the rest."""
+    try:
+        return covariate.values(column), np.ones(len(column), bool), None
+    except ValueError as error:
+        if pd.api.types.is_float_dtype(column):
+            raise
+        column = column if pd.api.types.is_numeric_dtype(column) else column.astype("category")
+        _, firsts, level = np.unique(encode(column).codes, return_index=True, return_inverse=True)
+        known = np.array([_accepts(covariate, column.iloc[[row]]) for row in firsts])[level]
+        if not known.any():
+            raise
+        return covariate.values(column.iloc[np.where(known, np.arange(len(column)), known.argmax())]), known, error
+
+
+def _accepts(covariate: Covariate, column: pd.Series) -> bool:
+    try:
+        covariate.values(column)
+    except ValueError:
+        return False
+    return True
 
 
 def _matrix(data: Any, modality: Modality) -> Matrix:

@@ -56,7 +56,7 @@ class General:
 
     def log_prob(self, values: Tensor) -> Tensor:
         """Score cells × features, and return cells × samples."""
-        n_rows = self.distribution.batch_shape[0]
+        n_rows = (self.distribution.batch_shape or self.mean.shape)[0]  # scvi-tools leaves some shapes empty
         values = (values > 0).to(values.dtype) if self.kind == "binary" else values
         terms = self.distribution.log_prob(values.repeat_interleave(n_rows // len(values), dim=0))
         return terms.reshape(n_rows, -1).sum(dim=1).cpu().double().view(len(values), -1)
