@@ -1,41 +1,47 @@
-"""Any torch VAE, given as an encoder and a decoder function."""
+"""Any torch VAE, given as an encoder and a decoder function, or one of each per modality."""
 
 import contextlib
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent
+from torch.distributions import Distribution, Independent, Normal
 
 from vae_eval.data.names import listing
 from vae_eval.models.history import tidy_history
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, Training
 from vae_eval.models.likelihood import Likelihood, likelihood_of
+from vae_eval.models.multimodal import Multimodal
 
 Covariates = Mapping[str, Tensor]
 Encoder = Callable[[Tensor, Covariates], Distribution]
 Decoder = Callable[[Tensor, Covariates, Tensor], Distribution]
 Prior = Distribution | Callable[[Covariates], Distribution]
+Fusion = Callable[[Mapping[str, Distribution], Mapping[str, Tensor]], Distribution]
 
 
 def wrap(
-    encode: Encoder,
-    decode: Decoder,
+    encode: Encoder | Mapping[str, Encoder],
+    decode: Decoder | Mapping[str, Decoder],
     *,
-    var_names: Iterable[str],
+    var_names: Iterable[str] | Mapping[str, Iterable[str]],
     train_cells: Iterable[str] | None = None,
     module: torch.nn.Module | None = None,
     covariates: Sequence[str] | Mapping[str, Sequence[Any] | None] = (),
-    layer: str | None = None,
+    layer: str | Mapping[str, str] | None = None,
     prior: Prior | None = None,
     history: pd.DataFrame | Mapping[str, Sequence[float]] | None = None,
+    fuse: Fusion | None = None,
 ) -> Adapter:
     """Make any torch VAE acceptable to the tools.
+
+    For a MuData, give `encode`, `decode` and `var_names` (and `layer`, if any) as dictionaries by modality.
+    :func:`vae_eval.models.check` finds the common mistakes in a wrapped model.
 
     Parameters
     ----------
@@ -61,17 +67,21 @@ def wrap(
     history
         Curves by epoch, with any of the columns `loss`, `reconstruction`, `kl`, `kl_weight`, and the first three
         with the prefix `validation_`. Common spellings, such as `train_loss` or `val_loss`, are understood.
+    fuse
+        With several modalities, `fuse(posteriors, present)` returns the joint q(z | all x), from each modality's
+        posterior and its mask of measured cells. By default, normal posteriors are weighted by their precision.
 
     Examples
     --------
     >>> model = ve.models.wrap(net.encode, net.decode, var_names=adata.var_names, train_cells=train.obs_names)
     >>> ve.tl.gates(adata, model)
     """
-    if not callable(encode) or not callable(decode):
-        raise TypeError("encode and decode must be functions that return torch distributions.")
-    genes = _names(var_names, "var_names")
-    if genes.has_duplicates:
-        raise ValueError(f"var_names repeats {listing(genes[genes.duplicated()].unique())}. Make the names unique.")
+    if isinstance(encode, Mapping):
+        parts = _parts_by_modality(encode, decode, var_names, layer)
+    elif isinstance(var_names, Mapping) or isinstance(layer, Mapping) or fuse is not None:
+        raise TypeError("For several modalities, encode and decode must be dictionaries of one function per modality.")
+    else:
+        parts = [_part(None, encode, decode, var_names, layer)]
     if isinstance(covariates, Mapping):
         columns = [
             _Column(key) if known is None else Covariate(key, pd.Index(known)) for key, known in covariates.items()
@@ -82,7 +92,35 @@ def wrap(
         cells=None if train_cells is None else _names(train_cells, "train_cells"),
         history=None if history is None else tidy_history(history),
     )
-    return Wrapped(encode, decode, Modality("X", genes, layer=layer), tuple(columns), module, prior, training)
+    return Wrapped(parts, fuse or _weigh_by_precision, tuple(columns), module, prior, training)
+
+
+class _Part(NamedTuple):
+    modality: Modality
+    encode: Encoder
+    decode: Decoder
+
+
+def _part(mod: str | None, encode: Any, decode: Any, var_names: Any, layer: str | None) -> _Part:
+    if not callable(encode) or not callable(decode):
+        raise TypeError("encode and decode must be functions that return torch distributions.")
+    genes = _names(var_names, "var_names")
+    if genes.has_duplicates:
+        raise ValueError(f"var_names repeats {listing(genes[genes.duplicated()].unique())}. Make the names unique.")
+    return _Part(Modality(mod or "X", genes, layer=layer, mod=mod), encode, decode)
+
+
+def _parts_by_modality(encode: Mapping[str, Encoder], decode: Any, var_names: Any, layer: Any) -> list[_Part]:
+    layers = layer if isinstance(layer, Mapping) else dict.fromkeys(encode, layer)
+    for argument, given in (("decode", decode), ("var_names", var_names), ("layer", dict.fromkeys([*encode, *layers]))):
+        if not isinstance(given, Mapping):
+            raise TypeError(f"encode is a dictionary by modality, so {argument} must be one too.")
+        if not given or set(given) != set(encode):
+            raise ValueError(
+                f"encode names the modalities {listing(encode)}, but {argument} names {listing(given)}. "
+                "Give both the same keys of mdata.mod."
+            )
+    return [_part(mod, encode[mod], decode[mod], var_names[mod], layers.get(mod)) for mod in encode]
 
 
 class _Column(Covariate):
@@ -93,45 +131,65 @@ class _Column(Covariate):
         return Covariate(self.key, known).values(column)
 
 
-class Wrapped(Adapter):
+class Wrapped(Multimodal):
     """The adapter that `wrap` returns."""
 
     def __init__(
         self,
-        encode: Encoder,
-        decode: Decoder,
-        modality: Modality,
+        parts: Sequence[_Part],
+        fuse: Fusion,
         covariates: tuple[Covariate, ...],
         module: torch.nn.Module | None,
         prior: Prior | None,
         training: Training,
     ) -> None:
-        self._encode, self._decode, self._prior = encode, decode, prior
-        self.modalities, self.covariates, self.training = (modality,), covariates, training
+        self._parts, self._fuse, self._prior = {part.modality.name: part for part in parts}, fuse, prior
+        self.modalities, self.covariates, self.training = tuple(part.modality for part in parts), covariates, training
         self.module = module
         self.name = "wrapped model" if module is None else f"wrapped {type(module).__name__}"
-        self.config = {"covariates": [covariate.key for covariate in covariates], "layer": modality.layer}
+        layers = {modality.name: modality.layer for modality in self.modalities}
+        self.config = {"covariates": [covariate.key for covariate in covariates], "layers": layers}
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
-        """Call the user's encoder."""
+        """Call the user's encoder, or fuse what each modality's encoder gives."""
+        posteriors = {name: self.encode_from(name, batch)["z"] for name in self._parts}
+        if len(posteriors) == 1:
+            return {"z": posteriors.popitem()[1]}
+        sizes = {name: q.mean.shape[1] for name, q in posteriors.items()}
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"The encoders must share one latent space, but their dimensions are {sizes}.")
+        present = {name: values.any(dim=1) for name, values in batch.values.items()}
+        return {"z": _posterior(self._fuse(posteriors, present), "fuse", len(batch))}
+
+    def encode_from(self, name: str, batch: Batch) -> dict[str, Distribution]:
+        """Call one modality's encoder."""
         # A copy, since the function may normalise its input in place.
-        posterior = _unwrapped(self._encode(batch.values["X"].clone(), batch.covariates), "encode")
-        shape = posterior.batch_shape + posterior.event_shape
-        if len(shape) != 2 or shape[0] != len(batch):
-            raise ValueError(
-                f"encode must describe cells × dimensions, but gave shape {tuple(shape)} for {len(batch)} cells."
-            )
-        return {"z": posterior}
+        values = batch.values[name].clone()
+        if len(self._parts) > 1:  # a cell that lacks the modality is masked later, and must not divide by zero now
+            values[~values.any(dim=1)] = 1
+        found = self._parts[name].encode(values, batch.covariates)
+        return {"z": _posterior(found, self.function("encode", name), len(batch))}
 
     def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
-        """Call the user's decoder."""
-        found = _unwrapped(self._decode(latents["z"], batch.covariates, batch.library["X"]), "decode")
-        shape, wanted = tuple(found.batch_shape + found.event_shape), (len(batch), len(self.modalities[0].features))
+        """Call the user's decoders."""
+        return {name: likelihood_of(self.distribution(name, latents["z"], batch)) for name in self._parts}
+
+    def distribution(self, name: str, z: Tensor, batch: Batch) -> Distribution:
+        """Return what one modality's decoder gives."""
+        part, library, source = self._parts[name], batch.library[name], self.function("decode", name)
+        if len(self._parts) > 1:
+            library = library.where(library != 0, 1)
+        found = _unwrapped(part.decode(z, batch.covariates, library), source)
+        shape, wanted = _shape(found), (len(batch), len(part.modality.features))
         if shape != wanted:
             raise ValueError(
-                f"decode must describe rows × genes, here {wanted}, but gave shape {shape}. Check var_names."
+                f"{source} must describe rows × genes, here {wanted}, but gave shape {shape}. Check var_names."
             )
-        return {"X": likelihood_of(found)}
+        return found
+
+    def function(self, argument: str, name: str) -> str:
+        """Name one of the user's functions for a message."""
+        return argument if len(self._parts) == 1 else f"{argument}[{name!r}]"
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
         """Return the user's prior, spread over the cells."""
@@ -140,7 +198,13 @@ class Wrapped(Adapter):
         prior = _unwrapped(
             self._prior if isinstance(self._prior, Distribution) else self._prior(batch.covariates), "prior"
         )
-        shape = posterior["z"].mean.shape
+        shape, own = _shape(posterior["z"]), _shape(prior)
+        fits = all(size in (1, wanted) for size, wanted in zip(own[::-1], shape[::-1], strict=False))
+        if len(own) > 2 or not fits or prior.event_shape not in ((), shape[1:]):
+            raise ValueError(
+                f"The prior has shape {own}, which does not fit {shape[0]} cells in {shape[1]} latent dimensions. "
+                "Give it the size of the latent."
+            )
         return {"z": prior.expand(shape[: len(shape) - len(prior.event_shape)])}
 
     @contextlib.contextmanager
@@ -164,10 +228,33 @@ class Wrapped(Adapter):
             random.setstate(states[1])
 
 
+def _weigh_by_precision(posteriors: Mapping[str, Distribution], present: Mapping[str, Tensor]) -> Distribution:
+    """Multiply the measured modalities' normal posteriors. A cell without any gets a standard normal."""
+    if not all(isinstance(q, Normal) for q in posteriors.values()):
+        raise TypeError("Only Normal posteriors are fused by default. Say how to combine yours with fuse=.")
+    precisions = torch.stack([present[name][:, None] / q.variance for name, q in posteriors.items()])
+    total = precisions.sum(dim=0)
+    total = total.where(total > 0, 1)
+    return Normal((precisions * torch.stack([q.mean for q in posteriors.values()])).sum(dim=0) / total, total.rsqrt())
+
+
+def _shape(distribution: Distribution) -> tuple[int, ...]:
+    # scvi-tools' protein mixture declares no shape of its own.
+    return tuple(distribution.batch_shape + distribution.event_shape or distribution.mean.shape)
+
+
+def _posterior(found: Any, source: str, n_cells: int) -> Distribution:
+    posterior = _unwrapped(found, source)
+    shape = _shape(posterior)
+    if len(shape) != 2 or shape[0] != n_cells:
+        raise ValueError(f"{source} must describe cells × dimensions, but gave shape {shape} for {n_cells} cells.")
+    return posterior
+
+
 def _unwrapped(found: Any, source: str) -> Distribution:
     if not isinstance(found, Distribution):
         raise TypeError(
-            f"{source} must give a torch.distributions.Distribution, such as Normal(mean, sd), not {type(found).__name__}."
+            f"{source} must give a torch distribution, such as Normal(mean, sd), not {type(found).__name__}."
         )
     return found.base_dist if isinstance(found, Independent) else found
 

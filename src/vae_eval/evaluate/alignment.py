@@ -1,0 +1,226 @@
+"""Alignment of paired modalities, pair by pair."""
+
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from vae_eval.data.labels import Labels
+from vae_eval.data.matrix import dense
+from vae_eval.evaluate import cross_prediction
+from vae_eval.evaluate.context import Context
+from vae_eval.evaluate.holdout import REMEDY, holdout
+from vae_eval.evaluate.linear_alignment import cca_embeddings
+from vae_eval.evaluate.pairing import Options, Pairing
+from vae_eval.evaluate.views import FUSED, Reps, View, find_views
+from vae_eval.metrics.alignment import are_one_embedding
+from vae_eval.results import Estimate, Result
+
+Parts = dict[tuple[str, str], Result]
+
+_MAX_TYPES = 1_000
+
+
+def align(
+    context: Context,
+    *,
+    label_key: str | None = None,
+    split_key: str | None = None,
+    use_rep: Reps | None = None,
+    modalities: Sequence[str] | None = None,
+    predictions: Mapping[str, Any] | None = None,
+    baseline: bool = True,
+    options: Options = Options(),
+) -> Result:
+    """Score the alignment of the model's latents or of `use_rep`, and the model's or the given predictions."""
+    result = Result("align")
+    views = find_views(context, use_rep, modalities)
+    result.params |= {"use_rep": use_rep, "modalities": [view.name for view in views], **asdict(options)}
+    labels = _labels(context, context.label_key(label_key, result))
+    train, scored = _split(context, split_key, result)
+    paired = np.flatnonzero(scored & (sum(view.present.astype(int) for view in views) > 1))
+    rows = context.sample(paired, context.preset.embedding_cells, "aligned cells")
+    pairs: Parts = {}
+    directions: Parts = {}
+    if len(rows) < 2:
+        obstacle = f"Fewer than two paired cells are held out. {REMEDY}"
+    elif context.model is None and use_rep is None:
+        obstacle = "There are no embeddings to align. Pass a model or use_rep."
+    else:
+        obstacle = getattr(context.model, "joint_only", "")
+    if not obstacle:
+        embeddings = _embeddings(context, views, rows)
+        result.provenance["embeddings"] = {name: f"{zlib.crc32(z.tobytes()):08x}" for name, z in embeddings.items()}
+        for a, b in itertools.combinations(views, 2):
+            both = a.present[rows] & b.present[rows]
+            if both.sum() < 2:
+                result.notes[f"{a.name} and {b.name}"] = f"{a.name!r} and {b.name!r} share too few cells to be scored."
+                continue
+            first, second = embeddings[a.name][both], embeddings[b.name][both]
+            if are_one_embedding(first, second):
+                raise ValueError(f"{a.name!r} and {b.name!r} have the same embedding, identical in every cell. {FUSED}")
+            linear: list[np.ndarray] | str = "The CCA baseline was switched off."
+            if baseline:
+                linear = cca_embeddings(context, (a, b), train, rows[both], first.shape[1])
+            pairing = Pairing((a.name, b.name), labels and labels.take(rows[both]), options)
+            pairing.score(first, second, linear)
+            pairing.result.record("n_pairs", both.sum())
+            pairing.result.record("n_unpaired", np.count_nonzero(a.present ^ b.present))
+            pairs[a.name, b.name] = pairing.result
+            directions[a.name, b.name], directions[b.name, a.name] = pairing.directions
+    _summarise(result, pairs, ["first", "second"])
+    result.undefined(
+        [name for name in options.scores if name not in result.estimates],
+        obstacle or "No two modalities share two scored cells.",
+    )
+    result.better |= options.scores
+    _count_cells(result, views, len(rows))
+    if options.metric == "cosine":
+        result.notes["metric"] = "Cosine distance depends on the origin: the embeddings were not centred."
+
+    predicted = dict(_predictions(context, views, predictions, train, scored, labels, result))
+    _summarise(result, predicted, ["source", "target"])
+    if predicted:
+        result.better |= cross_prediction.SCORES
+    for name, parts, axes in (
+        ("per_pair", pairs, ["first", "second"]),
+        ("per_direction", directions, ["source", "target"]),
+        ("per_prediction", predicted, ["source", "target"]),
+    ):
+        if parts:
+            result.tables[name] = _tabulate(parts, axes)
+    return result
+
+
+def _labels(context: Context, key: str | None) -> Labels | None:
+    """Encode cell types in the order of `numpy.unique`, by which UniVI settles a tied vote."""
+    if key is None:
+        return None
+    labels = context.labels(key, cell_types=True)
+    if len(labels.names) > _MAX_TYPES:
+        raise ValueError(
+            f"obs[{key!r}] has {len(labels.names):,} distinct values, and the limit is {_MAX_TYPES:,}. "
+            "Pass a column of cell types as label_key."
+        )
+    if pd.api.types.is_numeric_dtype(pd.Series(context.column(key).dropna().unique().tolist())):
+        return labels
+    order = np.argsort(labels.names)
+    return Labels(np.append(np.argsort(order), -1)[labels.codes].astype(np.int32), labels.names[order])
+
+
+def _split(context: Context, split_key: str | None, result: Result) -> tuple[np.ndarray, np.ndarray]:
+    """Mark the cells that fit the baselines, and those to score."""
+    split = holdout(context, split_key)
+    held_out = bool(split.test.any() or split.leaked.any() or split_key is not None)
+    result.params |= {"split_key": split.split_key, "held_out": held_out}
+    if not held_out:
+        result.notes["split"] = (
+            "No cells are known to be held out, so all are scored and the baselines are fitted on them. "
+            f"Scores on training cells flatter a model. {REMEDY}"
+        )
+        return ~split.ood, ~split.ood
+    result.notes["split"] = split.remark
+    if split.leaked.any():
+        result.notes["leakage"] = f"{split.leaked.sum():,} 'test' cells were trained on, and are not scored."
+    return (split.train if split.train.any() else ~split.test & ~split.ood), split.test
+
+
+def _embeddings(context: Context, views: list[View], rows: np.ndarray) -> dict[str, np.ndarray]:
+    if context.model is None:
+        return {view.name: view.points[rows] for view in views if view.points is not None}
+    from vae_eval.models.multimodal import modality_latents  # imports torch
+
+    latents = modality_latents(context.inputs, rows, [view.name for view in views])
+    for view in views:
+        if not np.isfinite(latents[view.name][view.present[rows]]).all():
+            raise ValueError(f"The model's latent of {view.name!r} holds NaN or infinite values. Train it again.")
+    return latents
+
+
+def _count_cells(result: Result, views: list[View], n_scored: int) -> None:
+    alone = sum(view.present.astype(int) for view in views) == 1
+    result.record("n_pairs", n_scored)
+    result.record("n_unpaired", alone.sum())
+    if alone.any():
+        counts = {view.name: np.count_nonzero(alone & view.present) for view in views}
+        each = ", ".join(f"{count:,} in {name!r}" for name, count in counts.items() if count)
+        result.notes["unpaired"] = f"{alone.sum():,} cells are in one modality only ({each}), and were left out."
+
+
+def _predictions(
+    context: Context,
+    views: list[View],
+    given: Mapping[str, Any] | None,
+    train: np.ndarray,
+    scored: np.ndarray,
+    labels: Labels | None,
+    result: Result,
+) -> Iterator[tuple[tuple[str, str], Result]]:
+    """Score the given predictions, or else the model's, by (source, target)."""
+
+    def choose(usable: np.ndarray) -> np.ndarray:
+        return np.sort(context.sample(np.flatnonzero(usable & scored), cross_prediction.MAX_CELLS, "predicted cells"))
+
+    def score(target: cross_prediction.Target, rows: np.ndarray, blocks: Iterator[np.ndarray]) -> Result:
+        return cross_prediction.score_prediction(context, target, rows, blocks, train, labels)
+
+    if given is not None:
+        result.notes["predictions"] = (
+            "Given predictions are compared with the modality's values as they are. "
+            "On raw counts, knowing a cell's depth is enough to correlate with it."
+        )
+        for target, matrix, own in cross_prediction.given_predictions(given, views, context.data):
+            rows = choose(own >= 0)
+            if len(rows) < 2:
+                raise ValueError(f"{matrix.where} covers fewer than two of the scored cells. Predict the 'test' cells.")
+            blocks = (dense(block) for _, block in matrix.blocks(own[rows]))
+            yield ("given", target.view.name), score(target, rows, blocks)
+    elif context.model is not None:
+        from vae_eval.models.multimodal import Multimodal, cross_predictions  # imports torch
+
+        assert isinstance(context.model, Multimodal)
+        if context.model.prediction_remark:
+            result.notes["predictions"] = context.model.prediction_remark
+        for source, view in itertools.permutations(views, 2):
+            rows = choose(source.present & view.present)
+            if (source.name, view.name) in context.model.directions and len(rows) > 1:
+                blocks = cross_predictions(context.inputs, rows, source.name, view.name)
+                yield (source.name, view.name), score(cross_prediction.model_target(context, view, rows), rows, blocks)
+
+
+def _summarise(result: Result, parts: Parts, axes: list[str]) -> None:
+    """Average the parts' scores, or take the worst where the name says so, and stack their tables.
+
+    The parts share cells, so the ends of their intervals are averaged too, which errs on the wide side.
+    """
+    for name in dict.fromkeys(name for part in parts.values() for name in part.estimates):
+        found = [part.estimates.get(name, Estimate(np.nan)) for part in parts.values()]
+        if any(np.isnan(estimate.value) for estimate in found):
+            reasons = (part.notes[name] for part in parts.values() if name in part.notes)
+            result.undefined([name], next(reasons, "It is undefined for some of the modalities: see the tables."))
+        else:
+            result.record(name, min(found) if "worst" in name else Estimate(*np.mean(found, axis=0)))
+    for name in dict.fromkeys(name for part in parts.values() for name in part.tables):
+        tables = {key: part.tables[name] for key, part in parts.items() if name in part.tables}
+        if name == "confusion":  # indexed by direction already
+            result.tables[name] = pd.concat(tables.values()).fillna(0).astype(np.int64)
+        else:
+            result.tables[name] = pd.concat(tables, names=axes)
+
+
+def _tabulate(parts: Parts, axes: list[str]) -> pd.DataFrame:
+    """Give each part a row, with the ends of each interval as `<score>_low` and `<score>_high`."""
+    rows = [
+        {
+            name + suffix: end
+            for name, estimate in part.estimates.items()
+            for suffix, end in zip(("", "_low", "_high"), estimate, strict=True)
+            if not suffix or not np.isnan(end)
+        }
+        for part in parts.values()
+    ]
+    return pd.DataFrame(rows, pd.MultiIndex.from_tuples(parts, names=axes))

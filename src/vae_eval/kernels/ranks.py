@@ -1,0 +1,59 @@
+"""Where each point's partner ranks among all points of the other set, in both directions from one sweep."""
+
+import numpy as np
+from numba import njit
+
+from vae_eval.kernels.distances import paired, single_precision, sweep
+
+
+def rank_counts(first: np.ndarray, second: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Count the points that are closer than a point's partner, and the others that are just as close.
+
+    Row i of `first` is the partner of row i of `second`. The counts are direction (from `first`, from `second`)
+    × candidates (all, those of the point's own group) × (closer, tied) × points.
+    """
+    order = np.argsort(groups, kind="stable")
+    first, second = (points[order] for points in single_precision(first, second))
+    starts, stops = (np.searchsorted(groups[order], groups[order], side) for side in ("left", "right"))
+    limits, counts = paired(first, second), np.zeros((2, 2, 2, len(order)), np.int32)
+
+    def fold(tile: np.ndarray, rows: slice, columns: slice, by_column: np.ndarray) -> None:
+        _count(tile, rows.start, columns.start, limits, starts, stops, counts[0], by_column)
+
+    for by_column in sweep(first, second, fold, lambda: np.zeros_like(counts[1]), "Ranking partners"):
+        counts[1] += by_column
+    counts[:, 0] += counts[:, 1]
+    counts[:, :, 1] -= counts[:, :, 0] + 1  # the partner is at its own distance
+    found = np.empty_like(counts)
+    found[..., order] = counts
+    return found
+
+
+@njit(nogil=True, cache=True)
+def _count(
+    tile: np.ndarray,
+    top: int,
+    left: int,
+    limits: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    by_row: np.ndarray,
+    by_column: np.ndarray,
+) -> None:
+    """Add a tile to counts of (other groups, own group) × (below the limit, not above it) × points."""
+    width, shift = tile.shape[1], np.uint64(left)
+    for i in range(len(tile)):
+        row = top + i
+        limit = limits[row]
+        cuts = (0, min(max(starts[row] - left, 0), width), min(max(stops[row] - left, 0), width), width)
+        for run in range(3):  # before, within and after the row's group
+            own, below, within = run & 1, np.int32(0), np.int32(0)
+            for j in range(np.uint64(cuts[run]), np.uint64(cuts[run + 1])):
+                distance, column = tile[i, j], shift + j
+                below = np.int32(below + (distance < limit))
+                within = np.int32(within + (distance <= limit))
+                column_limit = limits[column]
+                by_column[own, 0, column] += np.int32(distance < column_limit)
+                by_column[own, 1, column] += np.int32(distance <= column_limit)
+            by_row[own, 0, row] += below
+            by_row[own, 1, row] += within

@@ -1,0 +1,152 @@
+"""How well two embeddings of the same cells agree. Row i of `first` is always the same cell as row i of `second`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from scipy.special import entr, gammaln
+
+from vae_eval.kernels.distances import single_precision
+from vae_eval.kernels.neighbors import nearest
+from vae_eval.kernels.ranks import rank_counts
+
+Metric = Literal["euclidean", "cosine"]
+
+_FUSED = 1e-5  # of the embedding's range: a difference that rounding alone can make
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """How many of a cell's `rivals` in the other modality are `closer` than its partner, or `tied` with it.
+
+    The counts are directions × cells: from the first embedding to the second, and back.
+    """
+
+    closer: np.ndarray
+    tied: np.ndarray
+    rivals: np.ndarray
+
+    @property
+    def foscttm(self) -> np.ndarray:
+        """The share of rivals that are closer than the partner, a tie counting half. NaN without rivals."""
+        return (self.closer + self.tied / 2) / np.where(self.rivals > 0, self.rivals, np.nan)
+
+    def recall(self, k: int) -> np.ndarray:
+        """Return the chance that the partner is among the `k` nearest, if ties fall at random.
+
+        It is NaN where there are no more than `k` candidates, since any embedding would then score 1.
+        """
+        return np.where(self.rivals >= k, np.clip((k - self.closer) / (self.tied + 1), 0, 1), np.nan)
+
+
+def foscttm(first: Any, second: Any, *, metric: Metric = "euclidean") -> float:
+    """Return the fraction of samples closer than the true match, as the mean of both directions.
+
+    0 is perfect and 0.5 is chance. Ties count half.
+
+    Examples
+    --------
+    >>> ve.metrics.foscttm([[0], [1], [4], [9]], [[1], [-1], [7], [8]])
+    0.20833333333333331
+    """
+    return float(partner_ranks(*coordinates(first, second, metric))[0].foscttm.mean())
+
+
+def recall_at_k(first: Any, second: Any, k: int, *, metric: Metric = "euclidean") -> float:
+    """Return the share of cells whose partner is among their `k` nearest, as the mean of both directions.
+
+    Chance is `k` over the number of cells, and the score is NaN where that reaches 1.
+
+    Examples
+    --------
+    >>> ve.metrics.recall_at_k([[0], [1], [4], [9]], [[1], [-1], [7], [8]], 1)
+    0.375
+    """
+    check_counts(k=k)
+    return float(partner_ranks(*coordinates(first, second, metric))[0].recall(k).mean())
+
+
+def check_counts(**counts: Any) -> None:
+    """Refuse numbers of neighbours that are not whole and positive."""
+    for name, k in counts.items():
+        if isinstance(k, bool) or not isinstance(k, int | np.integer) or k < 1:
+            raise ValueError(f"{name} counts neighbours, so it takes whole numbers of 1 or more, not {k!r}.")
+
+
+def coordinates(first: Any, second: Any, metric: Metric = "euclidean") -> list[np.ndarray]:
+    """Check two embeddings, and return float32 points whose Euclidean distances rank as `metric` does."""
+    if metric not in ("euclidean", "cosine"):
+        raise ValueError(f"metric must be 'euclidean' or 'cosine', not {metric!r}.")
+    sets = [np.asarray(first), np.asarray(second)]
+    if sets[0].ndim != 2 or sets[0].shape != sets[1].shape or len(sets[0]) < 2:
+        raise ValueError(
+            f"The embeddings have shapes {sets[0].shape} and {sets[1].shape}. "
+            "Pass two of equal shape, cells × dimensions, with at least two cells."
+        )
+    if not all(np.isfinite(points).all() for points in sets):
+        raise ValueError("The embeddings hold NaN or infinite values. Remove those cells.")
+    return single_precision(*(map(_unit_rows, sets) if metric == "cosine" else sets))
+
+
+def is_collapsed(points: np.ndarray) -> bool:
+    """Say whether all cells lie on one point, up to rounding."""
+    return bool((np.ptp(points, axis=0) <= 4 * np.finfo(points.dtype).eps * np.abs(points[0])).all())
+
+
+def are_one_embedding(first: np.ndarray, second: np.ndarray) -> bool:
+    """Say whether every cell has the same coordinates in both, as when a fused embedding is given twice."""
+    return not is_collapsed(first) and bool(np.abs(first - second).max() <= _FUSED * np.ptp(first, axis=0).max())
+
+
+def partner_ranks(first: np.ndarray, second: np.ndarray, labels: np.ndarray | None = None) -> tuple[Ranks, Ranks]:
+    """Rank each cell's partner among all cells, and among those with its label code (-1, unlabelled, has no rivals)."""
+    groups = np.zeros(len(first), np.int32) if labels is None else labels
+    counts = rank_counts(first, second, groups)
+    own_rivals = np.where(groups < 0, 0, np.bincount(groups + 1)[groups + 1] - 1)
+    return (
+        Ranks(counts[:, 0, 0], counts[:, 0, 1], np.full(len(first), len(first) - 1)),
+        Ranks(counts[:, 1, 0], counts[:, 1, 1], own_rivals),
+    )
+
+
+def foreign_neighbors(first: np.ndarray, second: np.ndarray, k: int) -> np.ndarray:
+    """Pool both embeddings, and mark which of each point's `k` nearest are from the other one: cells × 2 × `k`."""
+    # Interleaved, so that ties, which go to the lower index, favour neither modality.
+    indices = nearest(np.stack([first, second], axis=1).reshape(2 * len(first), -1), k)[0]
+    return (indices.reshape(len(first), 2, k) & 1) != np.arange(2, dtype=np.int32)[:, None]
+
+
+def mixing_entropy(share: np.ndarray) -> np.ndarray:
+    """Return the entropy of two modalities' shares, from 0 (one only) to 1 (half each)."""
+    return (entr(share) + entr(1 - share)) / np.log(2)
+
+
+def balanced_mixing(n_cells: int) -> float:
+    """Return the expected share of foreign neighbours when the modalities mix at random."""
+    return n_cells / (2 * n_cells - 1)
+
+
+def balanced_entropy(n_cells: int, k: int) -> float:
+    """Return the expected entropy of `k` neighbours when the modalities mix at random: a little under 1."""
+    foreign = np.arange(k + 1)
+    ways = -gammaln([foreign + 1, n_cells - foreign + 1, k - foreign + 1, n_cells - k + foreign]).sum(axis=0)
+    return float(np.average(mixing_entropy(foreign / k), weights=np.exp(ways - ways.max())))
+
+
+def transfer_labels(source: np.ndarray, labels: np.ndarray, target: np.ndarray, k: int) -> np.ndarray:
+    """Give each target cell the commonest label code of its `k` nearest source cells; in a tie, the lowest."""
+    votes = np.sort(labels[nearest(source, k, target)[0]], axis=1)
+    places = np.arange(k, dtype=np.int32)
+    run_starts = np.maximum.accumulate(np.where(np.diff(votes, axis=1, prepend=-1) != 0, places, 0), axis=1)
+    return votes[np.arange(len(votes)), (places - run_starts).argmax(axis=1)]
+
+
+def _unit_rows(points: np.ndarray) -> np.ndarray:
+    points = points.astype(np.float64)
+    lengths = np.linalg.norm(points, axis=1, keepdims=True)
+    if lengths.any() and not lengths.all():
+        raise ValueError(
+            f"{np.count_nonzero(lengths == 0):,} cells lie at the origin, where cosine distance is undefined. "
+            "Remove them, or use metric='euclidean'."
+        )
+    return points / lengths if lengths.any() else points

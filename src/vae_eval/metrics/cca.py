@@ -1,0 +1,29 @@
+"""Canonical correlation analysis: the best linear alignment of two views of the same cells."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class CCA:
+    """Each view's mean and weights, and the correlation of each pair of canonical variates."""
+
+    means: tuple[np.ndarray, np.ndarray]
+    weights: tuple[np.ndarray, np.ndarray]
+    correlations: np.ndarray
+
+    def project(self, first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
+        """Return both views in the shared space, each variate scaled by its correlation so that noise counts little."""
+        views = zip((first, second), self.means, self.weights, strict=True)
+        return [((view - mean) @ (weights * self.correlations)).astype(np.float32) for view, mean, weights in views]
+
+
+def fit_cca(first: np.ndarray, second: np.ndarray, n_components: int) -> CCA:
+    """Fit up to `n_components` pairs of variates. Each view needs independent columns, as principal components are."""
+    means = first.mean(axis=0, dtype=np.float64), second.mean(axis=0, dtype=np.float64)
+    a, b = first - means[0], second - means[1]
+    whiten_a, whiten_b = (np.linalg.inv(np.linalg.cholesky(view.T @ view / len(view))).T for view in (a, b))
+    left, correlations, right = np.linalg.svd(whiten_a.T @ (a.T @ b / len(a)) @ whiten_b, full_matrices=False)
+    weights = whiten_a @ left[:, :n_components], whiten_b @ right[:n_components].T
+    return CCA(means, weights, correlations[:n_components])

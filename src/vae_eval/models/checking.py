@@ -1,0 +1,195 @@
+"""Find the mistakes in a wrapped model that would make its scores wrong without raising an error."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from vae_eval.data.names import name_hashes, random_order
+from vae_eval.models.inputs import Inputs
+from vae_eval.models.interface import Batch
+from vae_eval.models.wrapped import Wrapped
+
+_CELLS = 32
+_DENSITY_CELLS = 4
+_DRAWS = 256
+_LARGEST_COUNT = 1024
+_GRID_STEPS, _GRID_REACH = 1024, 8.0
+_MASS_TOLERANCE = 0.02
+_GRID_VALUES = 2**22
+
+
+def check(model: Any, adata: Any) -> None:
+    """Try a wrapped model on a few cells, and raise an error that lists whatever is wrong with it.
+
+    It checks that the data match the model; that the encoder, decoder and prior have the right shapes and finite
+    densities; that they give the same answer twice, and whatever other cells come along; that the decoder uses z;
+    and that its probabilities add up to 1 and agree with its mean. It says nothing of how good the model is.
+
+    Parameters
+    ----------
+    model
+        A model from :func:`vae_eval.models.wrap`.
+    adata
+        The AnnData or MuData that it is to be evaluated on. Neither is changed.
+
+    Raises
+    ------
+    ValueError
+        With each problem found and its remedy.
+
+    Examples
+    --------
+    >>> model = ve.models.wrap(net.encode, net.decode, var_names=adata.var_names)
+    >>> ve.models.check(model, adata)
+    """
+    if not isinstance(model, Wrapped):
+        raise TypeError(f"check takes a model from ve.models.wrap, not {type(model).__name__}.")
+    if not hasattr(adata, "obs_names"):
+        raise TypeError(f"The second argument must be an AnnData or a MuData, not {type(adata).__name__}.")
+    inputs, problems = Inputs(model, adata), list[str]()
+    with _reporting(problems, "Running the model"):
+        inputs.check(None)
+    if not problems:
+        measured = sum(inputs.present(name).astype(int) for name in inputs.matrices)
+        rows = np.flatnonzero(measured == measured.max())
+        rows = np.sort(rows[random_order(name_hashes(adata.obs_names[rows]), np.random.default_rng(0))[:_CELLS]])
+        with model.evaluating():
+            model.seed(np.random.default_rng(0))
+            _examine(model, next(inputs.batches(rows, _CELLS)), problems)
+    if problems:
+        count = f"{len(problems)} problem{'s' * (len(problems) > 1)}"
+        raise ValueError("\n- ".join([f"The wrapped model has {count}:", *problems]))
+
+
+def _examine(model: Wrapped, batch: Batch, problems: list[str]) -> None:
+    names = [modality.name for modality in model.modalities]
+    for name in names:
+        with _reporting(problems, source := model.function("encode", name)):
+            problems += _repeatable(source, lambda rows, name=name: model.encode_from(name, _take(batch, rows))["z"])
+    z = None
+    with _reporting(problems, "Drawing from the posterior"):
+        posterior = model.encode(batch)
+        z = posterior["z"].sample()
+        if not (z.isfinite().all() and posterior["z"].log_prob(z).isfinite().all()):
+            z = None
+            problems.append("The posterior gives draws or densities that are not finite. Keep its scale above 0.")
+    if z is None:
+        return
+    with _reporting(problems, "The prior"):
+        prior = model.prior(posterior, batch)["z"]
+        if not (prior.log_prob(z).isfinite().all() and prior.sample().isfinite().all()):
+            problems.append("The prior gives no density to some of the posterior's draws. Give both the same support.")
+    for name in names:
+        with _reporting(problems, source := model.function("decode", name)):
+            problems += _decoder(model, name, source, z, batch)
+
+
+def _decoder(model: Wrapped, name: str, source: str, z: Tensor, batch: Batch) -> Iterator[str]:
+    def decode(rows: slice) -> Distribution:
+        return model.distribution(name, z[rows], replace(_take(batch, rows), values={}))
+
+    unstable = list(_repeatable(source, decode))
+    yield from unstable
+    whole = decode(slice(None))
+    if not unstable and _same(whole, model.distribution(name, z + 1, replace(batch, values={}))):
+        yield f"{source} ignores z. It must compute its answer from z, not from the cells that were last encoded."
+    if not model.decode({"z": z}, batch)[name].log_prob(batch.values[name]).isfinite().all():
+        yield (
+            f"{source} gives some of the data's values no probability. "
+            "Use a distribution that allows them, or name the layer that the model reads."
+        )
+    if whole.sample().shape != batch.values[name].shape:
+        yield f"{source} draws samples of another shape than rows × genes."
+    if not whole.event_shape:
+        yield from _density(source, decode(slice(_DENSITY_CELLS)))
+
+
+def _repeatable(source: str, run: Callable[[slice], Distribution]) -> Iterator[str]:
+    """Check that a function gives a cell the same answer twice, and the same alone as among others."""
+    whole = run(slice(None))
+    if not whole.mean.isfinite().all():
+        yield f"{source} gives a mean that is NaN or infinite. It gets raw values: normalise them inside it."
+    elif not _same(whole, run(slice(None))):
+        yield (
+            f"{source} gives another answer each time. Return the distribution itself, without drawing noise, "
+            "and let dropout follow the module's training flag."
+        )
+    elif not all(_same(whole, run(rows), rows) for rows in (slice(2), slice(-2, None))):
+        yield (
+            f"What {source} gives a cell depends on the other cells in the batch. Normalise each cell by itself, "
+            "and let batch normalisation use its running statistics."
+        )
+
+
+def _density(source: str, found: Distribution) -> Iterator[str]:
+    """Sum or integrate each feature's density on a grid, and compare with the distribution's own draws and mean."""
+    draws, mean = found.sample((_DRAWS,)), found.mean
+    low, high = draws.amin(dim=0), draws.amax(dim=0)
+    if _is_whole(draws):
+        largest = 1 if found.has_enumerate_support and high.max() <= 1 else _LARGEST_COUNT
+        grid, step = torch.arange(largest + 1).to(mean).view(-1, 1, 1), torch.ones_like(mean)
+        covered = (high <= max(1, _LARGEST_COUNT // 8)) & (low >= 0)
+    else:
+        first, centre, third = draws.quantile(torch.tensor([0.25, 0.5, 0.75]).to(draws), dim=0)
+        step = (third - first) * 2 * _GRID_REACH / _GRID_STEPS
+        grid = centre + step * (torch.arange(_GRID_STEPS).to(mean).view(-1, 1, 1) - _GRID_STEPS // 2)
+        # Heavy tails reach beyond the grid, and a density that is cut off at a bound may peak between its points.
+        covered = (low > grid[0]) & (high < grid[-1]) & _allows(found, grid[0]) & _allows(found, grid[-1])
+        covered &= step > 1e-5 * centre.abs()
+        grid = grid.where(covered, centre)
+    if not covered.any():
+        return
+    mass, expected = torch.zeros_like(mean), torch.zeros_like(mean)
+    for values in grid.split(max(1, _GRID_VALUES // mean.numel())):
+        weights = found.log_prob(values.expand(-1, *mean.shape)).exp() * step
+        mass, expected = mass + weights.sum(dim=0), expected + (weights * values).sum(dim=0)
+    typical = float(mass[covered].median())
+    if not math.isfinite(typical) or abs(typical - 1) > _MASS_TOLERANCE:
+        yield (
+            f"{source} is not a normalised density: a feature's probabilities add up to {typical:.3g}, not 1. "
+            "log_prob must be the full log density, with its constants and without any weight from the loss."
+        )
+    elif ((expected - mean).abs() > 0.1 * draws.std(dim=0) + 1e-3)[covered].float().mean() > 0.5:
+        yield f"The mean that {source} reports is not that of its log_prob. Include any zero inflation in it."
+
+
+def _allows(found: Distribution, values: Tensor) -> Tensor:
+    return torch.ones_like(values, dtype=torch.bool) if found.support is None else found.support.check(values)
+
+
+def _is_whole(values: Tensor) -> bool:
+    return bool((values == values.round()).all())
+
+
+def _same(whole: Distribution, part: Distribution, rows: slice = slice(None)) -> bool:
+    """Compare means, and variances where the distribution has them, up to rounding."""
+    pairs = [(whole.mean, part.mean)]
+    with contextlib.suppress(NotImplementedError):
+        pairs.append((whole.variance, part.variance))
+    return all(
+        torch.allclose(a[rows], b, 1e-3, 1e-4 * float(a.nan_to_num(0, 0, 0).abs().mean()), True) for a, b in pairs
+    )
+
+
+def _take(batch: Batch, rows: slice) -> Batch:
+    groups = (batch.values, batch.library, batch.covariates)
+    return Batch(*({name: tensor[rows] for name, tensor in tensors.items()} for tensors in groups))
+
+
+@contextlib.contextmanager
+def _reporting(problems: list[str], doing: str) -> Iterator[None]:
+    """Note an error of the user's code as one more problem."""
+    try:
+        yield
+    except (ValueError, TypeError, RuntimeError, KeyError, IndexError, AttributeError) as error:
+        lacking = (
+            "its distribution needs mean, sample and log_prob" if isinstance(error, NotImplementedError) else error
+        )
+        problems.append(f"{doing} failed ({type(error).__name__}): {lacking}")

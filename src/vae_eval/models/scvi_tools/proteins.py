@@ -1,0 +1,60 @@
+"""Surface proteins as totalVI and MultiVI decode them: a mixture of background and foreground counts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scvi.distributions import NegativeBinomialMixture
+from torch import Tensor
+
+from vae_eval.models.likelihood import Kind, array
+
+
+def decoder_inputs(z: Tensor, tensors: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Return what both models' decoders take: z with the continuous covariates, and the categorical ones."""
+    continuous, categorical = tensors.get("extra_continuous_covs"), tensors.get("extra_categorical_covs")
+    codes = [tensors["batch"], *(() if categorical is None else categorical.split(1, dim=1))]
+    return z if continuous is None else torch.cat([z, continuous], dim=1), codes
+
+
+def features(layers: torch.nn.Module, z: Tensor, codes: Sequence[Tensor]) -> Tensor:
+    """Run hidden layers, and append the input that skips them."""
+    return torch.cat([layers(z, *codes), z], dim=1)
+
+
+@dataclass(frozen=True)
+class Proteins:
+    """The likelihood of protein counts. Where `measured` (rows × proteins) is false, the count is surely zero."""
+
+    mixture: Any
+    measured: Tensor | None = None
+    kind: Kind = "counts"
+
+    @classmethod
+    def of(
+        cls, module: Any, background: Tensor, lift: Tensor, logits: Tensor, batch: Tensor, measured: Tensor | None
+    ) -> "Proteins":
+        """Build it from the background mean, the foreground's rise over it, and the logits of being background."""
+        theta = module.py_r.exp()
+        if theta.ndim == 2:  # neither model is set up with labels, so "protein-label" has one column
+            theta = theta.T[batch.ravel() if module.protein_dispersion == "protein-batch" else 0]
+        return cls(NegativeBinomialMixture(background, background * (1 + lift), theta, logits), measured)
+
+    @property
+    def mean(self) -> Tensor:
+        """The expected counts."""
+        return self._masked(self.mixture.mean)
+
+    def log_prob(self, values: Tensor) -> Tensor:
+        """Score cells × proteins, and return cells × samples."""
+        terms = self.mixture.log_prob(values.repeat_interleave(len(self.mixture.mu1) // len(values), dim=0))
+        return self._masked(terms).sum(dim=1).cpu().double().view(len(values), -1)
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        """Draw from torch's generator, which the caller has seeded."""
+        return array(self._masked(self.mixture.sample()))
+
+    def _masked(self, values: Tensor) -> Tensor:
+        return values if self.measured is None else values.where(self.measured, 0)

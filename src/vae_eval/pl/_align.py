@@ -1,0 +1,171 @@
+"""`pl.align`."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from vae_eval import get
+from vae_eval.data.names import listing, unknown_key
+from vae_eval.pl import _style
+from vae_eval.results import Result
+
+Pair = tuple[str, str]
+
+_MAX_NAMED = 30
+_LABEL_WIDTH = 22
+
+
+def align(
+    adata: Any,
+    key: str | None = None,
+    *,
+    kind: Literal["recall", "foscttm", "confusion", "features"] | None = None,
+    modalities: tuple[str, str] | None = None,
+    ax: Axes | None = None,
+) -> Axes | Figure:
+    """Draw how well two modalities align.
+
+    Parameters
+    ----------
+    adata
+        The data that :func:`vae_eval.tl.align` or :func:`vae_eval.tl.gates` was run on.
+    key
+        The stored result. By default the latest that holds an alignment.
+    kind
+        One panel: `"recall"` against k, `"foscttm"` by cell type, the `"confusion"` of label transfer, or the
+        correlation of predicted and observed `"features"`. By default every panel that the result has.
+    modalities
+        The pair to draw; labels are transferred from the first to the second. By default the first pair,
+        in the direction that transfers labels worse.
+    ax
+        Where to draw one panel: `kind`, or else the first that the result has.
+
+    Returns
+    -------
+    The Axes of one panel, or the Figure of all.
+
+    Examples
+    --------
+    >>> ve.tl.align(mdata, use_rep="X_latent", label_key="cell_type")
+    >>> ve.pl.align(mdata)
+    """
+    if kind is not None and kind not in _PANELS:
+        raise ValueError(str(unknown_key(kind, "the kinds of panel", _PANELS)))
+    result = get.find(adata, key, lambda found: found.tool == "align", "ve.tl.align")
+    pair = _pair(result, modalities)
+    kinds = [name for name, (table, _) in _PANELS.items() if kind in (None, name) and len(_rows(result, table, pair))]
+    if not kinds:
+        score = {"foscttm": "within_type_foscttm", "confusion": "label_transfer_accuracy"}.get(kind or "", "foscttm")
+        why = "Pass a model or predictions to ve.tl.align." if kind == "features" else result.notes.get(score, "")
+        raise ValueError(f"This alignment has nothing to draw for {kind or 'any panel'}. {why}")
+    figure = None
+    if ax is None and kind is None:
+        n_columns, n_rows = min(2, len(kinds)), (len(kinds) + 1) // 2
+        figure, axes = _style.panels(n_rows, n_columns, (5.5 * n_columns, 4.6 * n_rows))
+        for spare in axes[len(kinds) :]:
+            spare.remove()
+    else:
+        axes = [_style.panel(ax, (5.5, 4.6))]
+    for name, panel in zip(kinds, axes, strict=False):
+        table, draw = _PANELS[name]
+        draw(panel, _rows(result, table, pair), pair)
+    return figure or axes[0]
+
+
+def _pair(result: Result, modalities: Pair | None) -> Pair:
+    known = result.params["modalities"]
+    if modalities is not None:
+        if len(modalities) != 2 or len(set(modalities) & set(known)) != 2:
+            raise ValueError(f"modalities must be two of {listing(known)}, not {modalities!r}.")
+        return modalities[0], modalities[1]
+    directions = result.tables.get("per_direction")
+    if directions is None:
+        return known[0], known[1]
+    return directions["macro_f1"].iloc[:2].idxmin() if "confusion" in result.tables else directions.index[0]
+
+
+def _rows(result: Result, name: str, pair: Pair) -> pd.DataFrame:
+    """Take a table's rows for this pair, in either order. Predictions are all shown."""
+    table = result.tables.get(name, pd.DataFrame())
+    if table.empty or name == "per_feature":
+        return table
+    return table[table.index.get_level_values(0).isin(pair) & table.index.get_level_values(1).isin(pair)]
+
+
+def _recall(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
+    ks = table.index.get_level_values("k")
+    ax.plot(ks, table["recall"], color=_style.MODEL, linewidth=2, label="latent")
+    if "cca_recall" in table:
+        ax.plot(ks, table["cca_recall"], "--", color=_style.BASELINE, linewidth=2, label="CCA")
+    ax.plot(ks, table["chance"], ":", color=_style.REFERENCE, label="chance")
+    ax.set(
+        xscale="log", ylim=(0, 1.02), xlabel="k nearest cells", ylabel="Share of cells with their partner among them"
+    )
+    ax.set_title(f"Recall between {_short(pair[0])} and {_short(pair[1])}")
+    ax.legend(frameon=False)
+
+
+def _foscttm(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
+    table = table.sort_values("foscttm")
+    places, size = np.arange(len(table)), 30 if len(table) <= _MAX_NAMED else 6
+    for column, label, style in (
+        ("foscttm", "among all cells", {"color": _style.MODEL}),
+        ("within_type_foscttm", "within the type", {"edgecolor": _style.MODEL, "facecolor": "none", "marker": "s"}),
+        ("cca_foscttm", "CCA, all cells", {"color": _style.BASELINE, "marker": "x"}),
+    ):
+        if column in table:
+            ax.scatter(table[column], places, size, label=label, clip_on=False, **style)
+    ax.axvline(0.5, color=_style.REFERENCE, linestyle=":", label="chance")
+    labels = table.index.get_level_values("label")
+    _name_ticks(ax.yaxis, [f"{_short(label)} ({n:,})" for label, n in zip(labels, table["n_cells"], strict=True)])
+    ax.set(xlim=(0, None), ylim=(len(table) - 0.5, -0.5), xlabel="FOSCTTM (lower is better)", title="Matching by type")
+    ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, fontsize="small")
+
+
+def _confusion(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
+    counts = table[table.index.get_level_values("source") == pair[0]].droplevel([0, 1])
+    counts = counts[counts.index]
+    image = ax.imshow(counts.div(counts.sum(axis=1), axis=0), cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    ax.figure.colorbar(image, ax=ax, label="Share of the true type's cells")
+    for axis in (ax.xaxis, ax.yaxis):
+        _name_ticks(axis, [_short(label) for label in counts.index])
+    ax.tick_params(axis="x", labelrotation=90)
+    ax.set(xlabel="Transferred type", ylabel="True type", title=f"Labels from {_short(pair[0])} to {_short(pair[1])}")
+
+
+def _features(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
+    colours = (_style.MODEL, _style.ACCENT, _style.GOOD, _style.BAD, _style.BASELINE, _style.REFERENCE)
+    groups = table[table.index.get_level_values("target").isin(pair)].groupby(level=[0, 1], sort=False)
+    for ((source, target), features), colour, marker in zip(groups, colours, "o^sDvP", strict=False):
+        label = f"{_short(target)} from {_short(source)}" if source != "given" else f"{_short(target)}, as given"
+        # A baseline that is the same for every cell has no correlation.
+        baseline, many = features["baseline_pearson"].fillna(0), len(features) > 200
+        style = {"s": 5 if many else 25, "alpha": 0.35 if many else 0.9, "rasterized": many, "linewidths": 0}
+        ax.scatter(baseline, features["pearson"], color=colour, marker=marker, label=label, **style)
+    ax.axline((0, 0), slope=1, color=_style.REFERENCE, linestyle=":", label="no better than the type's mean")
+    ax.set(xlabel="Pearson r of the cell type's mean", ylabel="Pearson r of the prediction")
+    ax.set_title("Cross-modal prediction, per feature")
+    for handle in ax.legend(frameon=False, fontsize="small").legend_handles[:-1]:
+        handle.set(alpha=1, sizes=[25])
+
+
+def _name_ticks(axis: Any, names: list[str]) -> None:
+    """Name every type, or as many as can be read."""
+    step = -(-len(names) // _MAX_NAMED)
+    axis.set_ticks(range(0, len(names), step), names[::step], fontsize="small" if len(names) <= 15 else "x-small")
+
+
+def _short(name: str) -> str:
+    return _style.literal(name if len(name) <= _LABEL_WIDTH else f"{name[: _LABEL_WIDTH - 1]}…")
+
+
+_PANELS: dict[str, tuple[str, Callable[[Axes, pd.DataFrame, Pair], None]]] = {
+    "recall": ("recall_curve", _recall),
+    "foscttm": ("per_label", _foscttm),
+    "confusion": ("confusion", _confusion),
+    "features": ("per_feature", _features),
+}

@@ -1,0 +1,76 @@
+"""Gate 2's checks of the alignment of modalities."""
+
+import math
+from dataclasses import replace
+
+import pandas as pd
+
+from vae_eval.protocol.judge import Check, Judge
+from vae_eval.results import Estimate, Result
+from vae_eval.results.objects import Status
+
+_LEAST_PAIRS = 20
+_NOT_ALIGNED = "Train on paired cells with a term that draws their latents together, and train for longer."
+
+
+def checks(judge: Judge, result: Result) -> list[Check]:
+    """Judge each pair of modalities against CCA, and each cross-modal prediction against the cell type's mean."""
+    if not result.params["held_out"]:
+        return [judge.skip("alignment", "Alignment is judged on held-out cells, and none are known. Split first.")]
+    pairs = result.tables.get("per_pair", pd.DataFrame())
+    found = [
+        replace(_pair(judge, result, row, names), subject=" and ".join(names) if len(pairs) > 1 else "")
+        for names, row in pairs.iterrows()
+    ] or [judge.skip("alignment", result.notes["foscttm"])]
+    predictions = result.tables.get("per_prediction", pd.DataFrame())
+    return found + [_prediction(judge, result, row, names) for names, row in predictions.iterrows()]
+
+
+def _pair(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) -> Check:
+    if row["n_pairs"] < _LEAST_PAIRS:
+        reason = f"Alignment needs {_LEAST_PAIRS} held-out paired cells, and has {row['n_pairs']:.0f}. Hold out more."
+        return judge.skip("alignment", reason)
+    own, cca, gain = (_estimate(row, name) for name in ("foscttm", "cca_foscttm", "foscttm_gain"))
+    beside = "" if math.isnan(cca.value) else f"{cca.value:.1%} with CCA and "
+    figures = f"{own.value:.1%} of other cells lie closer than a cell's own partner, against {beside}50% by chance"
+    subject = f"The model matches {names[0]} and {names[1]} cells"
+
+    def decide(status: Status, bar: str, reason: str, estimate: Estimate = gain, reference: float = 0.0) -> Check:
+        rule = replace(judge.rules["alignment"], threshold=judge.rules[bar].threshold, passes=judge.rules[bar].passes)
+        return Check(
+            rule, status, f"{reason}: {figures}.", estimate, reference, None if status == "pass" else rule.flag
+        )
+
+    above_chance, margin = judge.side("alignment_chance", own), judge.side("alignment_margin", gain)
+    if margin == "fail":
+        return decide("fail", "alignment_margin", f"{subject} worse than CCA, a linear method, does")
+    if above_chance != "pass":
+        check = decide(above_chance, "alignment_chance", f"{subject} hardly better than chance", own, 0.5)
+        return replace(check, flag=None, remedy=_NOT_ALIGNED)
+    if judge.side("alignment", gain) == "pass" and gain.value != 0:
+        return decide("pass", "alignment", f"{subject} better than CCA does")
+    if judge.side("alignment_near_perfect", own) == "pass":
+        return decide("pass", "alignment_near_perfect", f"{subject} almost perfectly", own, cca.value)
+    if margin == "skipped":
+        return judge.skip("alignment", result.notes["foscttm_gain"])
+    if margin == "pass" and _estimate(row, "label_transfer_gain").low > 0:
+        return decide("pass", "alignment_margin", f"{subject} about as well as CCA, and transfers cell types better")
+    return decide("inconclusive", "alignment", f"{subject} no better than CCA, a linear method, does")
+
+
+def _prediction(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) -> Check:
+    skill = _estimate(row, "prediction_skill")
+    if math.isnan(skill.value):
+        check = judge.skip("cross_prediction", result.notes["prediction_skill"])
+    else:
+        baseline = "its cell type's mean" if result.params["label_key"] else "the mean of all cells"
+        reason = (
+            f"Predicting a cell's {names[1]} gives {abs(skill.value):.1%} {'less' if skill.value > 0 else 'more'} "
+            f"squared error than taking {baseline}; the mean r per feature is {row['prediction_pearson']:.2f}."
+        )
+        check = judge.decide("cross_prediction", judge.side("cross_prediction", skill), reason, skill, reference=0.0)
+    return replace(check, subject=" to ".join(names))
+
+
+def _estimate(row: pd.Series, score: str) -> Estimate:
+    return Estimate(*(float(row.get(score + suffix, math.nan)) for suffix in ("", "_low", "_high")))

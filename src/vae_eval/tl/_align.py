@@ -1,0 +1,99 @@
+"""`tl.align`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from vae_eval.evaluate import alignment
+from vae_eval.evaluate.context import Context, Seed
+from vae_eval.evaluate.pairing import Options
+from vae_eval.metrics.alignment import Metric, check_counts
+from vae_eval.results import Result
+
+
+def align(
+    mdata: Any,
+    model: Any = None,
+    *,
+    use_rep: str | Sequence[str] | Mapping[str, str] | None = None,
+    modalities: Sequence[str] | None = None,
+    label_key: str | None = None,
+    split_key: str | None = None,
+    recall_ks: Iterable[int] = (1, 10, 50),
+    predictions: Mapping[str, Any] | None = None,
+    metric: Metric = "euclidean",
+    k_mixing: int = 20,
+    k_entropy: int = 30,
+    k_transfer: int = 15,
+    baseline: bool = True,
+    key_added: str | None = None,
+    rng: Seed = 0,
+) -> Result:
+    """Measure how close each cell lies to its own partner in the other modality.
+
+    Parameters
+    ----------
+    mdata
+        Paired data. Cells pair by name, and those in one modality only are counted and left out.
+    model
+        A trained MULTIVI or TOTALVI, or a model of several modalities from :func:`vae_eval.models.wrap`.
+    use_rep
+        In place of a model, a key in each modality's `obsm`, or a key by modality. On a plain AnnData, a pair of keys.
+        Each embedding must have been computed from its own modality alone.
+    modalities
+        The modalities to compare, pair by pair. By default all.
+    label_key
+        Cell types, for label transfer and the scores within types. By default the most customary column.
+    split_key
+        The `obs` column that marks `train` and `test` cells. By default the model's own record, or else
+        `obs["split"]`. Only held-out cells are scored; without any split, all are.
+    recall_ks
+        The numbers of nearest cells among which to look for the partner.
+    predictions
+        By modality, its values as predicted from another one: an AnnData or a DataFrame, on the scale of
+        that modality's `X`. They replace the model's own predictions.
+    metric
+        `"euclidean"` or `"cosine"`.
+    k_mixing, k_entropy, k_transfer
+        The neighbours for modality mixing, modality entropy and label transfer.
+    baseline
+        Whether to fit and score the linear baseline, CCA, which reads each modality's values.
+    key_added
+        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
+    rng
+        A seed or a NumPy generator.
+
+    Returns
+    -------
+    The result, also stored in `mdata.uns["vae_eval"]`. Its scores are means over directions and pairs:
+    `foscttm` and `recall_at_<k>`, both also with the prefix `within_type_`, `modality_mixing`, `modality_entropy`
+    and `label_transfer_accuracy`; and `worst_direction_macro_f1`. Their references have the prefixes `cca_`,
+    `chance_` and `balanced_`. Predictions add `prediction_mse`, `prediction_pearson` and `type_mean_r`, each also with
+    `baseline_`. Its tables are `per_pair`, `per_direction`, `per_label`, `recall_curve`, `confusion`,
+    `per_prediction` and `per_feature`.
+
+    Examples
+    --------
+    >>> mdata = ve.datasets.simulate_multimodal()
+    >>> result = ve.tl.align(mdata, use_rep="X_latent", label_key="cell_type")
+    >>> result.per_direction["foscttm"]
+    """
+    if model is None and use_rep is None and predictions is None:
+        raise TypeError("Pass a trained model, each modality's embedding as use_rep, or predictions.")
+    if model is not None and use_rep is not None:
+        raise ValueError("Pass either a model or use_rep, not both: use_rep replaces the model.")
+    ks = list(recall_ks) if isinstance(recall_ks, Iterable) else [recall_ks]
+    for k in ks:
+        check_counts(recall_ks=k)
+    check_counts(k_mixing=k_mixing, k_entropy=k_entropy, k_transfer=k_transfer)
+    context = Context(mdata, model, key_added=key_added, rng=rng)
+    found = alignment.align(
+        context,
+        label_key=label_key,
+        split_key=split_key,
+        use_rep=use_rep,
+        modalities=modalities,
+        predictions=predictions,
+        baseline=baseline,
+        options=Options(metric, tuple(sorted(set(map(int, ks)))), k_mixing, k_entropy, k_transfer),
+    )
+    return context.store(found)
