@@ -44,7 +44,7 @@ class Naming:
             raise ValueError(f"sep must be the text between two targets, such as '+', not {sep!r}.")
         labels = list(labels)
         if control is not None:
-            controls = set(encode(np.atleast_1d(np.asarray(control, object)), "control labels").names)
+            controls = set(map(text_of, np.atleast_1d(np.asarray(control, object))))
         else:
             controls = {label for label in labels if _CONTROL.fullmatch(label)}
             if _CONTROL_LIKE_GENE in controls and len(controls) > 1:
@@ -53,7 +53,7 @@ class Naming:
                     "a gene. Name the controls with control=."
                 )
         parts = {part for label in labels for part in _plain_parts(label, sep)}
-        simple = {part for part in parts if sep is not None or not _OTHER_SEPARATORS.search(part)}
+        simple = {p for p in parts if sep is not None or _CONTROL.fullmatch(p) or not _OTHER_SEPARATORS.search(p)}
         # A part that looks like a control, and is no label by itself, only fills the place of a second guide.
         fillers = {part for part in parts.difference(labels) - {_CONTROL_LIKE_GENE} if _CONTROL.fullmatch(part)}
         known = (simple - fillers).union(gene for gene in genes if gene in parts or not _CONTROL.fullmatch(gene))
@@ -108,6 +108,22 @@ class Perturbations:
         """Mark the control cells. A cell with no label is none."""
         return np.array([not targets for targets in self.targets] + [False])[self.labels.codes]
 
+    def conditions(self, groups: Labels | None) -> tuple[list[Targets], np.ndarray, np.ndarray]:
+        """List the targets and group of each perturbation in each group, and give each cell its place in the list.
+
+        That is -1 for controls, and for cells with no label or no group.
+        """
+        distinct = sorted(set(self.targets) - {()})
+        place = {targets: i for i, targets in enumerate(distinct)}
+        codes = np.array([place.get(targets, -1) for targets in self.targets] + [-1])[self.labels.codes]
+        if groups is None:
+            return distinct, np.zeros(len(distinct), int), codes
+        inside = (codes >= 0) & (groups.codes >= 0)
+        used, places = np.unique(codes[inside] * len(groups.names) + groups.codes[inside], return_inverse=True)
+        codes[:], codes[inside] = -1, places
+        perturbations, in_group = np.divmod(used, max(1, len(groups.names)))
+        return [distinct[i] for i in perturbations], in_group, codes
+
 
 def read_perturbations(
     values: Any, genes: pd.Index, where: str, control: Control, sep: str | None, *, needs_control: bool = True
@@ -126,6 +142,49 @@ def read_perturbations(
     if not any(targets):
         raise ValueError(f"{where} holds no perturbation other than the control. Pass data with perturbed cells.")
     return Perturbations(labels, targets, naming)
+
+
+def read_held_out(
+    held_out: Any, naming: Naming, targets: list[Targets], in_group: np.ndarray, groups: Labels | None
+) -> np.ndarray:
+    """Mark the conditions that `held_out` lists: labels, meaning every group, or (perturbation, group) pairs."""
+    if isinstance(held_out, str) or not isinstance(held_out, Iterable):
+        held_out = [held_out]
+    elif (
+        groups is not None and isinstance(held_out, tuple) and len(held_out) == 2 and held_out[1] in list(groups.names)
+    ):
+        held_out = [held_out]
+    rows: dict[Targets, list[int]] = {}
+    for row, members in enumerate(targets):
+        rows.setdefault(members, []).append(row)
+    chosen = np.zeros(len(targets), bool)
+    for entry in held_out:
+        pair = isinstance(entry, tuple | list | np.ndarray)
+        if pair and (groups is None or len(entry) != 2):
+            raise ValueError(
+                f"held_out holds {entry!r}. List labels, or (perturbation, group) pairs together with groupby."
+            )
+        label = text_of(entry[0] if pair else entry)
+        members = naming.targets(label)
+        if not members:
+            raise ValueError(f"held_out holds {label!r}, which is the control. List perturbations only.")
+        if members not in rows:
+            raise unknown_key(label, "the perturbations, so it cannot be held out", map(name_of, rows))
+        found = np.array(rows[members])
+        if pair and groups is not None:
+            present = groups.names[in_group[found]]
+            if text_of(entry[1]) not in list(present):
+                raise unknown_key(entry[1], f"the groups that have {label!r} cells", present)
+            found = found[present == text_of(entry[1])]
+        chosen[found] = True
+    if not chosen.any():
+        raise ValueError("held_out is empty. List the held-out perturbations, or leave it out to use the split.")
+    return chosen
+
+
+def text_of(label: Any) -> str:
+    """Spell one label as `encode` does."""
+    return label.strip() if isinstance(label, str) else "".join(encode([label]).names)
 
 
 def name_of(targets: Targets) -> str:

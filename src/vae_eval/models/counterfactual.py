@@ -9,9 +9,8 @@ import pandas as pd
 import torch
 
 from vae_eval._progress import track
-from vae_eval.data.names import listing
+from vae_eval.data.names import listing, obs_column
 from vae_eval.data.perturbations import Targets
-from vae_eval.kernels.group_sums import PROFILE_TOTAL
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Covariate
 from vae_eval.models.passes import batch_size, decode_sample
@@ -35,51 +34,46 @@ def conditioning(model: Adapter, key: str) -> Covariate:
             return covariate
     reads = f"only {listing(c.key for c in model.covariates)}" if model.covariates else "no obs column"
     raise ValueError(
-        f"The model is not conditioned on obs[{key!r}] (it reads {reads}), so it cannot decode a perturbation. Train it "
-        "with that column as its batch, a categorical covariate or its perturbation_key, or pass predictions=."
+        f"The model is not conditioned on obs[{key!r}] (it reads {reads}), so it cannot decode a perturbation. "
+        "Train it with that column as its batch, a categorical covariate or its perturbation_key, or pass predictions=."
     )
 
 
-def shifts(
-    inputs: Inputs,
-    covariate: Covariate,
-    column: pd.Series,
-    controls: np.ndarray,
-    like: np.ndarray,
-    rng: np.random.Generator,
+def decoded_totals(
+    inputs: Inputs, key: str, controls: np.ndarray, like: np.ndarray, rng: np.random.Generator, *, logged: bool
 ) -> np.ndarray:
-    """Predict the shift of the `controls` under the perturbation of each row in `like`, in the first modality.
+    """Sum the decoder's means over the `controls`: as they are, then with `obs[key]` of each row in `like`.
 
-    The shift is taken from the same cells decoded as controls, with the same latent draws and library sizes,
-    so that the decoder's own bias cancels.
+    Every sum uses the same latent draws and library sizes, so the decoder's own bias cancels in a shift.
+    Only the first modality is decoded, and `logged` means are first put back by expm1.
     """
-    model = inputs.model
-    # Other cells may carry labels that the model does not know, so only these are translated.
-    column = column if pd.api.types.is_numeric_dtype(column) else column.astype("category")
-    values = covariate.values(column.iloc[np.concatenate([controls, like])])
-    own = np.zeros((len(column), *values.shape[1:]), values.dtype)
-    own[controls] = values[: len(controls)]
+    model, modality = inputs.model, inputs.model.modalities[0]
     inputs = copy.copy(inputs)
-    others = {c.key: c.values(inputs._column(c)) for c in model.covariates if c is not covariate}
-    inputs.covariates = {**others, covariate.key: own}
-
-    totals = torch.zeros(1 + len(like), len(model.modalities[0].features), dtype=torch.float64)
+    # Other cells may carry labels that the model does not know, so only these rows are translated.
+    inputs.covariates = {
+        c.key: _translated(inputs, c, controls, like if c.key == key else like[:0]) for c in model.covariates
+    }
+    perturbed = torch.from_numpy(inputs.covariates[key][like])
+    totals = torch.zeros(1 + len(like), len(modality.features), dtype=torch.float64)
     with model.evaluating():
         for batch in inputs.batches(controls, batch_size(inputs)):
-            stream = rng.spawn(1)[0]
-            model.seed(stream)
+            model.seed(rng)
             latents = {name: q.sample() for name, q in model.encode(batch).items()}
-            seed = int(stream.integers(2**63))
-            as_they_are = batch.covariates[covariate.key]
-            conditions = [as_they_are]
-            conditions += [
-                value.expand_as(as_they_are) for value in torch.tensor(values[len(controls) :]).to(as_they_are)
-            ]
+            own, seed = batch.covariates[key], rng.integers(2**63)
+            conditions = [own, *(value.expand_as(own) for value in perturbed.to(own))]
             for place, condition in enumerate(track(conditions, "Decoding perturbations")):
                 model.seed(np.random.default_rng(seed))  # some decoders draw numbers of their own
-                changed = replace(
-                    batch, values={}, covariates={**batch.covariates, covariate.key: condition.contiguous()}
-                )
-                totals[place] += decode_sample(model, latents, changed)[model.modalities[0].name].mean.sum(dim=0).cpu()
-    profiles = (PROFILE_TOTAL * totals / totals.sum(dim=1, keepdim=True)).log1p().numpy()
-    return (profiles[1:] - profiles[0]).astype(np.float32)
+                changed = replace(batch, values={}, covariates={**batch.covariates, key: condition.contiguous()})
+                means = decode_sample(model, latents, changed)[modality.name].mean
+                totals[place] += (means.expm1() if logged else means).sum(dim=0).cpu()
+    return totals.numpy()
+
+
+def _translated(inputs: Inputs, covariate: Covariate, *rows: np.ndarray) -> np.ndarray:
+    """Return the covariate's values for all cells, filled in for these rows alone."""
+    column, chosen = obs_column(inputs.data, covariate.key), np.concatenate(rows)
+    column = column if pd.api.types.is_numeric_dtype(column) else column.astype("category")
+    values = covariate.values(column.iloc[chosen])
+    filled = np.zeros((len(column), *values.shape[1:]), values.dtype)
+    filled[chosen] = values
+    return filled

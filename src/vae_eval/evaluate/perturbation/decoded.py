@@ -1,0 +1,72 @@
+"""The predicted side, from a model that decodes control cells under each perturbation."""
+
+import numpy as np
+
+from vae_eval.data.labels import encode
+from vae_eval.evaluate.context import Context
+from vae_eval.evaluate.perturbation.predictions import Predictions
+from vae_eval.evaluate.perturbation.roles import Roles
+from vae_eval.evaluate.perturbation.screen import Screen
+from vae_eval.kernels.group_sums import PROFILE_TOTAL
+from vae_eval.models.counterfactual import TargetSets, conditioning, decoded_totals
+from vae_eval.models.interface import Covariate
+from vae_eval.models.wrapped import Wrapped
+
+_DECODED_ROWS = 2**15
+_FEWEST_CONTROLS, _MOST_CONTROLS = 64, 1024
+
+
+def from_model(context: Context, screen: Screen, roles: Roles, key: str, extrapolates: bool) -> Predictions:
+    """Decode every condition that the decoder was trained on or can represent."""
+    design, cells, inputs, found = screen.design, screen.cells, context.inputs, Predictions.blank(screen)
+    assert cells is not None
+    if extrapolates and not isinstance(inputs.model, Wrapped):
+        raise ValueError(
+            f"extrapolates is for models from ve.models.wrap: a {inputs.model.name} says what it can decode."
+        )
+    spelled = design.perturbations.labels.codes
+    obstacles = _obstacles(conditioning(inputs.model, key), screen, roles, extrapolates)
+    decodable = np.append(obstacles == "", False)[spelled]
+    found.obstacles[design.codes[design.codes >= 0]] = obstacles[spelled[design.codes >= 0]]
+
+    # Of several spellings of one perturbation, the decoder is given the commonest.
+    rows = np.flatnonzero(decodable & (design.codes >= 0))
+    rows = rows[np.lexsort((spelled[rows], design.perturbations.labels.sizes[spelled[rows]]))]
+    like = np.full(len(design.conditions), -1)
+    like[design.codes[rows]] = rows
+    wanted = (like >= 0) & (screen.obstacles == "") & (roles.held_out | roles.seen)
+
+    size = int(np.clip(_DECODED_ROWS // max(1, wanted.sum()), _FEWEST_CONTROLS, _MOST_CONTROLS))
+    free = cells.controls[np.isin(cells.codes[cells.controls], cells.whole)]
+    free = free[decodable[free] & inputs.present(inputs.model.modalities[0].name)[free]]
+    for group in np.unique(design.conditions.groups[wanted]):
+        chosen = np.flatnonzero(wanted & (design.conditions.groups == group))
+        controls = free[design.control_groups[free] == group]
+        if not len(controls):
+            found.obstacles[chosen] = "the model was not trained on the label of the controls"
+            continue
+        if len(controls) > size:
+            context.sizes["decoded control cells"] = size
+        totals = decoded_totals(
+            inputs, key, controls[:size], like[chosen], context.rng("decoding"), logged=cells.logged
+        )
+        if not np.isfinite(totals).all() or (totals.sum(axis=1) <= 0).any():
+            raise ValueError(
+                "The decoder gave NaN, infinite or no counts for control cells. Check that training converged."
+            )
+        profiles = np.log1p(PROFILE_TOTAL * np.maximum(totals, 0) / totals.sum(axis=1, keepdims=True))
+        found.shifts[chosen], found.obstacles[chosen] = profiles[1:] - profiles[0], ""
+    found.obstacles[~wanted & (found.obstacles == "")] = "not decoded"
+    return found
+
+
+def _obstacles(covariate: Covariate, screen: Screen, roles: Roles, extrapolates: bool) -> np.ndarray:
+    """Say for each label, as it is spelled, why the decoder cannot take it."""
+    perturbations = screen.design.perturbations
+    if isinstance(covariate, TargetSets):
+        return np.array([covariate.obstacle(targets) for targets in perturbations.targets], object)
+    names = perturbations.labels.names
+    listed = set(names if covariate.categories is None else encode(covariate.categories).names)
+    usable = listed if extrapolates else listed & roles.spellings
+    untrained = "the decoder was never trained on this label and cannot represent it"
+    return np.array(["" if name in usable else untrained for name in names], object)

@@ -1,0 +1,238 @@
+"""Put the two sides of a screen together, and say which conditions decide."""
+
+import zlib
+from typing import Any
+
+import anndata
+import numpy as np
+import pandas as pd
+
+from vae_eval.data.labels import Labels
+from vae_eval.data.matrix import Matrix
+from vae_eval.data.names import listing
+from vae_eval.data.perturbations import Control, read_perturbations
+from vae_eval.evaluate.context import Context
+from vae_eval.evaluate.perturbation import predictions as given
+from vae_eval.evaluate.perturbation.predictions import Predictions
+from vae_eval.evaluate.perturbation.roles import Roles, find_roles
+from vae_eval.evaluate.perturbation.scores import MEANS, Scorer, score_held_out
+from vae_eval.evaluate.perturbation.screen import Design, Screen, Values, screen_of_cells, screen_of_shifts
+from vae_eval.metrics import detection
+from vae_eval.metrics.shifts import squares
+from vae_eval.results import Result
+
+_NO_EFFECT = "no detectable effect"
+_REMEDY = "Call ve.pp.hold_out_perturbations before training, or list the conditions that were left out in held_out=."
+
+
+def perturb_response(
+    context: Context,
+    *,
+    perturbation_key: str,
+    control: Control = None,
+    held_out: Any = None,
+    groupby: str | None = None,
+    split_key: str | None = None,
+    predictions: Any = None,
+    values: Values = "counts",
+    prediction_values: Values | None = None,
+    layer: str | None = None,
+    sep: str | None = None,
+    replicate_key: str | None = None,
+    extrapolates: bool = False,
+    n_top: int = 20,
+) -> Result:
+    """Score the context's model, or `predictions`, on the held-out conditions. See `tl.perturb_response`."""
+    values = values or "counts"
+    _check_arguments(context, predictions, values, prediction_values, n_top)
+    if groupby == perturbation_key:
+        raise ValueError("groupby names the perturbations' own column. Pass the cell types, or leave it out.")
+    where, column = f"obs[{perturbation_key!r}]", context.column(perturbation_key)
+    perturbations = read_perturbations(
+        column, context.data.var_names, where, control, sep, needs_control=values != "shifts"
+    )
+    groups = None if groupby is None else context.labels(groupby, cell_types=True)
+    replicates = None if replicate_key is None else context.labels(replicate_key)
+    if isinstance(predictions, anndata.AnnData) and "shifts" in (values, prediction_values):
+        predictions = given.as_table(predictions, perturbation_key, groupby)
+    matrix = _matrix(context, predictions, layer)
+    design = Design.of(perturbations, groups, matrix.features)
+    screen = (
+        screen_of_shifts(design, matrix)
+        if values == "shifts"
+        else screen_of_cells(context, design, matrix, values, replicates)
+    )
+
+    if predictions is None:
+        from vae_eval.evaluate.perturbation.decoded import from_model  # imports torch
+
+        roles = find_roles(context, design, perturbation_key, held_out, split_key, None)
+        predicted = from_model(context, screen, roles, perturbation_key, extrapolates)
+    else:
+        if isinstance(predictions, pd.DataFrame):
+            predicted = given.from_table(predictions, screen)
+        else:
+            predicted = given.from_cells(predictions, screen, perturbation_key, groupby, layer, prediction_values)
+        roles = find_roles(context, design, perturbation_key, held_out, split_key, predicted.obstacles == "")
+
+    controls = [
+        name for name, targets in zip(perturbations.labels.names, perturbations.targets, strict=True) if not targets
+    ]
+    params = {"perturbation_key": perturbation_key, "control": controls, "groupby": groupby, "values": values}
+    result = Result("perturb_response", {**params, "sep": sep, "replicate_key": replicate_key, "n_top": n_top})
+    _score(context, screen, predicted, roles, replicates, result)
+    _remark(context, screen, predicted, roles, result)
+    return result
+
+
+def _check_arguments(
+    context: Context, predictions: Any, values: str, prediction_values: str | None, n_top: int
+) -> None:
+    if (context.model is None) == (predictions is None):
+        raise ValueError("Pass either a trained model or predictions=, and not both.")
+    if not isinstance(predictions, anndata.AnnData | pd.DataFrame | None):
+        raise TypeError(
+            "predictions must be an AnnData of predicted cells or a DataFrame of shifts (perturbations × genes), "
+            f"so that it can be matched by name, not {type(predictions).__name__}."
+        )
+    if predictions is not None and 0 in predictions.shape:
+        raise ValueError("predictions is empty. Check the filter that made it.")
+    for name, scale in {"values": values, "prediction_values": prediction_values or values}.items():
+        if scale not in ("counts", "log", "shifts"):
+            raise ValueError(f"{name} must be 'counts', 'log' or 'shifts', not {scale!r}.")
+    if values == "shifts" and (predictions is None or prediction_values not in (None, "shifts")):
+        raise ValueError(
+            "With values='shifts' there are no control cells to start from. Pass predicted shifts as predictions=."
+        )
+    if not isinstance(n_top, int | np.integer) or n_top < 1:
+        raise ValueError(f"n_top must be a whole number of 1 or more, not {n_top!r}.")
+
+
+def _matrix(context: Context, predictions: Any, layer: str | None) -> Matrix:
+    """Find the real values. Against cells, decoded or given, both sides are normalised over the genes they share."""
+    data = context.data
+    if context.model is not None:
+        modality = context.model.modalities[0]
+        if layer not in (None, modality.layer):
+            raise ValueError(f"layer={layer!r}, but a model is judged on the values that it reads. Leave layer out.")
+        matrix = context.inputs.matrices[modality.name]
+        if modality.mod is not None and not data[modality.mod].obs_names.equals(data.obs_names):
+            raise ValueError(
+                f"Shifts are taken in mdata[{modality.mod!r}], which must hold every cell, in the MuData's order."
+            )
+        return matrix
+    if hasattr(data, "mod"):
+        raise TypeError(f"Predictions are scored on one modality: pass, say, mdata[{next(iter(data.mod))!r}].")
+    matrix = Matrix.of(data, layer)
+    if isinstance(predictions, pd.DataFrame):
+        return matrix
+    return matrix.select(given.common_genes(matrix.features, predictions.var_names)[0])
+
+
+def _score(
+    context: Context, screen: Screen, predicted: Predictions, roles: Roles, replicates: Labels | None, result: Result
+) -> None:
+    design, cells, n = screen.design, screen.cells, len(screen.true)
+    scored = design.conditions.scored(len(design.genes)) & predicted.genes
+    measured, sizes = screen.obstacles == "", squares(screen.true * scored)
+    table = pd.DataFrame({"kind": roles.kinds(design), "held_out": roles.held_out})
+    significant, detectable = None, measured & (sizes > 0)
+    if cells is not None:
+        rows, q_values, significant = np.flatnonzero(measured), np.full(n, np.nan), np.zeros(scored.shape, bool)
+        q_values[rows] = detection.adjusted(cells.effect_p_values(rows, scored[rows]))
+        significant[rows] = cells.significant(rows)
+        detectable &= q_values < detection.FALSE_DISCOVERIES
+        table = table.assign(
+            n_cells=cells.sums.sizes[:n], n_de_genes=(significant & scored).sum(axis=1), effect_q=q_values
+        )
+    usable = measured & (predicted.obstacles == "") & (roles.held_out | roles.seen)
+    remarks = np.select(
+        [~measured, predicted.obstacles != "", ~detectable], [screen.obstacles, predicted.obstacles, _NO_EFFECT], ""
+    )
+    table = table.assign(detectable=detectable, decides=usable & detectable & roles.held_out, remark=remarks)
+
+    # Conditions go by the size of their shift, so that no random draw depends on their names.
+    order = np.argsort(sizes, kind="stable")
+    rows, deciding = order[usable[order]], order[table["decides"].to_numpy()[order]]
+    scorer = Scorer(context, screen, predicted, scored, significant, result.params["n_top"])
+    own, top = scorer.by_condition(rows, predicted.shifts[rows])
+    table = table.join([own, scorer.ceilings(rows)])
+    baseline = np.full(screen.true.shape, np.nan, np.float32)
+    if len(deciding):
+        further, baseline[deciding] = score_held_out(
+            scorer, table, deciding, np.flatnonzero(roles.seen & measured), replicates, result
+        )
+        table = table.join(further)
+    else:
+        result.undefined([*MEANS, "skill", "discrimination_p", "variety"], _why_nothing_decides(design, roles, remarks))
+        result.better |= dict.fromkeys([*MEANS, "skill"], "higher")
+        table["discrimination"] = np.nan
+    seen = rows[(roles.seen & detectable)[rows]]
+    if len(seen):
+        table.loc[seen, "discrimination"] = scorer.pairings(seen, predicted.shifts[seen]).diagonal()
+        scorer.record_means(result, table.loc[seen], "seen_")
+
+    lacking = np.flatnonzero(roles.held_out & detectable & ~usable)
+    result.params |= {
+        "n_held_out": int(roles.held_out.sum()),
+        "n_deciding": len(deciding),
+        "n_training": int((roles.seen & measured).sum()),
+        "deciding": design.listing(np.sort(deciding)),
+        "n_unpredicted": len(lacking),
+        "unpredicted": _explained(design, lacking, remarks),
+        "n_leaked": int(roles.leaked.sum()),
+        "leaked": design.listing(np.flatnonzero(roles.leaked)),
+        "leakage_checked": roles.checked,
+    }
+    result.tables["per_perturbation"] = table.set_index(design.index)
+    if len(rows):
+        result.tables["per_gene"] = scorer.per_gene(rows, top, baseline[rows])
+    digests = {
+        name: f"{zlib.crc32(shifts[rows].round(4).tobytes()):08x}"
+        for name, shifts in (("true", screen.true), ("predicted", predicted.shifts))
+    }
+    result.provenance["shifts"] = digests
+
+
+def _explained(design: Design, rows: np.ndarray, remarks: np.ndarray) -> str:
+    """Name conditions with what is wrong with them, for the first few remarks."""
+    return "; ".join(
+        f"{design.listing(rows[remarks[rows] == remark])}: {remark}" for remark in pd.unique(remarks[rows])[:3]
+    )
+
+
+def _why_nothing_decides(design: Design, roles: Roles, remarks: np.ndarray) -> str:
+    if roles.held_out.any():
+        return f"No held-out condition can be scored ({_explained(design, np.flatnonzero(roles.held_out), remarks)})."
+    if roles.leaked.any():
+        return f"Every condition that was called held out was trained on. {_REMEDY}"
+    return f"No condition is held out, so only the fit to seen ones was scored. {_REMEDY}"
+
+
+def _remark(context: Context, screen: Screen, predicted: Predictions, roles: Roles, result: Result) -> None:
+    """Note what was assumed and what was left out."""
+    design, table, notes = screen.design, result.tables["per_perturbation"], result.notes
+    notes |= predicted.notes
+    if roles.held_out.any():
+        notes["held_out"] = roles.source
+    left_out = np.flatnonzero(table["held_out"] & ~table["detectable"])
+    if len(left_out) and table["decides"].any():
+        reasons = _explained(design, left_out, table["remark"].to_numpy())
+        notes["left_out"] = f"{len(left_out):,} of the held-out conditions decide nothing ({reasons})."
+    unlabelled = ((design.codes < 0) & (design.control_groups < 0)).sum()
+    if unlabelled:
+        notes["unlabelled"] = f"{unlabelled:,} cells have no perturbation label or no group, and were left out."
+    if predicted.genes.sum() < context.data.n_vars and not hasattr(context.data, "mod"):
+        notes["genes"] = (
+            f"The scores cover the {predicted.genes.sum():,} predicted genes of the data's {context.data.n_vars:,}."
+        )
+    absent = sorted(set().union(*design.conditions.targets) - set(design.conditions.columns))
+    if absent and design.conditions.columns:
+        notes["targets"] = (
+            f"These targets are not among the genes, so the linear baseline cannot use them: {listing(absent)}."
+        )
+    skill, ceiling = (result.estimates.get(name) for name in ("skill", "ceiling_skill"))
+    if skill and ceiling and skill.low > ceiling.value + 0.1:
+        notes["ceiling"] = (
+            "Skill is above what sampling noise allows. Check that the predictions never saw the held-out cells."
+        )

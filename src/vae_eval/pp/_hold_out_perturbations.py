@@ -1,0 +1,115 @@
+"""`pp.hold_out_perturbations`."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from vae_eval.data.labels import encode
+from vae_eval.data.names import listing, obs_column, unknown_key
+from vae_eval.data.perturbations import Control, Targets, name_of, read_held_out, read_perturbations
+from vae_eval.data.splits import SPLIT_COLUMN, assign_test
+
+_SCHEMES = ("singles", "doubles", "cell_type")
+
+
+def hold_out_perturbations(
+    adata: Any,
+    *,
+    perturbation_key: str,
+    control: Control = None,
+    scheme: Literal["singles", "doubles", "cell_type"] = "singles",
+    groupby: str | None = None,
+    held_out: Sequence[Any] | None = None,
+    share: float = 0.3,
+    test_size: float = 0.1,
+    sep: str | None = None,
+    key_added: str = SPLIT_COLUMN,
+    rng: int | np.random.Generator | None = 0,
+) -> None:
+    """Set whole conditions aside before training, so that the model can be asked to predict them.
+
+    Parameters
+    ----------
+    adata
+        An AnnData or MuData.
+    perturbation_key, control, sep
+        The `obs` column of perturbations, read as in :func:`vae_eval.tl.perturb_response`.
+    scheme
+        `"singles"`: some targets are held out, with every combination that holds one of them. `"doubles"`:
+        some of the combinations whose singles all stay in training. `"cell_type"`: each perturbation is held out in
+        some groups of `groupby`, and stays in training in the others.
+    groupby
+        The `obs` column of cell types, for the scheme `"cell_type"`.
+    held_out
+        What to hold out, in place of a random choice: labels, or (perturbation, group) pairs with `groupby`.
+    share
+        The share of the targets, the combinations or each perturbation's groups to hold out.
+    test_size
+        The share of the remaining cells that become `test` cells.
+    key_added
+        The `obs` column to write.
+    rng
+        A seed or a NumPy generator.
+
+    Returns
+    -------
+    Nothing. `adata.obs["split"]` is `ood` for the held-out conditions, and `train` or `test` for all other cells.
+
+    Examples
+    --------
+    >>> ve.pp.hold_out_perturbations(adata, perturbation_key="perturbation", scheme="doubles")
+    >>> ve.pp.hold_out_perturbations(
+    ...     adata, perturbation_key="condition", scheme="cell_type", groupby="cell_type", held_out=[("stimulated", "B")]
+    ... )
+    """
+    if scheme not in _SCHEMES:
+        raise ValueError(str(unknown_key(scheme, "the schemes", _SCHEMES)))
+    if (scheme == "cell_type") != (groupby is not None):
+        raise ValueError("scheme='cell_type' and groupby go together: pass both, or neither.")
+    if not 0 < share < 1:
+        raise ValueError(f"share must lie between 0 and 1, such as 0.3, not {share!r}.")
+    rng = np.random.default_rng(rng)
+    where = f"obs[{perturbation_key!r}]"
+    found = read_perturbations(obs_column(adata, perturbation_key), adata.var_names, where, control, sep)
+    groups = None if groupby is None else encode(obs_column(adata, groupby), f"obs[{groupby!r}]", cell_types=True)
+    targets, in_group, codes = found.conditions(groups)
+    names = pd.Index([name_of(members) for members in targets], object)
+
+    if held_out is not None:
+        chosen = read_held_out(held_out, found.naming, targets, in_group, groups)
+    elif groups is not None:
+        with_controls = np.isin(in_group, groups.codes[found.is_control])
+        chosen = _choose(names + "|" + groups.names[in_group], with_controls, share, rng, pd.factorize(names)[0])
+    else:
+        chosen = _choose(names, _candidates(targets, scheme), share, rng)
+    if scheme == "singles":
+        unseen = {members[0] for members, taken in zip(targets, chosen, strict=True) if taken and len(members) == 1}
+        chosen |= np.array([not unseen.isdisjoint(members) for members in targets])
+    if not chosen.any() or chosen.all():
+        raise ValueError(
+            f"The scheme {scheme!r} would hold out {'all' if chosen.any() else 'none'} of the conditions in {where} "
+            f"({listing(names)}). It needs two or more singles, doubles with both their singles, or cell types."
+        )
+
+    ood = np.append(chosen, False)[codes]
+    roles = np.full(adata.n_obs, "ood", dtype=object)
+    roles[~ood] = np.where(assign_test(adata.obs_names[~ood], test_size, rng, codes[~ood]), "test", "train")
+    adata.obs[key_added] = pd.Categorical(roles)
+
+
+def _candidates(targets: list[Targets], scheme: str) -> np.ndarray:
+    singles = {members[0] for members in targets if len(members) == 1}
+    return np.array(
+        [singles.issuperset(members) and (len(members) > 1) == (scheme == "doubles") for members in targets]
+    )
+
+
+def _choose(
+    names: pd.Index, candidates: np.ndarray, share: float, rng: np.random.Generator, strata: np.ndarray | None = None
+) -> np.ndarray:
+    chosen = np.zeros(len(names), bool)
+    if candidates.any():
+        chosen[candidates] = assign_test(names[candidates], share, rng, None if strata is None else strata[candidates])
+    return chosen

@@ -1,0 +1,119 @@
+"""`tl.perturb_response`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from vae_eval.data.perturbations import Control
+from vae_eval.evaluate import perturbation as evaluation
+from vae_eval.evaluate.context import Context, Seed
+from vae_eval.protocol.judge import Judge
+from vae_eval.protocol.perturbation import checks
+from vae_eval.protocol.verdict import conclude
+from vae_eval.results import Verdict
+
+
+def perturb_response(
+    adata: Any,
+    model: Any = None,
+    *,
+    perturbation_key: str,
+    control: Control = None,
+    held_out: Sequence[Any] | None = None,
+    predictions: Any = None,
+    groupby: str | None = None,
+    values: Literal["counts", "log", "shifts"] = "counts",
+    n_top: int = 20,
+    split_key: str | None = None,
+    replicate_key: str | None = None,
+    prediction_values: Literal["counts", "log", "shifts"] | None = None,
+    layer: str | None = None,
+    sep: str | None = None,
+    extrapolates: bool = False,
+    thresholds: Mapping[str, float] | None = None,
+    key_added: str | None = None,
+    rng: Seed = 0,
+) -> Verdict:
+    """Judge whether a model predicts the responses to perturbations that it has not seen.
+
+    Control cells are encoded and then decoded under each perturbation. The per-gene shifts are scored against the
+    measured ones, beside simple baselines and the best score that sampling noise allows.
+
+    Parameters
+    ----------
+    adata
+        The whole screen: controls, training perturbations (for the baselines) and held-out ones.
+    model
+        A :class:`vae_eval.models.CVAE`, or a scvi-tools or wrapped model that has `perturbation_key` as its
+        batch or a covariate.
+    perturbation_key
+        The `obs` column of perturbations. `A+B`, `B+A` and `A_B` are one double, and `A+ctrl` is `A`.
+    control
+        The label, or labels, of the unperturbed cells. By default `control`, `ctrl`, `non-targeting`, `NT`, `NTC`
+        and `NegCtrl<digits>`, in any case.
+    held_out
+        The perturbations that the model was not trained on, or (perturbation, group) pairs with `groupby`. By
+        default those of the split's `ood` cells, else those with no training cell, else the predicted ones.
+    predictions
+        In place of the model: an AnnData of predicted cells with the same `obs` columns, or a DataFrame of
+        predicted shifts, perturbations × genes. Genes and labels are matched by name.
+    groupby
+        An `obs` column, such as the cell type, within whose groups shifts are taken.
+    values
+        What `adata` holds: `"counts"`, `"log"` (log1p of normalised counts), or `"shifts"` (each row is one
+        perturbation's shift). It is checked against the values.
+    n_top
+        How many top genes to compare.
+    split_key
+        The `obs` column with the split; by default `"split"`.
+    replicate_key
+        An `obs` column of donors or batches. Controls are halved within each, and with fewer than ten held-out
+        conditions these are resampled in place of cells.
+    prediction_values
+        What an AnnData of predictions holds, if it differs from `values`.
+    layer
+        The layer to read in place of `X`, with `predictions`.
+    sep
+        What joins two targets, where the labels leave that open. `"+"` keeps names such as `IFN_beta` whole.
+    extrapolates
+        Declares that a wrapped model builds a condition from parts, such as gene embeddings, and so may be
+        asked for labels that it was not trained on.
+    thresholds
+        Thresholds by name, in place of those in :func:`vae_eval.protocol.thresholds`.
+    key_added
+        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
+    rng
+        A seed or a NumPy generator.
+
+    Returns
+    -------
+    A verdict, also stored in `adata.uns["vae_eval"]`. Its scores `r2`, `pearson`, `top_de_overlap`, `top_de_jaccard`,
+    `discrimination` and `skill` cover the held-out conditions with a detectable effect; the prefixes `baseline_`,
+    `ceiling_` and `seen_` give their references. Held-out doubles add `interaction_skill`, `interaction_pearson`,
+    `synergy_auroc` and `suppression_auroc`. The tables are `per_perturbation`, `by_kind`, `baselines`, `per_gene`
+    and `interactions`.
+
+    Examples
+    --------
+    >>> verdict = ve.tl.perturb_response(adata, model, perturbation_key="perturbation", control="control")
+    >>> verdict.status, verdict.scores["skill"]
+    >>> ve.tl.perturb_response(adata, perturbation_key="perturbation", predictions=gears_cells, held_out=test_labels)
+    """
+    judge, context = Judge(thresholds), Context(adata, model, key_added=key_added, rng=rng)
+    result = evaluation.perturb_response(
+        context,
+        perturbation_key=perturbation_key,
+        control=control,
+        held_out=held_out,
+        groupby=groupby,
+        split_key=split_key,
+        predictions=predictions,
+        values=values,
+        prediction_values=prediction_values,
+        layer=layer,
+        sep=sep,
+        replicate_key=replicate_key,
+        extrapolates=extrapolates,
+        n_top=n_top,
+    )
+    result.provenance["thresholds"] = judge.thresholds
+    return context.store(conclude(result, checks(judge, result)))
