@@ -2,5 +2,8 @@
 
 import lazy_loader
 
+# Not lazy: a later first import of the package `report` would replace the function of that name.
+from vae_eval.report import report as report
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __version__ = "0.1.0"

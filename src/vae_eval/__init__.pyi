@@ -8,5 +8,6 @@ from . import protocol as protocol
 from . import results as results
 from . import tl as tl
 from ._settings import settings as settings
+from .report import report as report
 
 __version__: str

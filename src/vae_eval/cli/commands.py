@@ -1,0 +1,293 @@
+"""The commands. Each reads its files, calls the Python interface, prints the result and exits by its status."""
+
+import io
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
+
+import typer
+
+import vae_eval as ve
+from vae_eval.cli import exits, options
+
+if TYPE_CHECKING:
+    from vae_eval.cli.job import Job
+
+app = typer.Typer(no_args_is_help=True, add_completion=False)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, and exit."""
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a terminal that lacks a label's letters must not change the exit code
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with exits.explained(), exits.quiet():
+        typer.main.get_command(app).main(arguments, "vae-eval")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"vae-eval {ve.__version__}")
+        raise typer.Exit
+
+
+@app.callback(help=ve.__doc__, epilog=exits.SUMMARY)
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Declare the options that come before a command."""
+
+
+def _start(
+    data: Path, outputs: list[Path] | None, overwrite: bool, *reads: Path | None, model_folder: Path | None = None
+) -> "Job":
+    from vae_eval.cli.job import Job  # imports pandas, which --help does without
+
+    return Job(data, outputs, overwrite, reads=reads, model_folder=model_folder)
+
+
+def _finish(job: "Job", result: Any, model: Any = None) -> NoReturn:
+    typer.echo(repr(result))
+    job.write(result.tool, model)
+    raise typer.Exit(exits.BY_STATUS[getattr(result, "status", "pass")])
+
+
+@app.command()
+def demo() -> None:
+    """Train a sound and a collapsed scVI model on 700 real cells, and print both verdicts."""
+    from vae_eval.cli.demo import verdicts
+
+    typer.echo("Training two scVI models on 700 real blood cells. This takes under a minute.", err=True)
+    for description, verdict in verdicts():
+        typer.echo(f"\n{description}\n{'=' * len(description)}\n\n{verdict!r}")
+
+
+@app.command()
+def gates(
+    data: options.Data,
+    model: options.Model,
+    trust: options.Trust = False,
+    label_key: options.LabelKey = None,
+    batch_key: options.BatchKey = None,
+    split_key: options.SplitKey = None,
+    perturbation_key: options.OptionalPerturbationKey = None,
+    groupby: options.Groupby = None,
+    control: options.Control = None,
+    held_out: options.HeldOut = None,
+    preset: options.Preset = "default",
+    thresholds: options.Thresholds = None,
+    stop_early: options.StopEarly = True,
+    seed: options.Seed = 0,
+    outputs: options.Outputs = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Judge a saved model: what passed, what failed, why, and what to do."""
+    changed = options.thresholds(thresholds)
+    job = _start(data, outputs, overwrite, model)
+    verdict = ve.tl.gates(
+        job.data,
+        job.model(model, trust),
+        label_key=label_key,
+        batch_key=batch_key,
+        split_key=split_key,
+        perturbation_key=perturbation_key,
+        control=control,
+        held_out=options.held_out(held_out, groupby),
+        groupby=groupby,
+        preset=preset,
+        thresholds=changed,
+        stop_early=stop_early,
+        rng=seed,
+    )
+    _finish(job, verdict)
+
+
+@app.command()
+def run(
+    data: options.Data,
+    preset: options.Preset = "default",
+    layer: options.Layer = None,
+    label_key: options.LabelKey = None,
+    batch_key: Annotated[str | None, options.column("Batches, which the model is given. By default none.")] = None,
+    split_key: Annotated[str | None, options.column("An existing split. By default 'split', or a new one.")] = None,
+    perturbation_key: options.OptionalPerturbationKey = None,
+    groupby: options.Groupby = None,
+    control: options.Control = None,
+    held_out: options.HeldOut = None,
+    scheme: Annotated[
+        Literal["singles", "doubles"], typer.Option(help="Which perturbations a new split holds out.")
+    ] = "singles",
+    epochs: Annotated[int, typer.Option(min=1, metavar="N", help="The length of training.")] = 25,
+    save_model: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the model in this folder.")] = None,
+    thresholds: options.Thresholds = None,
+    stop_early: options.StopEarly = True,
+    seed: options.Seed = 0,
+    outputs: options.Outputs = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Split the cells, train the reference CVAE on their counts, and judge it."""
+    changed, held = options.thresholds(thresholds), options.held_out(held_out, groupby)
+    job = _start(data, outputs, overwrite, model_folder=save_model)
+    job.require_columns(label_key, batch_key, split_key, perturbation_key, groupby)
+    screen: dict[str, Any] = {"perturbation_key": perturbation_key, "control": control}
+    if split_key is None and "split" not in job.data.obs:
+        if perturbation_key is None:
+            ve.pp.split(job.data, stratify=label_key, rng=seed)
+        else:
+            kind: Any = "cell_type" if groupby else scheme
+            ve.pp.hold_out_perturbations(job.data, **screen, scheme=kind, groupby=groupby, held_out=held, rng=seed)
+    shared: dict[str, Any] = {**screen, "batch_key": batch_key, "split_key": split_key, "rng": seed}
+    model = ve.models.CVAE.train(job.data, **shared, layer=layer, epochs=epochs)
+    verdict = ve.tl.gates(
+        job.data,
+        model,
+        **shared,
+        label_key=label_key,
+        held_out=held,
+        groupby=groupby,
+        preset=preset,
+        thresholds=changed,
+        stop_early=stop_early,
+    )
+    _finish(job, verdict, model)
+
+
+@app.command()
+def probe(
+    data: options.Data,
+    model: options.OptionalModel = None,
+    trust: options.Trust = False,
+    use_rep: options.UseRep = None,
+    label_key: options.LabelKey = None,
+    split_key: options.SplitKey = None,
+    group_key: options.GroupKey = None,
+    seed: options.Seed = 0,
+    outputs: options.Outputs = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Measure how well cell types are read from a latent or an embedding, against PCA."""
+    job = _start(data, outputs, overwrite, model)
+    keys = {"use_rep": use_rep, "label_key": label_key, "split_key": split_key, "group_key": group_key}
+    _finish(job, ve.tl.probe(job.data, job.model(model, trust), **keys, rng=seed))
+
+
+@app.command()
+def scib(
+    data: options.Data,
+    model: options.OptionalModel = None,
+    trust: options.Trust = False,
+    use_rep: options.UseRep = None,
+    unintegrated_rep: Annotated[
+        str | None, typer.Option(metavar="KEY", help="An obsm key with the cells before integration. By default PCA.")
+    ] = None,
+    label_key: options.LabelKey = None,
+    batch_key: options.BatchKey = None,
+    seed: options.Seed = 0,
+    outputs: options.Outputs = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Compute the scIB metrics of batch integration for a latent or an embedding."""
+    job = _start(data, outputs, overwrite, model)
+    keys = {"use_rep": use_rep, "unintegrated_rep": unintegrated_rep, "label_key": label_key, "batch_key": batch_key}
+    _finish(job, ve.tl.scib(job.data, job.model(model, trust), **keys, rng=seed))
+
+
+@app.command()
+def perturb(
+    data: options.Data,
+    perturbation_key: options.PerturbationKey,
+    model: options.OptionalModel = None,
+    trust: options.Trust = False,
+    predictions: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Predicted cells (.h5ad) or shifts (.csv, perturbations by genes)."),
+    ] = None,
+    control: options.Control = None,
+    held_out: options.HeldOut = None,
+    groupby: options.Groupby = None,
+    split_key: options.SplitKey = None,
+    replicate_key: options.ReplicateKey = None,
+    values: Annotated[
+        options.Values, typer.Option(help="What X holds: counts, log-normalised values, or one shift per row.")
+    ] = "counts",
+    prediction_values: Annotated[
+        options.Values | None, typer.Option(help="What predicted cells hold, if it differs from --values.")
+    ] = None,
+    layer: options.Layer = None,
+    n_top: Annotated[int, typer.Option(min=1, metavar="N", help="The number of top genes to compare.")] = 20,
+    thresholds: options.Thresholds = None,
+    seed: options.Seed = 0,
+    outputs: options.Outputs = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Judge predicted responses to held-out perturbations, against simple baselines."""
+    changed = options.thresholds(thresholds)
+    job = _start(data, outputs, overwrite, model, predictions)
+    verdict = ve.tl.perturb_response(
+        job.data,
+        job.model(model, trust),
+        perturbation_key=perturbation_key,
+        control=control,
+        held_out=options.held_out(held_out, groupby),
+        predictions=job.predictions(predictions),
+        groupby=groupby,
+        split_key=split_key,
+        replicate_key=replicate_key,
+        values=values,
+        prediction_values=prediction_values,
+        layer=layer,
+        n_top=n_top,
+        thresholds=changed,
+        rng=seed,
+    )
+    _finish(job, verdict)
+
+
+@app.command()
+def align(
+    data: options.Data,
+    model: options.OptionalModel = None,
+    trust: options.Trust = False,
+    use_rep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="A key in each modality's obsm. For an .h5ad file, give it twice."),
+    ] = None,
+    modalities: Annotated[
+        list[str] | None, typer.Option("--modality", metavar="NAME", help="One to compare; by default all. Repeatable.")
+    ] = None,
+    label_key: options.LabelKey = None,
+    split_key: options.SplitKey = None,
+    seed: options.Seed = 0,
+    outputs: options.Outputs = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Measure how close each cell lies to its partner in the other modality."""
+    job = _start(data, outputs, overwrite, model)
+    result = ve.tl.align(
+        job.data,
+        job.model(model, trust),
+        use_rep=use_rep[0] if use_rep and len(use_rep) == 1 else use_rep or None,
+        modalities=modalities or None,
+        label_key=label_key,
+        split_key=split_key,
+        rng=seed,
+    )
+    _finish(job, result)
+
+
+@app.command()
+def report(
+    data: options.Data,
+    key: Annotated[str | None, typer.Option(help="The stored result. By default the latest verdict.")] = None,
+    outputs: options.Outputs = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Print a result that is stored in the data, or write it as a page or as JSON."""
+    from vae_eval.report.writing import default_key
+
+    job = _start(data, outputs, overwrite)
+    key = default_key(job.data) if key is None else key
+    typer.echo(repr(ve.get.result(job.data, key)))
+    job.write(key)

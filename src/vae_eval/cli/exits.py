@@ -1,0 +1,42 @@
+"""Exit codes, and errors as one plain message."""
+
+import contextlib
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+
+import typer
+
+BY_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+BAD_INPUT = 2  # also what Typer gives for a mistake in the arguments
+CRASH = 4  # left to Python, a crash would give 1 and look like a failed model
+
+SUMMARY = "Exit codes: 0 pass (or no verdict to give), 1 fail, 2 bad input, 3 inconclusive, 4 unexpected error."
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turn any error into a message and an exit code."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, OSError, ModuleNotFoundError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(BAD_INPUT)
+    except Exception:  # noqa: BLE001
+        traceback.print_exc()
+        typer.echo("This is no verdict on the model: vae-eval met an error that it did not expect.", err=True)
+        sys.exit(CRASH)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Keep the libraries' warnings and log lines out of the printed result."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(record=True):
+            yield
+    finally:
+        logging.disable(before)

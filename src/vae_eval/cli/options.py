@@ -1,0 +1,81 @@
+"""The arguments that several commands share. Each is named like its Python counterpart."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+
+def column(text: str) -> Any:
+    """Declare an option that names an `obs` column."""
+    return typer.Option(help=text, metavar="COLUMN", rich_help_panel="Columns of obs")
+
+
+def _writing(*names: str, **settings: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Output", **settings)
+
+
+Values = Literal["counts", "log", "shifts"]
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="An .h5ad, .h5mu or .zarr file. It is only read.")]
+_MODEL = typer.Option(metavar="DIR", help="The folder of a saved scvi-tools model or CVAE.")
+Model = Annotated[Path, _MODEL]
+OptionalModel = Annotated[Path | None, _MODEL]
+Trust = Annotated[bool, typer.Option("--trust", help="Load a model file even if that could run code from it.")]
+UseRep = Annotated[str | None, typer.Option(metavar="KEY", help="An obsm key, or X, to score in place of a model.")]
+Layer = Annotated[str | None, typer.Option(metavar="KEY", help="The layer to read in place of X.")]
+Preset = Annotated[
+    Literal["smoke", "default", "full"], typer.Option(help="smoke takes few cells and cannot pass; full takes all.")
+]
+Thresholds = Annotated[
+    list[str] | None, typer.Option("--threshold", metavar="NAME=VALUE", help="Change a threshold. Repeatable.")
+]
+StopEarly = Annotated[bool, typer.Option(help="Whether a failed gate stops the run.")]
+Control = Annotated[str | None, typer.Option(metavar="LABEL", help="The label of the unperturbed cells.")]
+HeldOut = Annotated[
+    list[str] | None,
+    typer.Option(metavar="LABEL", help="A held-out perturbation; with --groupby, PERTURBATION=GROUP. Repeatable."),
+]
+Seed = Annotated[int, typer.Option("--seed", "--rng", min=0, metavar="N", help="The seed of every random draw.")]
+
+LabelKey = Annotated[str | None, column("Cell types. By default the model's, or the most customary column.")]
+BatchKey = Annotated[str | None, column("Batches. By default the model's, or the most customary column.")]
+SplitKey = Annotated[str | None, column("Marks the cells as train or test.")]
+GroupKey = Annotated[str | None, column("Groups, such as donors, that are never split between train and test.")]
+ReplicateKey = Annotated[str | None, column("Donors or batches, within which controls are halved.")]
+_PERTURBATION = column("Perturbations, such as control, A and A+B.")
+PerturbationKey = Annotated[str, _PERTURBATION]
+OptionalPerturbationKey = Annotated[str | None, _PERTURBATION]
+Groupby = Annotated[str | None, column("Cell types within which responses are measured.")]
+
+Outputs = Annotated[
+    list[Path] | None,
+    _writing(
+        "--output",
+        "--out",
+        "-o",
+        metavar="FILE",
+        help="Write a page (.html), JSON (.json), or the data with the result (.h5ad, .h5mu). Repeatable.",
+    ),
+]
+Overwrite = Annotated[bool, _writing("--overwrite", "--force", help="Replace output files that exist.")]
+
+
+def thresholds(texts: list[str] | None) -> dict[str, float]:
+    """Read `--threshold NAME=VALUE`."""
+    from vae_eval.protocol.judge import Judge
+
+    found = {}
+    for text in texts or ():
+        name, _, value = text.partition("=")
+        try:
+            found[name.strip()] = float(value)
+        except ValueError:
+            raise ValueError(f"--threshold takes NAME=VALUE, such as generalisation=0.4, not {text!r}.") from None
+    Judge(found)  # a wrong name is refused before any model is trained
+    return found
+
+
+def held_out(texts: list[str] | None, groupby: str | None) -> list[Any] | None:
+    """Read `--held-out LABEL` and `--held-out PERTURBATION=GROUP`."""
+    return [tuple(text.split("=", 1)) if groupby and "=" in text else text for text in texts] if texts else None

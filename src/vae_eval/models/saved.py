@@ -1,0 +1,167 @@
+"""Load a saved model without running code from its file."""
+
+import importlib.util
+import os
+import pickle
+import pkgutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import anndata
+import numpy as np
+import pandas as pd
+import torch
+
+from vae_eval.data.files import read_data
+from vae_eval.data.names import listing, positions
+from vae_eval.models.cvae.model import CVAE, DESCRIPTION_FILE
+
+_SCVI_FILE = "model.pt"
+_SETUP_METHODS = ("setup_anndata", "setup_mudata")
+# What an ordinary scvi-tools save holds beside tensors: arrays of names and positions, and the history's tables.
+_ORDINARY = frozenset({
+    "builtins.bytes", "builtins.dict", "builtins.slice", "collections.defaultdict",
+    "numpy.dtype", "numpy.ndarray",
+    "numpy._core.multiarray._reconstruct", "numpy._core.multiarray.scalar",
+    "numpy.core.multiarray._reconstruct", "numpy.core.multiarray.scalar",
+    "pandas.DataFrame", "pandas.Index", "pandas.RangeIndex",
+    "pandas.core.frame.DataFrame", "pandas.core.indexes.base.Index", "pandas.core.indexes.base._new_Index",
+    "pandas.core.indexes.range.RangeIndex",
+    "pandas.core.internals.managers.BlockManager", "pandas._libs.internals._unpickle_block",
+})  # fmt: skip
+
+
+def load(folder: str | os.PathLike[str], adata: Any = None, *, trust: bool = False) -> Any:
+    """Load a saved scvi-tools model or :class:`CVAE` on the CPU, for evaluation. The data stay as they were.
+
+    A scvi-tools file is a pickle, which can hold code. It is read with torch's restricted loader, which admits only
+    the tensors, arrays and tables of an ordinary save.
+
+    Parameters
+    ----------
+    folder
+        What `model.save` wrote. For a scvi-tools model saved with a prefix, the file `<prefix>model.pt` in it.
+    adata
+        The data that a scvi-tools model was trained on, with the cells in their training order. Genes are matched
+        by name, and further ones are ignored. Data that were saved with the model take precedence.
+    trust
+        Load a file that needs more than the ordinary types. Any code in it then runs.
+
+    Examples
+    --------
+    >>> model = ve.models.load("my_scvi_model", adata)
+    >>> ve.tl.gates(adata, model)
+    """
+    path = Path(folder).expanduser()
+    if (path / DESCRIPTION_FILE).exists():
+        return CVAE.load(path)
+    file = path / _SCVI_FILE if path.is_dir() else path
+    if not file.is_file() or not file.name.endswith(_SCVI_FILE):
+        others = f", or one of its files {listing(found)}" if (found := sorted(path.glob(f"*{_SCVI_FILE}"))) else ""
+        raise ValueError(f"{str(path)!r} holds no saved model. Pass the folder that model.save() wrote{others}.")
+    saved = _read(file, trust)
+    try:
+        registry, genes = saved["attr_dict"]["registry_"], saved["var_names"]
+        name, setup = registry["model_name"], registry.get("setup_method_name", _SETUP_METHODS[0])
+    except (KeyError, TypeError, IndexError) as error:
+        raise ValueError(f"{str(file)!r} is no scvi-tools model. Give your own VAE to ve.models.wrap.") from error
+    family = _family(name, setup)
+    for own_name in ("adata.h5ad", "mdata.h5mu"):
+        if (own := file.with_name(file.name.removesuffix(_SCVI_FILE) + own_name)).exists():
+            adata = read_data(own)
+    wanted = "MuData" if setup == "setup_mudata" else "AnnData"
+    if type(adata).__name__ != wanted:
+        raise TypeError(f"This {name} model was trained on a {wanted}, and was saved without it. Pass that {wanted}.")
+    return _build(family, saved, _stand_in(adata, genes, registry))
+
+
+def import_scvi() -> Any:
+    """Import scvi-tools, or say how to get it."""
+    if importlib.util.find_spec("scvi") is None:
+        raise ModuleNotFoundError(
+            "This needs scvi-tools, which comes with the extra vae-eval[scvi]. "
+            "In a clone of vae-eval, run: pip install '.[scvi]'",
+            name="scvi",
+        )
+    return importlib.import_module("scvi")
+
+
+def _read(file: Path, trust: bool) -> Any:
+    where = repr(str(file))
+    remedy = "If you trust where it came from, pass trust=True (in the shell, --trust)."
+    try:
+        if trust:
+            return torch.load(file, "cpu", weights_only=False)
+        needed = set(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+        if needed <= _ORDINARY:
+            with torch.serialization.safe_globals(_allowed(needed)):
+                return torch.load(file, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(f"{where} is damaged, or holds more than an ordinary save does. {remedy}") from error
+    except Exception as error:  # a damaged archive can raise anything
+        raise ValueError(f"{where} cannot be read as a saved model ({error}). Save the model again.") from error
+    raise ValueError(f"{where} needs {listing(sorted(needed - _ORDINARY))}, and loading it could run code. {remedy}")
+
+
+def _allowed(names: set[str]) -> list[Any]:
+    """List these globals under the names that the file gives them, and the classes of the dtypes that it builds."""
+    stand_ins = {"collections.defaultdict": lambda _factory=None: {}}  # the restricted loader fills only plain dicts
+    named = [(stand_ins.get(name) or pkgutil.resolve_name(name), name) for name in names]
+    return [*named, *(getattr(np.dtypes, name) for name in np.dtypes.__all__)]
+
+
+def _family(name: str, setup: str) -> Any:
+    scvi = import_scvi()
+    family = getattr(scvi.model, str(name), None) or getattr(scvi.external, str(name), None)
+    if not isinstance(family, type) or not issubclass(family, scvi.model.base.BaseModelClass):
+        raise ValueError(f"scvi-tools has no model {name!r}. Load it with its own class, and pass that to the tool.")
+    if setup not in _SETUP_METHODS:
+        raise ValueError(f"This model was set up by {setup!r}. Load it with {name}.load, and pass that to the tool.")
+    return family
+
+
+def _stand_in(data: Any, genes: Any, registry: Mapping[str, Any]) -> Any:
+    """Return data for scvi-tools to write to: the model's genes, in the cells whose categories it knows."""
+    known = np.ones(data.n_obs, bool)
+    covariates = registry["field_registries"].get("extra_categorical_covs", {}).get("state_registry", {})
+    batches = registry["field_registries"].get("batch", {}).get("state_registry", {})
+    levels = {batches.get("original_key"): batches.get("categorical_mapping"), **covariates.get("mappings", {})}
+    for key in filter(data.obs.__contains__, levels):
+        known &= data.obs[key].isin(levels[key]).to_numpy()
+    cells = data.obs_names[known] if known.any() and not known.all() else None
+    if isinstance(data, anndata.AnnData):
+        return _part(data, genes, cells, "adata")
+    mods = genes if isinstance(genes, Mapping) else {name: mod.var_names for name, mod in data.mod.items()}
+    positions(pd.Index(list(mods)), pd.Index(list(data.mod)), "modalities", "mdata.mod")
+    stand_in = type(data)({name: _part(data[name], mods[name], cells, f"mdata[{name!r}]") for name in mods})
+    stand_in.obs = data.obs.loc[stand_in.obs_names]
+    return stand_in
+
+
+def _part(adata: anndata.AnnData, genes: Any, cells: pd.Index | None, owner: str) -> anndata.AnnData:
+    """Share the matrices where all of them are wanted, and copy the wanted part otherwise."""
+    layers = {name: layer for name, layer in adata.layers.items() if name is not None}
+    uns = {name: value for name, value in adata.uns.items() if name == "_scvi_adata_minify_type"}
+    whole = anndata.AnnData(adata.X, adata.obs.copy(), adata.var.copy(), uns, obsm=dict(adata.obsm), layers=layers)
+    if cells is None and np.array_equal(genes, adata.var_names):
+        return whole
+    columns = positions(pd.Index(genes), adata.var_names, "genes", f"{owner}.var_names")
+    return whole[slice(None) if cells is None else adata.obs_names.isin(cells), columns].to_memory(copy=True)
+
+
+def _build(family: Any, saved: Mapping[str, Any], data: Any) -> Any:
+    """Hand scvi-tools, whose own loader is unrestricted, a file made of what has been read."""
+    state = np.random.get_state()
+    try:
+        with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
+            torch.save(saved, Path(folder) / _SCVI_FILE)
+            return family.load(folder, data, accelerator="cpu")
+    except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
+        raise ValueError(
+            f"The saved {family.__name__} model does not fit these data: {error} "
+            "Pass data with the layer and the obs columns that it was set up with."
+        ) from error
+    finally:
+        np.random.set_state(state)
