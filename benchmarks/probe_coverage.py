@@ -31,10 +31,11 @@ def twins(n_cells, shares, separation, rng):
 
 def main(n_sets=200):
     """Print the share of intervals that hold zero, which should be 0.95."""
+    ve.settings.progress = False
     rng, rows = np.random.default_rng(0), {}
     for name, case in CASES.items():
         pairs = pd.concat(ve.tl.compare(twins(*case, rng), {"a": "a", "b": "b"}).pairs for _ in range(n_sets))
-        rows[name] = ((pairs["low"] <= 0) & (pairs["high"] >= 0)).groupby("score", sort=False).mean()
+        rows[name] = ((pairs["low"] <= 0) & (pairs["high"] >= 0)).groupby(pairs["score"].to_numpy(), sort=False).mean()
     print(pd.DataFrame(rows).T.round(3).to_string())
 
 

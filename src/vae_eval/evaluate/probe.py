@@ -63,6 +63,10 @@ def probe(
     result.tables |= {"per_class": per_class[sizes > 0], "confusion": table.loc[taking_part, taking_part]}
     if stronger:
         result.params["n_components"] = embeddings[stronger].values.shape[1]
+        if result.params["n_components"] < result.params["n_dimensions"]:
+            result.notes["components"] = (
+                f"The PCA has only {result.params['n_components']} dimensions, the most that it can."
+            )
     if split_key is not None and (record := trained_on(context)) is not None:
         if seen := int(record[0][context.cells][folds.scored].sum()):
             result.notes["seen"] = (

@@ -73,8 +73,8 @@ def read_targets(context: Context, label_key: str | None, split_key: str | None,
     if len(everywhere.names) < 2:
         held = f"only one class, {listing(everywhere.names)}" if len(everywhere.names) else "no labels"
         raise ValueError(f"obs[{key!r}] holds {held}. Pass a label_key with at least two classes.")
-    labels = Labels(everywhere.codes[context.cells], everywhere.names)
-    ood = holdout(context, split_key).ood[context.cells]
+    context.ood = holdout(context, split_key).ood
+    labels, ood = Labels(everywhere.codes[context.cells], everywhere.names), context.ood[context.cells]
     targets = Targets(key, labels, np.ones(len(ood), bool), revealed_cells(context, key), ood)
     targets.drop(ood, "marked 'ood'")
     targets.drop(labels.codes < 0, "unlabelled")

@@ -24,13 +24,13 @@ class Jackknifed:
     def __sub__(self, rival: "Jackknifed") -> "Jackknifed":
         return Jackknifed(self.value - rival.value, self.changes - rival.changes, self.other + rival.other)
 
-    def estimate(self, groups: np.ndarray | None = None, lowest: float = -math.inf) -> Estimate:
-        """Return the score with its 95% interval, which ends at `lowest` and at 1.
+    def estimate(self, groups: np.ndarray | None = None, lowest: float = -math.inf, highest: float = 1.0) -> Estimate:
+        """Return the score with its 95% interval, which ends at `lowest` and at `highest`.
 
         With `groups`, a code per cell, whole groups are the units if that gives the wider interval.
         """
         units = [self.changes]
-        if groups is not None and len(sizes := np.bincount(groups)) > 1 and np.count_nonzero(sizes) > 1:
+        if groups is not None and np.count_nonzero(sizes := np.bincount(groups)) > 1:
             sums = np.bincount(groups, self.changes - self.changes.mean())
             units.append((sums / (1 - sizes / len(groups)))[sizes > 0])
         options = [
@@ -38,7 +38,7 @@ class Jackknifed:
             for changes in units
         ]
         _, low, high = max(options, key=lambda option: option.high)
-        return Estimate(self.value, max(low, min(lowest, self.value)), min(high, max(1.0, self.value)))
+        return Estimate(self.value, max(low, min(lowest, self.value)), min(high, max(highest, self.value)))
 
 
 def classification_scores(truth: np.ndarray, predicted: np.ndarray, n_classes: int) -> dict[str, Jackknifed]:

@@ -18,7 +18,7 @@ RULES: tuple[Rule, ...] = (
         "probe_margin",
         2,
         "setting",
-        "Is no worse than PCA",
+        "Tells cell types apart no worse than PCA",
         "The gain in macro-F1 below which the probe fails. Plain and gene-scaled PCA of the same cells differ by "
         "about this much, so a smaller loss is no more than a choice of preprocessing. To count as no worse, either "
         "the whole interval lies above it, or the estimate does and so does the whole interval for accuracy.",

@@ -30,7 +30,8 @@ def _probe(judge: Judge, result: Result, mixes_better: bool) -> Check:
 
     def decide(status: Status, bar: str, reason: str, estimate: Estimate = gain, reference: float = 0.0) -> Check:
         check = judge.decide("probe", status, reason, estimate, reference=reference)
-        return replace(check, rule=replace(check.rule, threshold=judge.rules[bar].threshold))
+        applied = judge.rules[bar]
+        return replace(check, rule=replace(check.rule, threshold=applied.threshold, question=applied.question))
 
     if margin == "fail":
         return decide("fail", "probe_margin", f"The latent tells labels apart worse than PCA: {figures}. {_CIRCULAR}")

@@ -1,0 +1,1 @@
+"""Several models, embeddings and stored results side by side."""

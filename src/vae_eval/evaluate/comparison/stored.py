@@ -1,0 +1,85 @@
+"""Bring the results of earlier runs into a comparison, and name what was different about them."""
+
+from typing import Any
+
+import pandas as pd
+
+from vae_eval.evaluate.comparison.candidates import SCORES, Candidate, undefined_for
+from vae_eval.results import Result
+
+Settings = dict[str, Any]
+
+# Scores that differ in one of these answer different questions, and are not ranked together.
+_DEFINING = {
+    "probe": ("cells", "n_cells", "label_key", "split_key", "group_key", "n_scored"),
+    "cluster": ("cells", "n_cells", "label_key", "method"),
+    "mixing": ("cells", "n_cells", "batch_key", "label_key", "k", "alpha"),
+}
+_INCIDENTAL = ("seed", "preset")
+_NO_LIKELIHOOD = "A stored likelihood is not known to be of the same cells and genes as the rest. Pass the model."
+
+
+def settings_of(result: Result) -> Settings:
+    """Flatten what a result says of its data and its arguments."""
+    return {**result.params, **result.provenance, **result.provenance.get("data", {})}
+
+
+def adopt_stored(candidates: list[Candidate], present: Settings | None) -> pd.DataFrame:
+    """Copy the scores of stored results, and tabulate how their settings differ from those of the `present` call.
+
+    Where nothing is scored afresh, the first stored result of each tool sets the standard.
+    """
+    standards = {} if present is None else dict.fromkeys(_DEFINING, present)
+    differences = []
+    for candidate in candidates:
+        if candidate.stored is None:
+            continue
+        parts = _parts(candidate.stored)
+        for tool in (tool for tool in _DEFINING if tool in parts):
+            part, own = parts[tool], settings_of(parts[tool])
+            _copy_scores(part, candidate)
+            standard = standards.setdefault(tool, own)
+            for setting in (*_DEFINING[tool], *_INCIDENTAL):
+                if setting in standard and own.get(setting) != standard[setting]:
+                    differences.append((candidate.name, setting, str(own.get(setting)), str(standard[setting])))
+                    candidate.unlike |= set(SCORES[tool]) if setting in _DEFINING[tool] else set()
+    table = pd.DataFrame(differences, columns=["name", "setting", "value", "standard"])
+    return table.drop_duplicates(ignore_index=True)
+
+
+def adopt_likelihoods(candidates: list[Candidate]) -> None:
+    """Copy stored likelihoods, if there are no others and all are plainly of the same values and held-out cells.
+
+    The model with no latent shows that: its score depends on nothing but the values, the split and the batches.
+    """
+    stored = {c: _parts(c.stored).get("intrinsic") for c in candidates if c.stored is not None}
+    undefined_for(stored, "intrinsic", _NO_LIKELIHOOD)
+    parts = {c: part for c, part in stored.items() if part is not None and part.scores.notna().get("nll_null")}
+    subjects = {
+        (settings_of(part)["fingerprint"], part.params["n_importance_samples"], f"{part.scores['nll_null']:.6g}")
+        for part in parts.values()
+    }
+    if len(subjects) == 1 and not any("nll_test" in candidate.paired for candidate in candidates):
+        for candidate, part in parts.items():
+            _copy_scores(part, candidate)
+
+
+def describe_differences(differences: pd.DataFrame) -> str:
+    """Put the table of differences into a sentence."""
+
+    def phrase(row: Any) -> str:
+        return "other cells" if row.setting == "cells" else f"{row.setting} {row.value} instead of {row.standard}"
+
+    by_name = differences.groupby("name", sort=False)
+    phrases = [f"{name} had {', '.join(map(phrase, rows.itertuples()))}" for name, rows in by_name]
+    return f"Stored results were made differently: {'; '.join(phrases)}."
+
+
+def _parts(result: Result) -> dict[str, Result]:
+    return {part.tool: part for part in (*result.parts.values(), result)}
+
+
+def _copy_scores(part: Result, candidate: Candidate) -> None:
+    for name, estimate in part.estimates.items():
+        candidate.found.notes.pop(name, None)
+        candidate.found.record(name, estimate, or_else=part.notes.get(name, ""))

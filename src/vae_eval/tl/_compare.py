@@ -1,0 +1,52 @@
+"""`tl.compare`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vae_eval.evaluate.comparison import compare as evaluation
+from vae_eval.evaluate.context import Context, Seed
+from vae_eval.results import Result
+
+
+def compare(
+    adata: Any,
+    candidates: Mapping[str, Any],
+    *,
+    label_key: str | None = None,
+    batch_key: str | None = None,
+    split_key: str | None = None,
+    group_key: str | None = None,
+    key_added: str | None = None,
+    rng: Seed = 0,
+) -> Result:
+    """Compare models and embeddings on the same cells, folds and baselines, with paired intervals.
+
+    Parameters
+    ----------
+    adata
+        An AnnData or MuData that every model can read.
+    candidates
+        By name: a trained model, an `obsm` key (or `"X"`), or the result of an earlier run or its key.
+    label_key, batch_key
+        The `obs` columns of cell types and of batches. By default the models', or the most customary columns.
+    split_key, group_key
+        As in :func:`vae_eval.tl.probe`. Likelihoods are taken on the cells that all the models held out.
+    key_added
+        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
+    rng
+        A seed or a NumPy generator.
+
+    Returns
+    -------
+    The result, also stored in `adata.uns["vae_eval"]`. Its `table` has a row for each name and a column for each
+    score, with the `gap` to the best in the first score and the `standing` that follows from it. `per_score` has
+    those for every score, `pairs` every difference, and `per_class` each label's F1.
+
+    Examples
+    --------
+    >>> result = ve.tl.compare(adata, {"scVI": model, "Harmony": "X_harmony", "PCA": "X_pca"}, batch_key="batch")
+    >>> result.table[["macro_f1", "standing"]]
+    """
+    context = Context(adata, key_added=key_added, rng=rng)
+    keys = {"label_key": label_key, "batch_key": batch_key, "split_key": split_key, "group_key": group_key}
+    return context.store(evaluation.compare(context, candidates, **keys))
