@@ -39,21 +39,21 @@ class NoiseShape:
 
 
 def effect_p_values(
-    distances: np.ndarray,
-    noise: np.ndarray,
-    sizes: np.ndarray,
-    control_noise: float,
-    n_controls: int,
-    shape: NoiseShape,
+    distances: np.ndarray, own: np.ndarray, sizes: np.ndarray, control: np.ndarray, n_controls: int, shape: NoiseShape
 ) -> np.ndarray:
-    """Test whether squared `distances` from the controls exceed what the `noise` of both sides explains.
+    """Test whether squared `distances` from the controls exceed what noise explains: `own` and `control`, by gene.
 
     The excess is a U-statistic. Its null distribution, that of permuting perturbed and control cells, is
     matched in three cumulants by a chi-square, which allows for correlated genes and reaches small p-values.
     """
+    noise, control_noise = own.sum(axis=1, dtype=np.float64), control.sum(axis=1, dtype=np.float64)
     total = noise + control_noise
-    variance = 2 * shape.second * (total**2 + noise**2 / (sizes - 1) + control_noise**2 / (n_controls - 1))
-    skew = 8 * shape.cycle * total**3 + 4 * shape.third * (noise**3 / sizes + control_noise**3 / n_controls)
+    # A few genes may carry the noise through rare cells that the sample behind `shape` missed.
+    shares = (own + control) / np.where(total > 0, total, 1).astype(np.float32)[:, None]
+    second = np.maximum(shape.second, np.einsum("ij,ij->i", shares, shares))
+    cycle = np.maximum(shape.cycle, np.einsum("ij,ij->i", shares * shares, shares))
+    variance = 2 * second * (total**2 + noise**2 / (sizes - 1) + control_noise**2 / (n_controls - 1))
+    skew = 8 * cycle * total**3 + 4 * shape.third * (noise**3 / sizes + control_noise**3 / n_controls)
     with np.errstate(divide="ignore", invalid="ignore"):
         freedom = np.maximum(8 * variance**3 / skew**2, 1)
         p_values = chdtrc(freedom, np.maximum(freedom + (distances - total) * np.sqrt(2 * freedom / variance), 0))

@@ -1,15 +1,13 @@
 """Encode control cells, and decode them as if they had been perturbed."""
 
-import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pandas as pd
 import torch
 
 from vae_eval._progress import track
-from vae_eval.data.names import listing, obs_column
+from vae_eval.data.names import listing
 from vae_eval.data.perturbations import Targets
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Covariate
@@ -48,11 +46,6 @@ def decoded_totals(
     Only the first modality is decoded, and `logged` means are first put back by expm1.
     """
     model, modality = inputs.model, inputs.model.modalities[0]
-    inputs = copy.copy(inputs)
-    # Other cells may carry labels that the model does not know, so only these rows are translated.
-    inputs.covariates = {
-        c.key: _translated(inputs, c, controls, like if c.key == key else like[:0]) for c in model.covariates
-    }
     perturbed = torch.from_numpy(inputs.covariates[key][like])
     totals = torch.zeros(1 + len(like), len(modality.features), dtype=torch.float64)
     with model.evaluating():
@@ -67,13 +60,3 @@ def decoded_totals(
                 means = decode_sample(model, latents, changed)[modality.name].mean
                 totals[place] += (means.expm1() if logged else means).sum(dim=0).cpu()
     return totals.numpy()
-
-
-def _translated(inputs: Inputs, covariate: Covariate, *rows: np.ndarray) -> np.ndarray:
-    """Return the covariate's values for all cells, filled in for these rows alone."""
-    column, chosen = obs_column(inputs.data, covariate.key), np.concatenate(rows)
-    column = column if pd.api.types.is_numeric_dtype(column) else column.astype("category")
-    values = covariate.values(column.iloc[chosen])
-    filled = np.zeros((len(column), *values.shape[1:]), values.dtype)
-    filled[chosen] = values
-    return filled

@@ -63,11 +63,13 @@ def _skill(judge: Judge, result: Result, skill: Estimate, ceiling: float, baseli
         + ("." if math.isnan(ceiling) else f", where sampling noise allows {ceiling:.2f}.")
     )
     remedy = "The model is not shown to beat the baseline. More held-out conditions, or more cells, would settle it."
+    scope = ""
     if unit is None:
         status, remedy = "inconclusive", "Hold out at least 10 perturbations, or pass cells in place of shifts."
         reason += " That is too few to judge without cells to resample."
     elif unit != "conditions":
-        reason += f" The interval comes from resampling {unit}, so it holds for {result.params['deciding']} only."
+        scope = f"The verdict holds for {result.params['deciding']} only, not for unseen conditions in general."
+        reason += f" With so few conditions, the interval comes from resampling {unit}. {scope}"
     if status == "pass" and not result.params["n_training"]:
         status, remedy = (
             "inconclusive",
@@ -76,7 +78,8 @@ def _skill(judge: Judge, result: Result, skill: Estimate, ceiling: float, baseli
         reason += (
             " With no training perturbation in the data no other baseline could be fitted, and this one is too easy."
         )
-    check = judge.decide("skill", status, reason, skill, reference=ceiling, remedy=remedy * (status != "fail"))
+    remedy = {"pass": scope, "inconclusive": remedy}.get(status, "")
+    check = judge.decide("skill", status, reason, skill, reference=ceiling, remedy=remedy)
     return replace(check, flag=check.rule.flag) if status == "inconclusive" and skill.low <= 0 else check
 
 
@@ -115,8 +118,8 @@ def _variety(judge: Judge, result: Result) -> list[Check]:
 def _de_genes(judge: Judge, result: Result) -> Check:
     overlap, r2 = result.estimates["top_de_overlap"], result.estimates["r2"]
     reason = (
-        f"Of the top {result.params['n_top']} responding genes the model finds {overlap.value:.0%} with the right sign; "
-        f"its R² over all genes is {r2.value:.2f}."
+        f"Of the top {result.params['n_top']} responding genes the model finds {overlap.value:.0%} with the right "
+        f"sign; its R² over all genes is {r2.value:.2f}."
     )
     check = judge.score(
         "de_genes", result, "top_de_overlap", reason, reference=result.estimates["baseline_top_de_overlap"].value

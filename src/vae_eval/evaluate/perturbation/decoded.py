@@ -26,7 +26,7 @@ def from_model(context: Context, screen: Screen, roles: Roles, key: str, extrapo
         )
     spelled = design.perturbations.labels.codes
     obstacles = _obstacles(conditioning(inputs.model, key), screen, roles, extrapolates)
-    decodable = np.append(obstacles == "", False)[spelled]
+    decodable = np.append(obstacles == "", False)[spelled] & inputs.readable
     found.obstacles[design.codes[design.codes >= 0]] = obstacles[spelled[design.codes >= 0]]
 
     # Of several spellings of one perturbation, the decoder is given the commonest.
@@ -43,7 +43,7 @@ def from_model(context: Context, screen: Screen, roles: Roles, key: str, extrapo
         chosen = np.flatnonzero(wanted & (design.conditions.groups == group))
         controls = free[design.control_groups[free] == group]
         if not len(controls):
-            found.obstacles[chosen] = "the model was not trained on the label of the controls"
+            found.obstacles[chosen] = "the model was not trained on the label or the covariates of the controls"
             continue
         if len(controls) > size:
             context.sizes["decoded control cells"] = size

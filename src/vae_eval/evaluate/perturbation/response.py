@@ -10,7 +10,7 @@ import pandas as pd
 from vae_eval.data.labels import Labels
 from vae_eval.data.matrix import Matrix
 from vae_eval.data.names import listing
-from vae_eval.data.perturbations import Control, read_perturbations
+from vae_eval.data.perturbations import Control, Perturbations, read_perturbations
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.perturbation import predictions as given
 from vae_eval.evaluate.perturbation.predictions import Predictions
@@ -45,13 +45,7 @@ def perturb_response(
     """Score the context's model, or `predictions`, on the held-out conditions. See `tl.perturb_response`."""
     values = values or "counts"
     _check_arguments(context, predictions, values, prediction_values, n_top)
-    if groupby == perturbation_key:
-        raise ValueError("groupby names the perturbations' own column. Pass the cell types, or leave it out.")
-    where, column = f"obs[{perturbation_key!r}]", context.column(perturbation_key)
-    perturbations = read_perturbations(
-        column, context.data.var_names, where, control, sep, needs_control=values != "shifts"
-    )
-    groups = None if groupby is None else context.labels(groupby, cell_types=True)
+    perturbations, groups = _labels(context, perturbation_key, control, sep, groupby, values != "shifts")
     replicates = None if replicate_key is None else context.labels(replicate_key)
     if isinstance(predictions, anndata.AnnData) and "shifts" in (values, prediction_values):
         predictions = given.as_table(predictions, perturbation_key, groupby)
@@ -83,6 +77,32 @@ def perturb_response(
     _score(context, screen, predicted, roles, replicates, result)
     _remark(context, screen, predicted, roles, result)
     return result
+
+
+def held_out_cells(
+    context: Context,
+    *,
+    perturbation_key: str,
+    control: Control = None,
+    held_out: Any = None,
+    groupby: str | None = None,
+    split_key: str | None = None,
+    sep: str | None = None,
+) -> np.ndarray:
+    """Mark the cells of the conditions that `perturb_response` takes as held out, which other checks must skip."""
+    design = Design.of(*_labels(context, perturbation_key, control, sep, groupby, True), context.data.var_names)
+    roles = find_roles(context, design, perturbation_key, held_out, split_key, None)
+    return np.append(roles.held_out, False)[design.codes]
+
+
+def _labels(
+    context: Context, key: str, control: Control, sep: str | None, groupby: str | None, needs_control: bool
+) -> tuple[Perturbations, Labels | None]:
+    if groupby == key:
+        raise ValueError("groupby names the perturbations' own column. Pass the cell types, or leave it out.")
+    column, genes = context.column(key), context.data.var_names
+    perturbations = read_perturbations(column, genes, f"obs[{key!r}]", control, sep, needs_control=needs_control)
+    return perturbations, None if groupby is None else context.labels(groupby, cell_types=True)
 
 
 def _check_arguments(

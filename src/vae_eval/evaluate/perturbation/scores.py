@@ -134,7 +134,7 @@ def score_held_out(
     own = table.loc[rows].join(further)
     scorer.record_means(result, own)
     scorer.record_means(result, own, "baseline_")
-    few = f"The test of discrimination needs {FEWEST_CONDITIONS} held-out conditions with an effect, and there are {len(rows)}."
+    few = f"Testing discrimination takes {FEWEST_CONDITIONS} held-out conditions with an effect, not {len(rows)}."
     result.record("discrimination_p", scorer.p_value(pairings), or_else=few)
     result.record("chance_discrimination", 0.5)
     result.record("variety", _variety(scorer, rows), or_else="Variety needs conditions whose true shifts differ.")

@@ -130,9 +130,9 @@ class Cells:
             own, weights = rows[inside], slopes * scored[inside]
             p_values[inside] = detection.effect_p_values(
                 squares((self.rates[own] - self.rates[control]) * weights),
-                np.einsum("ij,ij->i", self.variances[own], weights**2).astype(np.float64),
+                self.variances[own] * weights**2,
                 sizes[own],
-                (weights**2 @ self.variances[control]).astype(np.float64),
+                self.variances[control] * weights**2,
                 sizes[control],
                 shape,
             )
@@ -185,8 +185,9 @@ def screen_of_shifts(design: Design, matrix: Matrix) -> Screen:
     repeated = np.flatnonzero(np.bincount(design.codes[rows]) > 1)
     if len(repeated):
         raise ValueError(
-            f"values='shifts' needs one row for each perturbation, but there are several for {design.listing(repeated)}, "
-            "perhaps under different spellings. Merge them or, if the rows are cells, leave values out."
+            "values='shifts' needs one row for each perturbation, but there are several for "
+            f"{design.listing(repeated)}, perhaps under different spellings. Merge them or, if the rows are cells, "
+            "leave values out."
         )
     true = dense(matrix.read(rows[np.argsort(design.codes[rows])]))
     broken = np.flatnonzero(~np.isfinite(true).all(axis=1))
@@ -198,8 +199,13 @@ def screen_of_shifts(design: Design, matrix: Matrix) -> Screen:
 
 
 def on_log_scale(rates: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Turn rates into profiles, and their variances with them by the delta method."""
-    return np.log1p(rates), variances / (1 + rates) ** 2
+    """Turn rates into profiles, and their variances with them by the delta method.
+
+    The slope is taken half a count below the rate, a count being variance / rate. At the rate itself it would
+    miss a tenth to a half of the noise where most genes have few counts.
+    """
+    half_count = np.minimum(variances / np.maximum(rates, 1e-12), rates) / 2
+    return np.log1p(rates), variances / (1 + rates - half_count) ** 2
 
 
 def sample_of(matrix: Matrix) -> Any:

@@ -18,6 +18,7 @@ from vae_eval.results import Estimate
 FEWEST_CONDITIONS = 10
 
 _FOLDS = 10
+_WEIGHTY = 0.1
 _ROUNDING = 1e-6  # of the true shifts' sum of squares: smaller errors are all alike
 _MODEL, _CEILING, _NO_CHANGE = 0, 1, 2
 
@@ -146,7 +147,7 @@ class Skills:
     def over(self, chosen: np.ndarray) -> tuple[Estimate, float]:
         """Return the skill on the masked conditions, and the ceiling's.
 
-        With enough conditions these are resampled, and the interval is widened for the controls that they all
+        With enough conditions these are resampled, and the interval is widened for the cells that they
         share. With few, cells or replicates are left out in turn. Without cells there is then no interval.
         """
         errors, once = self.contest.errors, chosen[None].astype(float)
@@ -159,7 +160,7 @@ class Skills:
         counts = np.zeros((self.context.preset.resamples, len(chosen)))
         counts[:, chosen] = resampled(self.context, int(chosen.sum()))
         _, low, high = intervals.of_draws(value, self._skill(errors, counts, _MODEL))
-        reach = 0.0 if self.contest.screen.cells is None else self._jackknife(0.0, self._without_controls, once).high
+        reach = 0.0 if self.contest.screen.cells is None else self._jackknife(0.0, self._without_shared, once).high
         return Estimate(
             value, value - math.hypot(value - low, reach), min(value + math.hypot(high - value, reach), 1.0)
         ), ceiling
@@ -175,8 +176,12 @@ class Skills:
         return intervals.of_jackknife(value, np.concatenate([self._skill(errors, once, _MODEL) for errors in left_out]))
 
     @functools.cached_property
-    def _without_controls(self) -> list[np.ndarray]:
-        return list(self.contest.left_out(self._folds(np.flatnonzero(self.contest.screen.design.control_groups >= 0))))
+    def _without_shared(self) -> list[np.ndarray]:
+        """Leave out the cells whose noise many conditions share: controls, and the singles of the doubles."""
+        contest, design = self.contest, self.contest.screen.design
+        weights = np.max([baseline.weights.max(axis=0, initial=0) for baseline in contest.baselines.values()], axis=0)
+        shared = np.isin(design.codes, contest.seen[weights >= _WEIGHTY]) | (design.control_groups >= 0)
+        return list(contest.left_out(self._folds(np.flatnonzero(shared))))
 
     @functools.cached_property
     def _without_cells(self) -> list[np.ndarray]:
