@@ -128,3 +128,8 @@ def test_a_saved_comparison_is_read_back_and_drawn(adata, tmp_path):
     assert next(line for line in ax.lines if line.get_label() == "best").get_xdata() == result.table["ari"].max()
     with pytest.raises(KeyError, match="Did you mean 'macro_f1'"):
         ve.pl.compare(saved, score="macrof1")
+
+
+@pytest.mark.parametrize(("key", "said"), [("noise", True), ("perfect", False)])
+def test_the_summary_says_when_none_beats_pca(adata, key, said):
+    assert ("above that of PCA" in ve.tl.compare(adata, {"only": key}).notes["summary"]) == said

@@ -116,7 +116,9 @@ def revealed_cells(context: Context, key: str) -> np.ndarray:
         if cells is None:
             seen = unproven
         else:  # a cell that may be a training cell under another name may be a labelled one
-            renamed = unproven & ~names.isin(cells if training.cells is None else training.cells)
+            renamed = unproven & ~names.isin(
+                cells if training.cells is None else training.cells.append(training.doubtful)
+            )
             seen = names.isin(cells) | (renamed if record is not None or not names.isin(cells).any() else False)
         if column != key and column in context.data.obs:
             trained, asked = (context.labels(name, cell_types=True).codes[seen] for name in (column, key))

@@ -10,6 +10,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 from vae_eval.kernels.threads import spans
 
 _TILE_VALUES = 2**21
+_CACHED_VALUES = 2**15
 _MAX_COVARIANCE_FEATURES = 2_500
 _MAX_SCALED = 10.0  # standard deviations, as in scanpy's tutorials
 _NO_VARIANCE = 1e-6  # of the first component's: what single precision cannot tell from zero
@@ -28,7 +29,7 @@ class PCA:
         """Return the float32 coordinates of a dense or CSR block of cells."""
         block = _capped(block, self.ceiling)
         if sparse.issparse(block):
-            return (block @ self.loadings - self.mean @ self.loadings).astype(np.float32)
+            return (block @ self.loadings.astype(block.dtype) - self.mean @ self.loadings).astype(np.float32)
         mean, loadings = self.mean.astype(block.dtype), self.loadings.astype(block.dtype)
         return np.concatenate([(block[rows] - mean) @ loadings for rows in _tiles(block)], dtype=np.float32)
 
@@ -61,9 +62,13 @@ def moments(block: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return each column's mean and standard deviation, in double precision."""
     n_rows, n_columns = block.shape
     if sparse.issparse(block):
-        values, columns = block.data.astype(np.float64), block.indices.astype(np.intp)
-        mean = np.bincount(columns, values, n_columns) / n_rows
-        squares = np.maximum(np.bincount(columns, values * values, n_columns) - n_rows * mean**2, 0)
+        mean, squares = np.zeros(n_columns), np.zeros(n_columns)
+        for run in spans(block.nnz, max(_CACHED_VALUES, n_columns)):
+            values, columns = block.data[run].astype(np.float64), block.indices[run].astype(np.intp)
+            mean += np.bincount(columns, values, n_columns)
+            squares += np.bincount(columns, values * values, n_columns)
+        mean /= n_rows
+        squares = np.maximum(squares - n_rows * mean**2, 0)
     else:
         mean = block.mean(axis=0, dtype=np.float64)
         squares = sum(np.square(block[rows] - mean).sum(axis=0) for rows in _tiles(block))
@@ -102,7 +107,8 @@ def _capped(block: Any, ceiling: np.ndarray | None) -> Any:
         return block
     if not sparse.issparse(block):
         return np.minimum(block, ceiling)
-    return sparse.csr_array((np.minimum(block.data, ceiling[block.indices]), block.indices, block.indptr), block.shape)
+    values = ceiling[block.indices]
+    return sparse.csr_array((np.minimum(block.data, values, out=values), block.indices, block.indptr), block.shape)
 
 
 def _tiles(block: Any) -> list[slice]:

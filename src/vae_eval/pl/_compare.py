@@ -10,7 +10,6 @@ from matplotlib.ticker import MaxNLocator
 from vae_eval import get
 from vae_eval.data.names import unknown_key
 from vae_eval.pl import _style
-from vae_eval.pl._probe import short
 from vae_eval.results import Result
 
 _MAIN_SCORES = ("macro_f1", "nmi", "iwae", "within_label_mixing", "label_conservation", "kbet_rejection")
@@ -89,7 +88,7 @@ def _panel(ax: Axes, result: Result, score: str) -> Axes:
         ax.plot(pca, rows, "|", color=_style.BASELINE, markersize=12, markeredgewidth=2, label="PCA of equal size")
     for row in rows[value.isna()]:
         ax.text(0.02, row, "n/a", transform=ax.get_yaxis_transform(), va="center", color=_style.REFERENCE, fontsize=8)
-    ax.set_yticks(rows, [short(name) for name in table.index])
+    ax.set_yticks(rows, [_style.short(name) for name in table.index])
     ax.set_ylim(len(table) - 0.5, -0.5)
     ax.set_xlabel(f"{score} ({table['better'].iloc[0]} is better)", fontsize=9)
     ax.xaxis.set_major_locator(MaxNLocator(4))

@@ -43,7 +43,7 @@ def probe(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Figu
         _scores(_style.panel(ax), result, shown)
         return ax
     side = max(2.6, 0.2 * len(shown), 0.3 * min(len(shown), _MOST_ANNOTATED))
-    text = 0.07 * max(len(short(label)) for label in shown.index)
+    text = 0.07 * max(len(_style.short(label)) for label in shown.index)
     figure, (left, right) = _style.panels(1, 2, (side + text + 5, side + text + 1.2), width_ratios=[3, side])
     _scores(left, result, shown)
     _confusion(right, result.confusion, shown.index)
@@ -52,19 +52,19 @@ def probe(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Figu
 
 def _scores(ax: Axes, result: Result, shown: pd.DataFrame) -> None:
     rows, scores = np.arange(len(shown)), result.scores
-    name = short(result.params["use_rep"] or "latent")
+    name = _style.short(result.params["use_rep"] or "latent")
     ax.hlines(rows, shown["f1"], shown["pca_f1"].fillna(shown["f1"]), color=_style.REFERENCE, linewidth=1)
     ax.plot(shown["f1"], rows, "o", color=_style.MODEL, markersize=5, label=name, zorder=3)
     title = f"Macro-F1 {scores['macro_f1']:.3f}"
     if result.params["baseline"]:
-        hollow = {"markerfacecolor": "white", "markeredgewidth": 1.5, "markersize": 7}
+        hollow: dict[str, Any] = {"markerfacecolor": "white", "markeredgewidth": 1.5, "markersize": 7}
         ax.plot(shown["pca_f1"], rows, "s", color=_style.BASELINE, label=result.params["baseline"], **hollow)
         gain = result.estimates["macro_f1_gain"]
         title += (
             f", PCA {scores['pca_macro_f1']:.3f}\ndifference {gain.value:+.3f} ({gain.low:+.3f} to {gain.high:+.3f})"
         )
     hidden = len(result.per_class) - len(shown)
-    ax.set_yticks(rows, [f"{short(label)} ({n:,})" for label, n in shown["n_cells"].items()], fontsize=8)
+    ax.set_yticks(rows, [f"{_style.short(label)} ({n:,})" for label, n in shown["n_cells"].items()], fontsize=8)
     ax.set(xlim=(-0.04, 1.04), ylim=(len(shown) - 0.5, -0.5), xlabel="F1 (higher is better)")
     ax.set_ylabel(
         f"The {len(shown)} hardest of {len(result.per_class):,} labels (cells)" if hidden else "Label (cells)"
@@ -76,7 +76,7 @@ def _scores(ax: Axes, result: Result, shown: pd.DataFrame) -> None:
 
 def _confusion(ax: Axes, counts: pd.DataFrame, labels: pd.Index) -> None:
     shares = counts.loc[labels].div(counts.loc[labels].sum(axis=1), axis=0)
-    values, columns = shares[labels].to_numpy(), [short(label) for label in labels]
+    values, columns = shares[labels].to_numpy(), [_style.short(label) for label in labels]
     if len(labels) < shares.shape[1]:
         values, columns = np.column_stack([values, shares.drop(columns=labels).sum(axis=1)]), [*columns, "(any other)"]
     image = ax.imshow(100 * values, cmap="Blues", vmin=0, vmax=100, aspect="auto")
@@ -89,8 +89,3 @@ def _confusion(ax: Axes, counts: pd.DataFrame, labels: pd.Index) -> None:
     ax.set_yticks(range(len(labels)), [""] * len(labels))
     ax.set_title("Predicted label", fontsize=10)
     ax.figure.colorbar(image, ax=ax, label="% of the label's cells", aspect=30)
-
-
-def short(label: str) -> str:
-    """Cut the middle out of a long label, whose end often tells it from its like."""
-    return _style.literal(label if len(label) <= 34 else f"{label[:20]}…{label[-13:]}")

@@ -13,7 +13,7 @@ from vae_eval.evaluate.comparison.embeddings import MIXING_SETTINGS, compare_lab
 from vae_eval.evaluate.comparison.likelihoods import compare_likelihoods
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.targets import NO_LABELS
-from vae_eval.results import Result
+from vae_eval.results import Estimate, Result
 
 _SUMMARISED = ("nmi", "iwae", "within_label_mixing")
 _BASELINES = ("pca_macro_f1", "pca_accuracy", "pca_nmi", "pca_ari")
@@ -98,6 +98,9 @@ def _tabulate(candidates: list[Candidate], result: Result) -> None:
     table = pd.concat([table[[lead]], gaps, table.drop(columns=lead)], axis=1)
     told = dict.fromkeys([lead, *(score for score in _SUMMARISED if n_ranked.get(score, 0) > 1)])
     finding = " ".join(ranking.summary(score, per_score.loc[score]) for score in told)
+    gains = [c.found.estimates.get("macro_f1_gain", Estimate(math.nan)).low for c in candidates]
+    if not any(gain > 0 for gain in gains) and any(gain <= 0 for gain in gains):
+        finding += " No candidate's macro_f1 is clearly above that of PCA with as many dimensions."
     if lead in SCORES["mixing"]:
         finding += " Mixing alone also rewards an embedding that blurs everything."
     result.params["ranked_by"] = lead

@@ -83,6 +83,7 @@ def compare_mixing(live: Live, batch_key: str, label_key: str | None) -> None:
                 continue
             candidate.found.record(name, found.overall.estimate(regions, -1 if name == "label_conservation" else 0))
             # Duplicates are dropped by each candidate's own coordinates, so pair over all cells.
+            assert regions is not None
             changes, groups = np.zeros(len(chosen.keep)), np.zeros(len(chosen.keep), np.intp)
             changes[chosen.keep], groups[chosen.keep] = found.overall.changes, regions
             candidate.paired[name] = Paired(Jackknifed(found.overall.value, changes, found.overall.other), groups)
