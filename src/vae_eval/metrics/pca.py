@@ -71,7 +71,7 @@ def moments(block: Any) -> tuple[np.ndarray, np.ndarray]:
         squares = np.maximum(squares - n_rows * mean**2, 0)
     else:
         mean = block.mean(axis=0, dtype=np.float64)
-        squares = sum(np.square(block[rows] - mean).sum(axis=0) for rows in _tiles(block))
+        squares = np.sum([np.square(block[rows] - mean).sum(axis=0) for rows in _tiles(block)], axis=0)
     return mean, np.sqrt(squares / max(1, n_rows - 1))
 
 
