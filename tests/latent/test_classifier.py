@@ -44,7 +44,7 @@ def test_scores_equal_scikit_learn(seed):
     np.testing.assert_array_equal(counts, metrics.confusion_matrix(truth, predicted, labels=range(5)))
     assert classification.accuracy(counts) == pytest.approx(metrics.accuracy_score(truth, predicted))
     precision, recall, f1, _ = metrics.precision_recall_fscore_support(
-        truth, predicted, labels=range(4), zero_division=np.nan
+        truth, predicted, labels=range(4), average=None, zero_division=np.nan
     )
     table = classification.per_class(counts, np.array(list("abcde")))[:4]
     np.testing.assert_allclose(table[["precision", "recall", "f1"]].T, [precision, recall, f1])
