@@ -36,6 +36,8 @@ class Context:
     ----------
     sizes
         The size of every subsample taken, for the provenance.
+    reserved
+        Columns that have another role in this call, and so are never chosen as labels or batches.
     """
 
     def __init__(
@@ -64,8 +66,9 @@ class Context:
         if model is not None:
             from vae_eval.models.resolve import adapter_for  # imports torch
 
-            self.model = adapter_for(model)
+            self.model = adapter_for(model, data)
         self.sizes: dict[str, int] = {}
+        self.reserved: set[str] = set()
         self.shared: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
@@ -163,7 +166,14 @@ class Context:
     def labels(self, key: str, *, cell_types: bool = False) -> labels.Labels:
         """Encode an `obs` column over all rows. Take `cells` from it to match an embedding."""
         what = f"values of obs[{key!r}]"
-        return self.once((what, cell_types), lambda: labels.encode(self.column(key), what, cell_types=cell_types))
+
+        def encode() -> labels.Labels:
+            column = self.column(key)
+            if cell_types and self.model is not None and key in self.model.unlabelled:
+                column = column.mask(column == self.model.unlabelled[key])
+            return labels.encode(column, what, cell_types=cell_types)
+
+        return self.once((what, cell_types), encode)
 
     def label_key(self, given: str | None, result: Result) -> str | None:
         """Return the given key, else the model's, else the most customary column. A choice is noted in `result`."""
@@ -189,7 +199,7 @@ class Context:
         tables = [self.data.obs, *(mod.obs for mod in getattr(self.data, "mod", {}).values())]
         options = [(registered, "the model was set up with it")] if any(registered in obs for obs in tables) else []
         options += [(key, "its name is customary") for obs in tables for key in labels.customary_columns(obs, customs)]
-        for key, why in options:
+        for key, why in (option for option in options if option[0] not in self.reserved):
             found = self.labels(key, cell_types=argument == "label_key")
             if len(found.names) > 1 and not (argument == "label_key" and labels.are_numbers(found)):
                 result.params[argument] = key

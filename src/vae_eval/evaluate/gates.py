@@ -6,15 +6,17 @@ from typing import Any
 
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.holdout import holdout
+from vae_eval.metrics.predictability import predictability
 from vae_eval.protocol import alignment as alignment_checks
 from vae_eval.protocol import intrinsic as intrinsic_checks
 from vae_eval.protocol import mixing as mixing_checks
+from vae_eval.protocol import perturbation as perturbation_checks
 from vae_eval.protocol import probe as probe_checks
 from vae_eval.protocol import training as training_checks
 from vae_eval.protocol.judge import Check, Judge
 from vae_eval.protocol.rules import TABLE
 from vae_eval.protocol.verdict import conclude, gate_status
-from vae_eval.results import Result, Verdict
+from vae_eval.results import Estimate, Result, Verdict
 
 _SMOKE = "The smoke preset uses too few cells to vouch for a model. Run again with preset='default'."
 
@@ -30,6 +32,11 @@ class Keys:
     control: Any
     held_out: Any
     groupby: str | None
+
+    @property
+    def screen(self) -> dict[str, Any]:
+        """The arguments that describe a perturbation screen."""
+        return {name: value for name, value in vars(self).items() if name not in ("label_key", "batch_key")}
 
 
 def gates(context: Context, keys: Keys, judge: Judge, *, stop_early: bool) -> Verdict:
@@ -70,6 +77,7 @@ class _Run:
         self.result = Result("gates", dict(vars(keys)))
         # Mistakes in the arguments are reported at once, even if an early gate would stop the run.
         model = context.inputs.model
+        context.reserved = {keys.perturbation_key} if keys.perturbation_key else set()
         self.label_key = context.label_key(keys.label_key, self.result)
         self.batch_key = context.batch_key(keys.batch_key, self.result)
         if self.label_key is not None and len(context.labels(self.label_key, cell_types=True).names) < 2:
@@ -84,6 +92,10 @@ class _Run:
         ):
             raise ValueError("control, held_out and groupby describe a perturbation screen: pass perturbation_key too.")
         context.ood = holdout(context, keys.split_key).ood
+        if keys.perturbation_key is not None:
+            from vae_eval.evaluate.perturbation import held_out_cells
+
+            context.ood = context.ood | held_out_cells(context, **keys.screen)
         context.inputs.require_readable(~context.ood)
         wanted = {
             "probe": True,
@@ -110,7 +122,6 @@ class _Run:
 
     def usefulness(self) -> list[Check]:
         """Gate 2."""
-        from vae_eval.evaluate.alignment import align
         from vae_eval.evaluate.cluster import cluster
         from vae_eval.evaluate.mixing import mixing
         from vae_eval.evaluate.probe import probe
@@ -122,9 +133,30 @@ class _Run:
         parts["cluster"] = cluster(context, label_key=self.label_key, ood_key=keys.split_key)
         mixes_better = mixing_checks.mixes_better_than_pca(judge, parts.get("mixing"))
         checks = probe_checks.checks(judge, parts["probe"], parts["cluster"], mixes_better=mixes_better)
+        if checks[0].status == "fail":
+            checks += self._conditioning()
         if "mixing" in parts:
             checks += mixing_checks.checks(judge, parts["mixing"])
+        if "perturb_response" in self.tasks:
+            from vae_eval.evaluate.perturbation import perturb_response
+
+            parts["perturb_response"] = perturb_response(context, **keys.screen)
+            checks += perturbation_checks.checks(judge, parts["perturb_response"])
         if "align" in self.tasks:
+            from vae_eval.evaluate.alignment import align
+
             parts["align"] = align(context, label_key=self.label_key, split_key=keys.split_key)
             checks += alignment_checks.checks(judge, parts["align"])
         return checks
+
+    def _conditioning(self) -> list[Check]:
+        """Ask whether the probe failed because the model's batch encodes the labels."""
+        batch_key = self.context.inputs.model.batch_key
+        if batch_key is None or self.label_key is None:
+            return []
+        labels = self.context.labels(self.label_key, cell_types=True)
+        share = Estimate(predictability(labels.codes, self.context.labels(batch_key).codes))
+        if self.judge.side("labels_not_removed", share) == "pass":
+            return []
+        reason = f"The model corrects for obs[{batch_key!r}], which all but names the labels, so it removes them."
+        return [self.judge.decide("labels_not_removed", "fail", reason, share, reference=0)]

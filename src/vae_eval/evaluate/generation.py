@@ -74,8 +74,8 @@ def compare_cells(
     size = min(len(held_out), len(usable) // 3, context.preset.generated_cells)
     if size < FEWEST_CELLS:
         reason = (
-            f"Generated cells are compared with at least {FEWEST_CELLS} held-out cells, out of {3 * FEWEST_CELLS} in all, "
-            f"and there are {len(held_out):,} out of {len(usable):,}. Hold out more cells."
+            f"Generated cells are compared with at least {FEWEST_CELLS} held-out cells, out of {3 * FEWEST_CELLS} "
+            f"in all, and there are {len(held_out):,} out of {len(usable):,}. Hold out more cells."
         )
         return result.undefined(ALL_SCORES, reason)
     rows = context.sample(held_out, size, "compared cells")
@@ -215,9 +215,7 @@ def _record_labels(
     result.tables["per_label"] = table
     common = np.flatnonzero(real_counts >= _FEWEST_OF_A_LABEL)
     if len(common) < 2:
-        reason = (
-            f"Under two cell types have {_FEWEST_OF_A_LABEL} held-out cells, too few to check that each is generated."
-        )
+        reason = f"To check that each cell type is generated, two of them need {_FEWEST_OF_A_LABEL} held-out cells."
         return result.undefined(["rarest_label_share"], reason)
     # Half a cell keeps the logarithm finite for a label that is never generated.
     ratios = (made_counts[common] + 0.5) / len(everything) / table["real_share"].to_numpy()[common]

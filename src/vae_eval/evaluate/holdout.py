@@ -36,29 +36,6 @@ class Holdout:
 
 def holdout(context: Context, split_key: str | None) -> Holdout:
     """Combine the split column with the model's own record. The column is `split_key`, or else "split" if valid."""
-    return context.once(("holdout", id(context.model), split_key), lambda: _holdout(context, split_key))
-
-
-def trained_on(context: Context) -> tuple[np.ndarray, np.ndarray] | None:
-    """Mark the cells that the model is known to have been trained on, and those known to be new to it.
-
-    Returns `None` without a model, or if it has no record.
-    """
-    if context.model is None or context.model.training.cells is None:
-        return None
-    return context.once(("trained on", id(context.model)), lambda: _trained_on(context))
-
-
-def training_inputs(context: Context) -> "Inputs | None":
-    """Return the data that the model holds, if their values are still those that it was trained on."""
-    inputs, held = context.inputs, context.shared["training inputs"]
-    if held is None or not all(survey.detected.any() for survey in held.surveys.values()):
-        return None
-    counts = [name for name, kind in inputs.kinds.items() if kind != "continuous"]
-    return held if all(held.scale(name) in ("counts", "estimates") for name in counts) else None
-
-
-def _holdout(context: Context, split_key: str | None) -> Holdout:
     roles, key = np.full(context.data.n_obs, ""), split_key
     if split_key is not None:
         roles = read_split(context.column(split_key), split_key)
@@ -74,14 +51,40 @@ def _holdout(context: Context, split_key: str | None) -> Holdout:
             remark = f"Held-out cells are the 'test' cells of obs[{key!r}]{unchecked}. {remark}"
         return Holdout((roles == "train") & ~ood, declared, ood, nobody, key, remark.strip())
     trained, new = record
+    training, doubtful = context.inputs.model.training, _in_doubt(context) & ~trained
+    for covariate, codes in training.untrained.items():
+        decodable = ~np.isin(context.inputs.covariates[covariate], codes)
+        new, doubtful = new & decodable, doubtful & decodable
     if split_key is None and new.any():
         source = f"Held-out cells are the {(new & ~ood).sum():,} that the model's own record leaves out of training."
         return Holdout(trained & ~ood, new & ~ood, ood, nobody, None, f"{source} {remark}".strip())
-    if not trained.any() and not new.any():
+    if training.trusts_split and (declared & doubtful).any():
+        new, remark = new | doubtful, f"It could not be checked that no earlier training saw them. {remark}"
+    if not trained.any() and not new.any() and not doubtful.any():
         remark = "None of the model's training cells is here by name, so it is unknown if these are new or renamed."
         return Holdout(nobody, declared, ood, nobody, key, remark)
     source = f"Held-out cells are the 'test' cells of obs[{key!r}] that the model was not trained on. " if key else ""
     return Holdout(trained & ~ood, declared & new, ood, declared & trained, key, f"{source}{remark}".strip())
+
+
+def trained_on(context: Context) -> tuple[np.ndarray, np.ndarray] | None:
+    """Mark the cells that the model is known to have been trained on, and those known to be new to it.
+
+    Returns `None` without a model, or if it has no record.
+    """
+    if context.model is None or context.model.training.cells is None:
+        return None
+    trained, absent = context.once(("trained on", id(context.model)), lambda: _trained_on(context))
+    return trained, absent & ~_in_doubt(context)
+
+
+def training_inputs(context: Context) -> "Inputs | None":
+    """Return the data that the model holds, if their values are still those that it was trained on."""
+    inputs, held = context.inputs, context.shared["training inputs"]
+    if held is None or not all(survey.detected.any() for survey in held.surveys.values()):
+        return None
+    counts = [name for name, kind in inputs.kinds.items() if kind != "continuous"]
+    return held if all(held.scale(name) in ("counts", "estimates") for name in counts) else None
 
 
 def _trained_on(context: Context) -> tuple[np.ndarray, np.ndarray]:
@@ -111,6 +114,20 @@ def _trained_on(context: Context) -> tuple[np.ndarray, np.ndarray]:
     if not named.any() and len(names) >= len(absent):
         return trained, trained
     return trained, ~trained & ~_contains_any(names, absent)
+
+
+def _in_doubt(context: Context) -> np.ndarray:
+    """Mark the cells that training may have seen, although the model's record does not list them."""
+    training, names = context.inputs.model.training, context.data.obs_names
+    if training.complete and training.doubtful.empty:
+        return np.zeros(len(names), bool)
+    own = pd.Index([]) if training.data is None else training.data.obs_names
+    doubtful, among_own = names.isin(training.doubtful), names.isin(own)
+    if (held := training_inputs(context)) is not None:
+        fingerprints = pd.Index(context.inputs.fingerprints)
+        doubtful |= fingerprints.isin(held.fingerprints[own.isin(training.doubtful)])
+        among_own = fingerprints.isin(held.fingerprints)
+    return doubtful if training.complete else doubtful | ~among_own
 
 
 def _contains_any(names: pd.Index, originals: pd.Index) -> np.ndarray:

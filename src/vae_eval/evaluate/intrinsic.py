@@ -64,11 +64,8 @@ def intrinsic(context: Context, *, split_key: str | None, label_key: str | None,
     anyone = _Cells(inputs, context.sample(np.flatnonzero(usable), context.preset.likelihood_cells, "encoded cells"))
     if len(anyone.rows) < _FEWEST_CELLS:
         raise ValueError(f"Only {len(anyone.rows)} cells have counts and are not 'ood'. Pass at least {_FEWEST_CELLS}.")
-    none_held_out = (
-        f"{len(test.rows) or 'No'} cells are known to be held out from training, and {_FEWEST_CELLS} are the least. {REMEDY}"
-        if len(test.rows)
-        else f"No cells are known to be held out from training. {REMEDY}"
-    )
+    few = f"Only {len(test.rows)}" if len(test.rows) else "No"
+    none_held_out = f"{few} cells are known to be held out from training. {REMEDY}"
     has_test = len(test.rows) >= _FEWEST_CELLS
     _record_latent_use(context, result, test if has_test else anyone)
     parts = {name: Result("intrinsic") for name in inputs.matrices} if len(inputs.matrices) > 1 else {}
@@ -83,7 +80,7 @@ def intrinsic(context: Context, *, split_key: str | None, label_key: str | None,
                 *generation.ALL_SCORES,
             ]
             part.undefined(scores, model.limits["likelihood"])
-        result.undefined(["elbo", "iwae"], model.limits["likelihood"])
+        result.undefined(_BOUND_SCORES, model.limits["likelihood"])
     else:
         _record_likelihoods(context, result, parts, train, test if has_test else None, anyone, n_samples, none_held_out)
         for name in inputs.matrices:
@@ -101,7 +98,7 @@ def _training_cells(context: Context, train: np.ndarray) -> _Cells | None:
         size = max(_NULL_CELLS, context.preset.likelihood_cells)
         return _Cells(context.inputs, context.sample(np.flatnonzero(train), size, "training cells"))
     held, rows = training_inputs(context), context.inputs.model.training.rows
-    if held is None or rows is None:
+    if held is None or rows is None or len(rows) < _FEWEST_CELLS:
         return None
     rows = rows[held.measured[rows]]
     return _Cells(held, context.rng("training cells").permutation(rows)[:_NULL_CELLS])

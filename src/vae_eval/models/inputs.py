@@ -195,7 +195,8 @@ class Inputs:
 
         tensors = {name: tensor(block) for name, block in values.items()}
         library = {name: block.sum(dim=1, keepdim=True) for name, block in tensors.items()}
-        return Batch(tensors, library, {key: tensor(column[rows]) for key, column in self.covariates.items()})
+        covariates = {key: tensor(column[rows]) for key, column in self.covariates.items()}
+        return Batch(tensors, library, covariates, self.data, rows)
 
 
 def _translate(covariate: Covariate, column: pd.Series) -> tuple[np.ndarray, np.ndarray, ValueError | None]:

@@ -78,11 +78,16 @@ class Covariate:
 
 @dataclass(frozen=True)
 class Batch:
-    """Some cells as tensors: by modality their `values` and total counts (cells × 1), and by column their covariates."""
+    """Some cells as tensors: `values` and total counts (cells × 1) by modality, and covariates by column.
+
+    They are these `rows` of `data`, for an encoder that reads more of a cell than that.
+    """
 
     values: Mapping[str, Tensor]
     library: Mapping[str, Tensor]
     covariates: Mapping[str, Tensor]
+    data: Any = None
+    rows: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.library.values())))
@@ -106,6 +111,14 @@ class Training:
         Names of the training cells, or `None` if unknown.
     data, rows
         The data that the model holds and the training cells' rows in it, so that they are known under any name.
+    doubtful
+        Names of other cells that it may have been trained on, as in an earlier run.
+    complete
+        Whether all training used cells of `data`. If not, every cell outside them is doubtful too.
+    trusts_split
+        Whether a doubtful cell is held out if the user's split says so.
+    untrained
+        By covariate, the codes of the categories that no training cell had, and whose weights are still random.
     remark
         An assumption behind `cells`, or why they are unknown.
     labelled
@@ -124,6 +137,10 @@ class Training:
     labelled: Mapping[str, pd.Index | None] = field(default_factory=dict)
     continued: bool = False
     history: pd.DataFrame | None = None
+    doubtful: pd.Index = field(default_factory=lambda: pd.Index([]))
+    complete: bool = True
+    trusts_split: bool = True
+    untrained: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 class Adapter(ABC):
@@ -138,6 +155,8 @@ class Adapter(ABC):
         For each capability that the model lacks, the reason. Checks that need it are skipped.
     batch_key, label_key
         The columns that the model was set up with.
+    unlabelled
+        By `obs` column, the label that the model takes to mean "no label".
     decodes_lazily
         Whether `decode` leaves its last layer to `Counts`, and so can take many rows in little memory.
     """
@@ -151,6 +170,7 @@ class Adapter(ABC):
     limits: Mapping[Capability, str] = {}
     batch_key: str | None = None
     label_key: str | None = None
+    unlabelled: Mapping[str, Any] = {}
     decodes_lazily: bool = False
 
     @abstractmethod

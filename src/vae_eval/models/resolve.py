@@ -6,15 +6,15 @@ from typing import Any
 from vae_eval.models.interface import Adapter
 
 
-def adapter_for(model: Any) -> Adapter:
-    """Return the model itself if it is an adapter, or adapt a trained scvi-tools model."""
+def adapter_for(model: Any, data: Any) -> Adapter:
+    """Return the model itself if it is an adapter, or adapt a trained scvi-tools model to the data."""
     if isinstance(model, Adapter):
         return model
     # A scvi-tools model cannot exist before its package is imported.
     if "scvi" in sys.modules and isinstance(model, sys.modules["scvi"].model.base.BaseModelClass):
         from vae_eval.models.scvi_tools.families import adapt
 
-        return adapt(model)
+        return adapt(model, data)
     raise TypeError(
         f"A model must be a trained scvi-tools model or come from ve.models.wrap, not {type(model).__name__}. "
         "To evaluate an embedding, pass its obsm key as use_rep."

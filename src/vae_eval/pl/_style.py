@@ -19,6 +19,11 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
+def short(label: str) -> str:
+    """Cut the middle out of a long label, whose end often tells it from its like, and keep it text."""
+    return literal(label if len(label) <= 34 else f"{label[:20]}…{label[-13:]}")
+
+
 def panel(ax: Axes | None, size: tuple[float, float] = (4.5, 3.5)) -> Axes:
     """Return `ax`, or the only panel of a new figure, without the top and right frame lines."""
     ax = plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax

@@ -50,6 +50,7 @@ FLAGS = {
     "overcorrection": Flag(
         "Batches mix, but real differences between cell types were removed with them.",
         "Weaken the correction, and check that the batch key does not encode the cell type.",
+        ("batch_effect",),
     ),
     "batch_effect": Flag(
         "Cells of the same type still separate by batch in the latent space.",

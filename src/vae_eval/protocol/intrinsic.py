@@ -20,7 +20,7 @@ def checks(judge: Judge, result: Result) -> list[Check]:
         and result.params["has_record"]
     ):
         share = Estimate(score["n_leaked"] / (score["n_leaked"] + score["n_test"]))
-        reason = f"The model was trained on {number(score['n_leaked'])} of the cells that are marked 'test' ({share.value:.0%})."
+        reason = f"The model was trained on {number(score['n_leaked'])} ({share.value:.0%}) of the 'test' cells."
         found.append(judge.decide("no_leakage", judge.side("no_leakage", share), reason, share, reference=0))
     active = f"{number(score['active_units'])} of {len(result.per_dimension)} latent dimensions vary from cell to cell."
     found += [
@@ -66,9 +66,12 @@ def _likelihood(judge: Judge, result: Result) -> list[Check]:
     found = [judge.score("held_out_gain", result, "gain_test", reason, reference=0)]
     on_training = result.estimates["gain_train"]
     if found[0].status == "skipped" and judge.side("held_out_gain", on_training) == "fail":
-        reason = f"Even on its training cells it is {number(-on_training.value)} nats per cell worse than a model with no latent."
+        reason = f"Even on training cells it is {number(-on_training.value)} nats worse than a model with no latent."
         found = [judge.decide("held_out_gain", "fail", reason, on_training, reference=0)]
-    reason = f"Of its advantage on training cells, {kept.value:.0%} ({kept.low:.0%} to {kept.high:.0%}) remains on held-out cells."
+    reason = (
+        f"Of its advantage over a model with no latent on training cells, {kept.value:.0%} remains "
+        f"on held-out cells (95% interval {kept.low:.0%} to {kept.high:.0%})."
+    )
     found.append(judge.score("generalisation", result, "gain_kept", reason, reference=1))
     warning = judge.score("generalisation_warning", result, "gain_kept", reason, reference=1)
     if warning.status == "fail" and found[-1].status != "fail":
@@ -95,13 +98,15 @@ def _generated(judge: Judge, result: Result) -> list[Check]:
     return [
         judge.score(
             "generated_cells", result, "frechet_position",
-            f"On a scale from real cells (0) to cells with shuffled genes (1), generated cells lie at {position.value:.2f} "
-            f"({_span(position)}) and reconstructed ones at {score['reconstructed_frechet_position']:z.2f}.",
+            f"On a scale from real cells (0) to cells with shuffled genes (1), generated cells lie at "
+            f"{position.value:z.2f} ({_span(position)}) and reconstructed ones at "
+            f"{score['reconstructed_frechet_position']:z.2f}.",
             reference=0,
         ),
         judge.score(
             "generated_variety", result, "relative_recall",
-            f"{score['recall']:.0%} of real cells lie among generated ones; among other real cells, {score['floor_recall']:.0%} do.",
+            f"{score['recall']:.0%} of real cells lie among generated ones; among other real cells, "
+            f"{score['floor_recall']:.0%} do.",
             reference=1,
         ),
         judge.score(

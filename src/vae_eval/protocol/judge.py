@@ -18,7 +18,7 @@ class Check:
 
     `reason` is a full sentence that a biologist can read by itself. `flag` is the red flag raised, if any.
     `subject` tells apart several uses of one rule, such as one per modality. `remedy` is what would settle
-    a check that is skipped or inconclusive.
+    a check that did not pass or, for a task that passed, a limit on what the pass means.
     """
 
     rule: Rule

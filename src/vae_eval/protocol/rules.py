@@ -82,7 +82,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             "generalisation", 1, "decides", "Its gain survives on held-out cells",
             "The gain on held-out cells over that on training cells. Sound models keep 0.45 to 0.95, and those "
-            "trained long on few cells under 0.2. The raw gap would mislead: held-out cells differ by chance in depth.",
+            "trained long on few cells under 0.2. The raw gap misleads: cells differ by chance in depth.",
             "above", 0.25, "overfitting",
         ),
         Rule(
@@ -100,7 +100,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             "generated_cells", 1, "required", "Generated cells look real",
             "The Fréchet distance of generated to held-out cells, from real against real (0) to cells with shuffled "
-            "genes (1). Sound models lie at 0.15 to 0.4, and barely trained ones or those without a KL term above 0.85.",
+            "genes (1). Sound models lie at 0.15 to 0.4; barely trained ones, or those with no KL term, above 0.85.",
             "below", 0.7, "prior_mismatch",
         ),
         Rule(
@@ -111,7 +111,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             "every_type_generated", 1, "informs", "Every cell type is generated",
             "For the worst served common type, its share of generated cells over its share of real ones. A type that "
-            "was never trained on has under 0.1. Sound models can come close, as their prior has holes, so this informs.",
+            "was never trained on has under 0.1. Sound models, whose prior has holes, come close, so it informs.",
             "above", 0.15, "mode_collapse",
         ),
         Rule(
@@ -127,7 +127,15 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "below", 0.2,
         ),
     ),
-    "probe": _rules_probe.RULES,
+    "probe": (
+        *_rules_probe.RULES,
+        Rule(
+            "labels_not_removed", 2, "decides", "The model was not told to remove the labels",
+            "How well the model's batch predicts the labels, from 0 for no better than the commonest label to 1. "
+            "It is asked only when the probe fails, to name the cause: correcting for such a batch removes the labels.",
+            "below", 0.9, "overcorrection",
+        ),
+    ),
     "mixing": _rules_mixing.RULES,
     "perturb_response": _rules_perturbation.RULES,
     "align": _rules_alignment.RULES,

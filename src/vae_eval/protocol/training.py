@@ -37,7 +37,10 @@ def checks(judge: Judge, result: Result) -> list[Check]:
             else f"When training stopped, the loss was still falling at {score['late_slope']:.0%} of its average pace.",
         ),
         _kl_off_floor(judge, result),
-        judge.score("kl_settling", result, "kl_change", f"The KL moved by {score['kl_change']:.0%} in the last fifth of training."),
+        judge.score(
+            "kl_settling", result, "kl_change",
+            f"The KL moved by {score['kl_change']:.0%} in the last fifth of training.",
+        ),
         judge.score(
             "validation_tracks", result, "validation_rebound",
             f"The validation loss ended {score['validation_rebound']:.1%} above its best.",

@@ -51,7 +51,8 @@ def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "") -> 
     elif withheld:
         status, summary, next_step = "inconclusive", "No check failed, but this run cannot give a pass.", withheld
     else:
-        status, summary = "pass", "Every deciding check passed."
+        provisos = [c.remedy for c in checks if c.status == "pass" and c.rule.role == "task" and c.remedy]
+        status, summary = "pass", " ".join(["Every deciding check passed.", *provisos])
         next_step = f"The model can be used, but heed the red flag. {advice}" if advice else "The model can be used."
     tables = {
         "outcome": pd.DataFrame({"status": [status], "summary": [summary], "next_step": [next_step]}),
