@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+SIMULATED = "simulated"
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -19,6 +21,7 @@ class Recipe:
 
     `length` is the number of epochs for 2,000 training cells. Larger sets get fewer epochs and
     smaller ones more, so that every run of a recipe takes a similar number of steps.
+    A `leak` or a `twist` is applied to the first recipe's model after training.
     """
 
     name: str
@@ -31,6 +34,8 @@ class Recipe:
     train_cells: int | None = None
     batch: str = "batch"
     omit_type: bool = False
+    leak: bool = False
+    twist: float = 0.0
 
 
 DATASETS = (
@@ -44,6 +49,7 @@ DATASETS = (
     Dataset("citeseq_pbmc10k_rna_protein", "cell_type", None, tuning=False),
     Dataset("snare_cortex_rna_atac", "cell_type", None, tuning=False),
     Dataset("papalexi2021_crispr", None, "replicate", tuning=False),
+    Dataset(SIMULATED, "cell_type", "batch", tuning=False),
 )
 
 RECIPES = (
@@ -59,7 +65,10 @@ RECIPES = (
     Recipe("no_kl", "prior_mismatch", severe=True, length=60, kl_weight=0),
     Recipe("missing_type", "mode_collapse", severe=True, omit_type=True),
     Recipe("no_batch", "batch_effect", severe=True, batch="none"),
-    Recipe("type_as_batch", "uninformative_latent", severe=True, batch="label"),
+    Recipe("type_as_batch", "overcorrection", severe=True, batch="label"),
+    Recipe("split_afterwards", "leakage", severe=True, leak=True),
+    Recipe("twisted_a_little", "uninformative_latent", twist=0.5),
+    Recipe("twisted", "uninformative_latent", severe=True, twist=8),
     Recipe("defaults", length=None, model={}),
 )
 
@@ -68,4 +77,4 @@ def applies(dataset, recipe):
     """Say whether the data set has the columns that the recipe needs."""
     if recipe.batch == "none":
         return bool(dataset.batch and dataset.label)
-    return bool(dataset.label) or not (recipe.omit_type or recipe.batch == "label")
+    return bool(dataset.label) or not (recipe.omit_type or recipe.twist or recipe.batch == "label")

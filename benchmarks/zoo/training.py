@@ -10,17 +10,24 @@ import numpy as np
 import scvi
 import torch
 
+import vae_eval as ve
 from benchmarks import real_data
+from benchmarks.zoo.recipes import RECIPES, SIMULATED
 
 CACHE = Path(__file__).parents[1] / ".cache" / "zoo"
 AUDIT_SHARE = 0.15
 AUDITS_PER_RUN = 10
 
 
+def simulated():
+    """Return counts whose cell types a strong batch effect hides from PCA."""
+    return ve.datasets.simulate_counts(3000, 300, n_batches=12, type_effect=0.35, batch_effect=0.7)
+
+
 @functools.cache
 def split(dataset):
     """Return the cells that the model and the protocol get, and the audit cells that label the run."""
-    data = real_data.read(dataset.name)
+    data = simulated() if dataset.name == SIMULATED else real_data.read(dataset.name)
     adata = real_data.variable_genes(data if isinstance(data, ad.AnnData) else data["rna"])
     audit = np.random.default_rng(0).random(adata.n_obs) < AUDIT_SHARE
     return adata[~audit].copy(), adata[audit].copy()
@@ -87,7 +94,7 @@ def most_distinct_type(adata, labels):
 
 def ensure(dataset, recipe):
     """Return the folder of a trained model, training it if the cache lacks it."""
-    folder = CACHE / dataset.name / recipe.name
+    folder = CACHE / dataset.name / (RECIPES[0] if recipe.leak or recipe.twist else recipe).name
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         train(dataset, recipe, folder)

@@ -1,0 +1,123 @@
+"""Measure the verdicts' error rates on models whose condition is known from how they were made.
+
+Run as `python -m benchmarks.zoo`. Models are trained once and cached, so an interrupted run resumes.
+"""
+
+import argparse
+import functools
+import logging
+import warnings
+
+import pandas as pd
+import scvi
+from scipy.stats import binomtest
+
+import vae_eval as ve
+from benchmarks.zoo import faults, training
+from benchmarks.zoo.recipes import DATASETS, RECIPES, applies
+from benchmarks.zoo.truth import Case, condition
+
+
+def case_of(dataset, recipe):
+    """Load one scVI model of the zoo, training it if need be."""
+    adata, model, _ = training.load(dataset, recipe)
+    truth = condition(dataset, recipe)
+    options = {"label_key": dataset.label, "batch_key": dataset.batch}
+    if recipe.leak:
+        ve.pp.split(adata)
+        options["split_key"] = "split"
+    if recipe.twist:
+        model = faults.twisted(adata, model, recipe.twist)
+    return Case(recipe.name, truth, adata, model, options)
+
+
+def judge(name, tuning, case, seeds):
+    """Run the protocol on one model under each seed, and yield a row for each."""
+    for seed in range(seeds):
+        verdict = getattr(ve.tl, case.tool)(case.adata, case.model, rng=seed, **case.options)
+        gates, gain = verdict.gates.set_index("gate")["status"], verdict.estimates.get("probe.macro_f1_gain")
+        yield {
+            "dataset": name,
+            "tuning": tuning,
+            "recipe": case.name,
+            "seed": seed,
+            **case.truth._asdict(),
+            "status": verdict.status,
+            "gate_0": gates.get(0),
+            "gate_1": gates.get(1),
+            "beats_pca": gain is not None and gain.low > 0,
+            "flags": " ".join(verdict.flags["flag"]),
+            "open": " ".join(verdict.checks.query("decides and status in ['fail', 'inconclusive']")["check"]),
+        }
+
+
+def rates(runs):
+    """Tabulate each target as a count with its exact 95% interval."""
+    first = runs[runs["seed"] == 0]
+    sound, severe = first[first["fault"] == "none"], first[first["severe"]]
+    flagged = severe[severe["flags"] != ""]
+    later = runs[runs["seed"] > 0].merge(first, on=["dataset", "recipe"], suffixes=("", "_first"))
+    own_terms = sound[["gate_0", "gate_1"]]
+    outcomes = {
+        "Sound models that fail Gate 0 or 1 (target: none)": (own_terms == "fail").any(axis=1),
+        "Sound models that pass both (90%)": (own_terms == "pass").all(axis=1),
+        "Sound models that beat PCA and pass overall (90%)": sound.loc[sound["beats_pca"], "status"] == "pass",
+        "Severe faults that fail or are flagged (all)": [
+            run.status == "fail" or run.fault in run.flags.split() for run in severe.itertuples()
+        ],
+        "First flags that name the true cause (95%)": flagged["flags"].str.split().str[0] == flagged["fault"],
+        "New seeds that swap pass and fail (none)": [
+            {run.status, run.status_first} == {"pass", "fail"} for run in later.itertuples()
+        ],
+        "New seeds that change the status (under 5%)": later["status"] != later["status_first"],
+    }
+    return pd.Series({target: count(sum(marks), len(marks)) for target, marks in outcomes.items()})
+
+
+def count(hits, trials):
+    """Write a count with its Clopper–Pearson interval."""
+    if not trials:
+        return "no cases"
+    low, high = binomtest(int(hits), trials).proportion_ci()
+    return f"{hits} of {trials} ({low:.0%} to {high:.0%})"
+
+
+def faults_against_flags(runs):
+    """Count, for each true condition, the verdicts and their first flags."""
+    first = runs[runs["seed"] == 0]
+    grade = first["severe"].map({True: ", severe", False: ", mild"}).where(first["fault"] != "none", "")
+
+    def tally(values):
+        return ", ".join(f"{name} {n}" for name, n in values.value_counts().items())
+
+    table = first.assign(condition=first["fault"] + grade, flag=first["flags"].str.split().str[0].fillna("none"))
+    return table.groupby("condition").agg(models=("status", "size"), verdicts=("status", tally), flags=("flag", tally))
+
+
+def main():
+    """Train what is missing, judge every model, and print the tables."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--datasets", nargs="*", default=[*(d.name for d in DATASETS), *faults.GROUPS])
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    scvi.settings.verbosity = logging.ERROR
+    ve.settings.progress = False
+    groups = [
+        (d.name, d.tuning, map(functools.partial(case_of, d), filter(functools.partial(applies, d), RECIPES)))
+        for d in DATASETS
+    ]
+    groups += [(name, False, make()) for name, make in faults.GROUPS.items()]
+    training.CACHE.mkdir(parents=True, exist_ok=True)
+    for name, tuning, cases in groups:
+        if name in arguments.datasets:
+            rows = [row for case in cases for row in judge(name, tuning, case, arguments.seeds)]
+            pd.DataFrame(rows).to_csv(training.CACHE / f"{name}.csv", index=False)
+    runs = pd.concat(pd.read_csv(path, keep_default_na=False) for path in sorted(training.CACHE.glob("*.csv")))
+    for tuning, part in runs.groupby("tuning"):
+        print(f"\n## {'Data used to choose thresholds' if tuning else 'Other data'}\n")
+        print(rates(part).to_markdown(), faults_against_flags(part).to_markdown(), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
