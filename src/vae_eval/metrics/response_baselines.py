@@ -8,10 +8,10 @@ from vae_eval.data.perturbations import Targets
 from vae_eval.metrics.shifts import squares
 
 DEFAULT_SHRINKAGE = 0.7
+LEAST_SIGNAL = 0.2  # of a sum of squares: with less, a correction for noise is itself mostly noise
 
 _COMPONENTS = 10
 _PENALTY = 0.1
-_LEAST_SIGNAL = 0.2
 _EXACT_SIZE = 500
 
 
@@ -72,7 +72,7 @@ class Baseline:
 
 
 def fit_baselines(training: TrainingShifts, wanted: Conditions) -> tuple[dict[str, Baseline], float]:
-    """Predict the `wanted` conditions by every baseline that applies. Also returns the shrinkage of the sums."""
+    """Predict the `wanted` conditions by every distinct baseline. Also returns the shrinkage of the sums."""
     known = training.conditions
     nothing = np.zeros((len(wanted), len(known)), np.float32)
     baselines = {"no_change": Baseline(np.zeros((len(wanted), training.shifts.shape[1]), np.float32), nothing)}
@@ -85,13 +85,14 @@ def fit_baselines(training: TrainingShifts, wanted: Conditions) -> tuple[dict[st
     shrinkage = DEFAULT_SHRINKAGE
     if averages.singles.any():
         additive = averages.summed(wanted)
-        if not any(np.array_equal(additive, other) for other in weights.values()):
-            weights["additive"] = additive
+        weights["additive"] = additive
         if (wanted.n_targets > 1).any():
             shrinkage = _shrinkage(training, averages)
             weights["shrunk_additive"] = additive * np.where(wanted.n_targets > 1, shrinkage, 1)[:, None]
     for name, table in weights.items():
-        baselines[name] = Baseline(table.astype(np.float32) @ training.shifts, table.astype(np.float32))
+        table = table.astype(np.float32)
+        if not any(np.array_equal(table, other.weights) for other in baselines.values()):
+            baselines[name] = Baseline(table @ training.shifts, table)
     linear = _linear(training, wanted)
     return baselines if linear is None else {**baselines, "linear": linear}, shrinkage
 
@@ -144,9 +145,14 @@ def _shrinkage(training: TrainingShifts, averages: _Averages) -> float:
     product, size = np.einsum("ij,ij->", sums, training.shifts[rows], dtype=np.float64), squares(sums).sum()
     by_group = weights @ np.eye(len(training.control_noise))[known.groups]
     own = by_group[np.arange(len(rows)), known.groups[rows]] @ training.control_noise[known.groups[rows]]
-    signal = size - (weights**2 @ training.noise.sum(axis=1) + by_group**2 @ training.control_noise).sum()
-    if signal > _LEAST_SIGNAL * size:
-        return float((product - own) / signal)
+    noise = (weights**2 @ training.noise.sum(axis=1) + by_group**2 @ training.control_noise).sum()
+    return best_multiple(product, size, own, noise)
+
+
+def best_multiple(product: float, size: float, shared_noise: float, noise: float) -> float:
+    """Return the slope `product` / `size` of a regression on sums of singles, with the noise in each taken off."""
+    if size - noise > LEAST_SIGNAL * size:
+        return float((product - shared_noise) / (size - noise))
     return float(product / size) if size > 0 else DEFAULT_SHRINKAGE
 
 

@@ -8,12 +8,14 @@ from scipy import sparse
 
 from vae_eval.data.labels import encode
 from vae_eval.data.matrix import Matrix
+from vae_eval.kernels import threads
 from vae_eval.kernels.group_sums import PROFILE_TOTAL, GroupSums
 
 MOST_VALUES = 2**28
 
 _CONSTANT = 1e-10  # a row whose variance is this small a share of its mean square is constant up to rounding
 _TIE_DECIMALS = 10
+_ROWS_PER_TASK = 256
 
 
 class TopGenes(NamedTuple):
@@ -149,13 +151,17 @@ def pairings(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> 
     true, predicted, _ = _checked(true, predicted, scored)
     if len(true) < 2:
         return np.full((len(true), len(true)), np.nan)
-    norms = np.sqrt(np.outer(squares(predicted), squares(true)))
-    cosines = (predicted @ true.T / np.where(norms > 0, norms, 1)).round(_TIE_DECIMALS)
-    for row in cosines:
-        order = np.argsort(row)
-        ordered = row[order]
-        row[order] = (ordered.searchsorted(ordered, "left") + ordered.searchsorted(ordered, "right") - 1) / 2
-    return cosines / (len(true) - 1)
+    true, predicted = (side / np.sqrt(np.maximum(squares(side), 1e-300))[:, None] for side in (true, predicted))
+
+    def ranks(rows: slice) -> np.ndarray:
+        cosines = (predicted[rows] @ true.T).round(_TIE_DECIMALS)
+        for row in cosines:
+            order = np.argsort(row)
+            ordered = row[order]
+            row[order] = (ordered.searchsorted(ordered, "left") + ordered.searchsorted(ordered, "right") - 1) / 2
+        return cosines
+
+    return np.concatenate(threads.run(ranks, threads.spans(len(true), _ROWS_PER_TASK))) / (len(true) - 1)
 
 
 def pairing_p_value(scores: np.ndarray, n_shuffles: int, rng: np.random.Generator) -> float:

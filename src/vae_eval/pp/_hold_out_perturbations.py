@@ -71,8 +71,9 @@ def hold_out_perturbations(
     if not 0 < share < 1:
         raise ValueError(f"share must lie between 0 and 1, such as 0.3, not {share!r}.")
     rng = np.random.default_rng(rng)
-    where = f"obs[{perturbation_key!r}]"
-    found = read_perturbations(obs_column(adata, perturbation_key), adata.var_names, where, control, sep)
+    where, column = f"obs[{perturbation_key!r}]", obs_column(adata, perturbation_key)
+    # With one row for each label the rows are shifts, which need no control.
+    found = read_perturbations(column, adata.var_names, where, control, sep, needs_control=not column.is_unique)
     groups = None if groupby is None else encode(obs_column(adata, groupby), f"obs[{groupby!r}]", cell_types=True)
     targets, in_group, codes = found.conditions(groups)
     names = pd.Index([name_of(members) for members in targets], object)

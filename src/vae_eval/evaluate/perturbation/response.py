@@ -17,6 +17,7 @@ from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.roles import Roles, find_roles
 from vae_eval.evaluate.perturbation.scores import MEANS, Scorer, score_held_out
 from vae_eval.evaluate.perturbation.screen import Design, Screen, Values, screen_of_cells, screen_of_shifts
+from vae_eval.kernels import threads
 from vae_eval.metrics import detection
 from vae_eval.metrics.shifts import squares
 from vae_eval.results import Result
@@ -74,7 +75,8 @@ def perturb_response(
     ]
     params = {"perturbation_key": perturbation_key, "control": controls, "groupby": groupby, "values": values}
     result = Result("perturb_response", {**params, "sep": sep, "replicate_key": replicate_key, "n_top": n_top})
-    _score(context, screen, predicted, roles, replicates, result)
+    # Scoring is many small matrix products, for which a BLAS thread pool costs more than it saves.
+    threads.run(lambda _: _score(context, screen, predicted, roles, replicates, result), [None])
     _remark(context, screen, predicted, roles, result)
     return result
 

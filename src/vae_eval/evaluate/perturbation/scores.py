@@ -9,10 +9,12 @@ import pandas as pd
 from vae_eval.data.labels import Labels
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.perturbation.doubles import score_doubles
+from vae_eval.evaluate.perturbation.jackknife import Jackknife
 from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.screen import Screen
-from vae_eval.evaluate.perturbation.skill import FEWEST_CONDITIONS, Contest, Skills, mean_of
+from vae_eval.evaluate.perturbation.skill import FEWEST_CONDITIONS, Contest, Skills, mean_of, training_shifts
 from vae_eval.metrics import shifts as metrics
+from vae_eval.metrics.response_baselines import fit_baselines
 from vae_eval.results import Result
 
 MEANS = ("r2", "pearson", "top_de_overlap", "top_de_jaccard", "discrimination")
@@ -69,13 +71,14 @@ class Scorer:
         return metrics.pairing_p_value(pairings, _SHUFFLES, self.context.rng("pairings"))
 
     def ceilings(self, rows: np.ndarray) -> pd.DataFrame:
-        """Return the R² and Pearson that a noise-free prediction can expect."""
-        cells, scored, r2 = self.screen.cells, self.scored[rows], np.full(len(rows), np.nan)
+        """Return the R², Pearson and squared error that a noise-free prediction can expect."""
+        cells, scored, error = self.screen.cells, self.scored[rows], np.full(len(rows), np.nan)
         if cells is not None:
             noise = cells.noise[rows] + cells.noise[cells.half[self.screen.design.conditions.groups[rows]]]
-            spread = metrics.spread(self.screen.true[rows] * scored, np.maximum(scored.sum(axis=1), 1))
-            r2 = 1 - np.einsum("ij,ij->i", noise, scored) / spread
-        return pd.DataFrame({"ceiling_r2": r2, "ceiling_pearson": np.sqrt(np.maximum(r2, 0))}, rows)
+            error = np.einsum("ij,ij->i", noise, scored).astype(np.float64)
+        r2 = 1 - error / metrics.spread(self.screen.true[rows] * scored, np.maximum(scored.sum(axis=1), 1))
+        columns = {"ceiling_r2": r2, "ceiling_pearson": np.sqrt(np.maximum(r2, 0)), "ceiling_error": error}
+        return pd.DataFrame(columns, rows)
 
     def record_means(self, result: Result, table: pd.DataFrame, prefix: str = "") -> None:
         """Record the mean of each score over the conditions of a table."""
@@ -120,8 +123,12 @@ def score_held_out(
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """Record all that rests on the deciding `rows`. Returns their further columns, and the best baseline's shifts."""
     context, predicted, kinds = scorer.context, scorer.predictions.shifts[rows], table["kind"].to_numpy()[rows]
-    contest = Contest(scorer.screen, seen, rows, predicted, scorer.scored[rows])
-    skills, names = Skills(contest, kinds, context, replicates), np.array(list(contest.baselines), object)
+    training = training_shifts(scorer.screen, seen)
+    baselines, shrinkage = fit_baselines(training, scorer.screen.design.conditions[rows])
+    contest = Contest(scorer.screen, seen, training, rows, predicted, baselines, scorer.scored[rows])
+    cells = scorer.screen.cells
+    jackknife = None if cells is None else Jackknife(context, cells, contest.weighty, rows, replicates)
+    skills, names = Skills(context, contest, kinds, jackknife), np.array(list(contest.baselines), object)
     baseline = np.zeros_like(predicted)
     for place in np.unique(skills.best):
         baseline[skills.best == place] = contest.baselines[names[place]].shifts[skills.best == place]
@@ -129,7 +136,10 @@ def score_held_out(
     pairings = scorer.pairings(rows, predicted)
     beside = scorer.by_condition(rows, baseline)[0].assign(discrimination=scorer.pairings(rows, baseline).diagonal())
     further = beside.add_prefix("baseline_").assign(
-        discrimination=pairings.diagonal(), baseline=names[skills.best], **skills.by_condition
+        discrimination=pairings.diagonal(),
+        baseline=names[skills.best],
+        error=contest.errors[:, 0],
+        baseline_error=contest.errors[np.arange(len(rows)), 1 + skills.best],
     )
     own = table.loc[rows].join(further)
     scorer.record_means(result, own)
@@ -139,19 +149,19 @@ def score_held_out(
     result.record("chance_discrimination", 0.5)
     result.record("variety", _variety(scorer, rows), or_else="Variety needs conditions whose true shifts differ.")
 
-    skill, ceiling = skills.over(np.ones(len(rows), bool))
-    result.record("skill", skill, "higher")
+    everything = np.ones(len(rows), bool)
+    result.record("skill", skills.over(everything), "higher")
     no_cells = (
         "The ceiling needs cells, and these data are shifts. Nor can a baseline's own noise be taken off its error."
     )
-    result.record("ceiling_skill", ceiling, or_else=no_cells)
+    result.record("ceiling_skill", skills.with_errors(own["ceiling_error"].to_numpy(), everything), or_else=no_cells)
     for name in ("ceiling_r2", "ceiling_pearson"):
         result.record(name, mean_of(context, own[name].to_numpy()), or_else=no_cells)
-    resamples = "conditions" if len(rows) >= FEWEST_CONDITIONS else None if scorer.screen.cells is None else skills.unit
-    result.params |= {"resampled": resamples, "shrinkage": contest.shrinkage if "shrunk_additive" in names else None}
+    resamples = "conditions" if len(rows) >= FEWEST_CONDITIONS else jackknife and jackknife.unit
+    result.params |= {"resampled": resamples, "shrinkage": shrinkage if "shrunk_additive" in names else None}
     result.tables["by_kind"] = _by_kind(scorer, own, skills)
     result.tables["baselines"] = _baselines(contest)
-    score_doubles(context, contest, scorer.predictions, result)
+    score_doubles(skills, scorer.predictions, result)
     return further, baseline
 
 
@@ -161,7 +171,7 @@ def _by_kind(scorer: Scorer, own: pd.DataFrame, skills: Skills) -> pd.DataFrame:
     for kind in np.unique(skills.kinds):
         chosen = skills.kinds == kind
         rows = own.index.to_numpy()[chosen]
-        (skill, low, high), ceiling = skills.over(chosen)
+        skill, low, high = skills.over(chosen)
         pairings = scorer.pairings(rows, scorer.predictions.shifts[rows])
         summaries[kind] = {
             "n": len(rows),
@@ -172,7 +182,7 @@ def _by_kind(scorer: Scorer, own: pd.DataFrame, skills: Skills) -> pd.DataFrame:
             "skill": skill,
             "skill_low": low,
             "skill_high": high,
-            "ceiling_skill": ceiling,
+            "ceiling_skill": skills.with_errors(own["ceiling_error"].to_numpy(), chosen),
         }
     return pd.DataFrame.from_dict(summaries, orient="index").rename_axis("kind")
 
@@ -180,7 +190,7 @@ def _by_kind(scorer: Scorer, own: pd.DataFrame, skills: Skills) -> pd.DataFrame:
 def _baselines(contest: Contest) -> pd.DataFrame:
     """Tabulate every baseline: its scores as it was measured, and the error that skill rests on."""
     true, summaries = contest.screen.true[contest.rows].astype(np.float64), {}
-    for (name, baseline), error in zip(contest.baselines.items(), contest.errors[:, 2:].sum(axis=0), strict=True):
+    for (name, baseline), error in zip(contest.baselines.items(), contest.errors[:, 1:].sum(axis=0), strict=True):
         shifts = baseline.shifts.astype(np.float64)
         pearson = pd.Series(metrics.shift_pearson(true, shifts, scored=contest.scored)).dropna()
         r2 = pd.Series(metrics.shift_r2(true, shifts, scored=contest.scored)).mean()

@@ -2,205 +2,181 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from vae_eval.data.labels import Labels
 from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.perturbation.screen import Screen, on_log_scale
+from vae_eval.evaluate.perturbation.jackknife import Jackknife, LeftOut
+from vae_eval.evaluate.perturbation.screen import Cells, Screen
 from vae_eval.metrics import intervals
-from vae_eval.metrics.response_baselines import Baseline, TrainingShifts, fit_baselines
+from vae_eval.metrics.response_baselines import Baseline, TrainingShifts
 from vae_eval.metrics.shifts import squares
 from vae_eval.results import Estimate
 
 FEWEST_CONDITIONS = 10
 
-_FOLDS = 10
-_WEIGHTY = 0.1
+_WEIGHTY = 0.02
 _ROUNDING = 1e-6  # of the true shifts' sum of squares: smaller errors are all alike
-_MODEL, _CEILING, _NO_CHANGE = 0, 1, 2
 
 
+def training_shifts(screen: Screen, seen: np.ndarray) -> TrainingShifts:
+    """Gather what the baselines are fitted on. They start from all controls, as a model trained on them does."""
+    conditions, cells = screen.design.conditions[seen], screen.cells
+    if cells is None:
+        shifts = screen.true[seen]
+        return TrainingShifts(conditions, shifts, np.zeros_like(shifts), np.zeros(screen.design.n_groups))
+    shifts = cells.profiles[seen] - cells.profiles[cells.whole[conditions.groups]]
+    return TrainingShifts(conditions, shifts, cells.noise[seen], cells.noise[cells.whole].sum(axis=1))
+
+
+@dataclass(frozen=True)
 class Contest:
     """The model against the baselines, on some held-out conditions.
 
-    Baselines start from all controls, as a model that was trained on them does. Where cells are at hand their
-    errors are those that they would have without noise of their own, so that a cleaner copy of one gains nothing.
+    Where cells are at hand, a baseline's error is the one that it would have without noise of its own, so that a
+    cleaner copy of it gains nothing.
 
     Attributes
     ----------
-    errors
-        Squared errors, conditions × (the model, the ceiling, then each baseline).
+    seen, rows
+        The places in the screen of the `training` conditions, and of the held-out ones.
+    baselines
+        By name, "no change" first.
     """
 
-    def __init__(
-        self, screen: Screen, seen: np.ndarray, rows: np.ndarray, predicted: np.ndarray, scored: np.ndarray
-    ) -> None:
-        self.screen, self.seen, self.rows, self.scored = screen, seen, rows, scored
-        conditions, cells = screen.design.conditions, screen.cells
-        if cells is None:
-            zeros = np.zeros((len(seen), screen.true.shape[1]), np.float32)
-            self.training = TrainingShifts(conditions[seen], screen.true[seen], zeros, np.zeros(screen.design.n_groups))
-        else:
-            shifts = cells.profiles[seen] - cells.profiles[cells.whole[conditions.groups[seen]]]
-            self.training = TrainingShifts(
-                conditions[seen], shifts, cells.noise[seen], cells.noise[cells.whole].sum(axis=1)
-            )
-        self.baselines, self.shrinkage = fit_baselines(self.training, conditions[rows])
-        self._residuals = [
-            (screen.true[rows] - guess) * scored for guess in (predicted, *(b.shifts for b in self.baselines.values()))
-        ]
-        self.errors = self._errors(self._residuals, None if cells is None else cells.noise)
-
-    def own_noise(self, baseline: Baseline, noise: np.ndarray | None = None) -> np.ndarray:
-        """Return the part of a baseline's squared error that is due to noise in the training cells.
-
-        Sharing controls with the truth may lower the error instead; that gain is left to the baseline.
-        """
-        cells = self.screen.cells
-        if cells is None:
-            return np.zeros(len(self.rows))
-        noise = cells.noise.sum(axis=1) if noise is None else noise
-        groups, by_group = self.screen.design.conditions.groups[self.rows], self._by_group(baseline)
-        controls = (
-            by_group**2 @ noise[cells.whole] - 2 * by_group[np.arange(len(groups)), groups] * noise[cells.whole[groups]]
-        )
-        return baseline.weights**2 @ noise[self.seen] + np.maximum(controls, 0) + baseline.further_noise
-
-    def left_out(self, folds: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield the errors without each fold of cells, the baselines' weights staying as they were fitted."""
-        cells = self.screen.cells
-        assert cells is not None
-        changed = np.union1d(cells.codes[(folds >= 0) & (cells.codes >= 0)], [cells.half, cells.whole])
-        before, influences = cells.sums[changed], [table[:, changed] for table in self._influences]
-        for fold in np.unique(folds[folds >= 0]):
-            rest = before - cells.summed(np.where(folds == fold, cells.codes, -1), changed)
-            profiles, variances = on_log_scale(rest.rates(), rest.variances())
-            left = (rest.sizes > 1)[:, None]  # a row that would vanish stays whole
-            change = (profiles - cells.profiles[changed]) * left
-            noise = cells.noise.copy()
-            noise[changed] = np.where(left, variances, noise[changed])
-            moved = [
-                residual + table @ change * self.scored
-                for residual, table in zip(self._residuals, influences, strict=True)
-            ]
-            yield self._errors(moved, noise)
+    screen: Screen
+    seen: np.ndarray
+    training: TrainingShifts
+    rows: np.ndarray
+    predicted: np.ndarray
+    baselines: dict[str, Baseline]
+    scored: np.ndarray
 
     @functools.cached_property
-    def _influences(self) -> list[np.ndarray]:
-        """For the model and each baseline, the weight of every row of the cells' sums in its residuals."""
-        cells, places = self.screen.cells, np.arange(len(self.rows))
-        assert cells is not None
+    def errors(self) -> np.ndarray:
+        """Squared errors, conditions × (the model, then each baseline)."""
+        errors, cells = np.column_stack([squares(residuals) for residuals in self._residuals]), self.screen.cells
+        return errors if cells is None else errors - self._own_noise(cells, cells.noise.sum(axis=1))
+
+    @property
+    def weighty(self) -> np.ndarray:
+        """The training conditions that weigh enough in some baseline for their noise to matter."""
+        weights = [baseline.weights.max(axis=0, initial=0) for baseline in self.baselines.values()]
+        return self.seen[np.max(weights, axis=0) >= _WEIGHTY]
+
+    def errors_without(self, cells: Cells, left_out: LeftOut) -> np.ndarray:
+        """Return the errors without each fold of cells, the baselines' weights staying as they were fitted."""
+        places, groups = np.arange(len(self.rows)), self.screen.design.conditions.groups[self.rows]
         truth = np.zeros((len(self.rows), len(cells.profiles)), np.float32)
-        truth[places, self.rows], truth[places, cells.half[self.screen.design.conditions.groups[self.rows]]] = 1, -1
-        tables = [truth]
-        for baseline in self.baselines.values():
-            tables.append(truth.copy())
-            tables[-1][:, self.seen], tables[-1][:, cells.whole] = -baseline.weights, self._by_group(baseline)
-        return tables
+        truth[places, self.rows], truth[places, cells.half[groups]] = 1, -1
+        influences = [truth[:, left_out.rows]]
+        for baseline, by_group in zip(self.baselines.values(), self._by_group, strict=True):
+            truth[:, self.seen], truth[:, cells.whole] = -baseline.weights, by_group
+            influences.append(truth[:, left_out.rows])
+        pairs, scored = list(zip(self._residuals, influences, strict=True)), self.scored.astype(np.float32)
+        return np.array(
+            [
+                np.column_stack([squares(residuals + table @ change * scored) for residuals, table in pairs])
+                - self._own_noise(cells, noise)
+                for change, noise in zip(left_out.changes, left_out.noise, strict=True)
+            ]
+        )
 
-    def _by_group(self, baseline: Baseline) -> np.ndarray:
-        return baseline.weights @ np.eye(self.screen.design.n_groups, dtype=np.float32)[self.training.conditions.groups]
+    @functools.cached_property
+    def _residuals(self) -> list[np.ndarray]:
+        guesses = (self.predicted, *(baseline.shifts for baseline in self.baselines.values()))
+        return [(self.screen.true[self.rows] - guess) * self.scored for guess in guesses]
 
-    def _errors(self, residuals: list[np.ndarray], noise: np.ndarray | None) -> np.ndarray:
-        errors = np.column_stack([squares(residuals[0]), np.full(len(self.rows), np.nan), *map(squares, residuals[1:])])
-        if (cells := self.screen.cells) is not None and noise is not None:
-            controls = cells.half[self.screen.design.conditions.groups[self.rows]]
-            errors[:, _CEILING] = np.einsum("ij,ij->i", noise[self.rows] + noise[controls], self.scored)
-            totals = noise.sum(axis=1)
-            errors[:, _NO_CHANGE:] -= np.column_stack([self.own_noise(b, totals) for b in self.baselines.values()])
-        return errors
+    @functools.cached_property
+    def _by_group(self) -> list[np.ndarray]:
+        """For each baseline, how many times it subtracts each group's controls."""
+        membership = np.eye(self.screen.design.n_groups, dtype=np.float32)[self.training.conditions.groups]
+        return [baseline.weights @ membership for baseline in self.baselines.values()]
+
+    def _own_noise(self, cells: Cells, noise: np.ndarray) -> np.ndarray:
+        """Return the part of each error that is due to noise in the training cells; the model's is not known.
+
+        Sharing controls with the truth may lower an error instead, and that gain is left to the baseline.
+        """
+        groups, controls = self.screen.design.conditions.groups[self.rows], noise[cells.whole]
+        parts = [np.zeros(len(groups))]
+        for baseline, times in zip(self.baselines.values(), self._by_group, strict=True):
+            from_controls = times**2 @ controls - 2 * times[np.arange(len(groups)), groups] * controls[groups]
+            parts.append(baseline.weights**2 @ noise[self.seen] + np.maximum(from_controls, 0) + baseline.further_noise)
+        return np.column_stack(parts)
 
 
 @dataclass(frozen=True)
 class Skills:
-    """The errors of a contest, the kind of each condition, and the errors with folds of cells left out."""
+    """A contest, in which each kind of condition has its own best baseline."""
 
+    context: Context
     contest: Contest
     kinds: np.ndarray
-    context: Context
-    replicates: Labels | None
+    jackknife: Jackknife | None
 
     @functools.cached_property
     def best(self) -> np.ndarray:
         """For each condition, the place of the baseline that does best on its kind."""
-        errors, best = self.contest.errors[:, _NO_CHANGE:], np.zeros(len(self.kinds), int)
-        for kind in np.unique(self.kinds):
-            best[self.kinds == kind] = errors[self.kinds == kind].sum(axis=0).argmin()
+        errors, best = self.contest.errors[:, 1:], np.zeros(len(self.kinds), int)
+        for kind in self._masks:
+            best[kind] = errors[kind].sum(axis=0).argmin()
         return best
 
-    @property
-    def by_condition(self) -> dict[str, np.ndarray]:
-        """The squared errors of the model, the best baseline and the ceiling."""
-        errors = self.contest.errors
-        baseline = errors[np.arange(len(errors)), _NO_CHANGE + self.best]
-        return {"error": errors[:, _MODEL], "baseline_error": baseline, "ceiling_error": errors[:, _CEILING]}
+    def over(self, chosen: np.ndarray) -> Estimate:
+        """Return the skill on the masked conditions.
 
-    @property
-    def unit(self) -> str:
-        """What is resampled where the conditions are too few: replicates if the held-out cells span several."""
-        held_out = np.isin(self.contest.screen.design.codes, self.contest.rows)
-        return "cells" if self.replicates is None or len(self.replicates.take(held_out).names) < 2 else "replicates"
-
-    def over(self, chosen: np.ndarray) -> tuple[Estimate, float]:
-        """Return the skill on the masked conditions, and the ceiling's.
-
-        With enough conditions these are resampled, and the interval is widened for the cells that they
-        share. With few, cells or replicates are left out in turn. Without cells there is then no interval.
+        With enough conditions these are resampled, and the interval is widened for the cells that they share.
+        With few, cells or replicates are left out in turn; without cells there is then no interval.
         """
         errors, once = self.contest.errors, chosen[None].astype(float)
-        value, ceiling = (float(self._skill(errors, once, column)[0]) for column in (_MODEL, _CEILING))
-        if chosen.sum() < FEWEST_CONDITIONS:
-            if self.contest.screen.cells is None:
-                return Estimate(value), ceiling
-            found = self._jackknife(value, self._without_cells, once)
-            return found._replace(high=min(found.high, 1.0)), ceiling
-        counts = np.zeros((self.context.preset.resamples, len(chosen)))
-        counts[:, chosen] = resampled(self.context, int(chosen.sum()))
-        _, low, high = intervals.of_draws(value, self._skill(errors, counts, _MODEL))
-        reach = 0.0 if self.contest.screen.cells is None else self._jackknife(0.0, self._without_shared, once).high
-        return Estimate(
-            value, value - math.hypot(value - low, reach), min(value + math.hypot(high - value, reach), 1.0)
-        ), ceiling
+        value, few = self.with_errors(errors[:, 0], chosen), chosen.sum() < FEWEST_CONDITIONS
+        reach = math.nan if few else 0.0
+        if self.jackknife is not None:
+            left_out = self._without_all if few else self._without_shared
+            reach = intervals.of_jackknife(0, np.concatenate([self._skill(table, once) for table in left_out])).high
+        low = high = value
+        if not few:
+            counts = np.zeros((self.context.preset.resamples, len(chosen)))
+            counts[:, chosen] = _resampled(self.context, int(chosen.sum()))
+            _, low, high = intervals.of_draws(value, self._skill(errors, counts))
+        return Estimate(value, value - math.hypot(value - low, reach), min(value + math.hypot(high - value, reach), 1))
 
-    def _skill(self, errors: np.ndarray, counts: np.ndarray, column: int) -> np.ndarray:
-        """Compute the skill for each row of `counts`, choosing the best baseline anew for each kind."""
-        kinds = [self.kinds == kind for kind in np.unique(self.kinds)]
-        best = sum(np.maximum((counts[:, kind] @ errors[kind, _NO_CHANGE:]).min(axis=1), 0) for kind in kinds)
-        rounding = _ROUNDING * counts @ errors[:, _NO_CHANGE]
-        return 1 - (counts @ errors[:, column] + rounding) / (best + rounding)
+    def with_errors(self, errors: np.ndarray, chosen: np.ndarray) -> float:
+        """Return the skill on the masked conditions of a prediction with these squared errors."""
+        return float(self._skill(np.column_stack([errors, self.contest.errors[:, 1:]]), chosen[None].astype(float))[0])
 
-    def _jackknife(self, value: float, left_out: list[np.ndarray], once: np.ndarray) -> Estimate:
-        return intervals.of_jackknife(value, np.concatenate([self._skill(errors, once, _MODEL) for errors in left_out]))
+    def _skill(self, errors: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Compute the skill for each row of `counts`, choosing the best baselines anew."""
+        best = sum(np.maximum((counts[:, kind] @ errors[kind, 1:]).min(axis=1), 0) for kind in self._masks)
+        rounding = _ROUNDING * (counts @ errors[:, 1])
+        return 1 - (counts @ errors[:, 0] + rounding) / (best + rounding)
 
     @functools.cached_property
-    def _without_shared(self) -> list[np.ndarray]:
-        """Leave out the cells whose noise many conditions share: controls, and the singles of the doubles."""
-        contest, design = self.contest, self.contest.screen.design
-        weights = np.max([baseline.weights.max(axis=0, initial=0) for baseline in contest.baselines.values()], axis=0)
-        shared = np.isin(design.codes, contest.seen[weights >= _WEIGHTY]) | (design.control_groups >= 0)
-        return list(contest.left_out(self._folds(np.flatnonzero(shared))))
+    def _masks(self) -> list[np.ndarray]:
+        return [self.kinds == kind for kind in np.unique(self.kinds)]
 
     @functools.cached_property
-    def _without_cells(self) -> list[np.ndarray]:
-        if self.replicates is not None and self.unit == "replicates":
-            return list(self.contest.left_out(self.replicates.codes))
-        return list(self.contest.left_out(self._folds(np.arange(self.context.data.n_obs))))
+    def _without_shared(self) -> np.ndarray:
+        assert self.jackknife is not None
+        return self.contest.errors_without(self.jackknife.cells, self.jackknife.of_shared)
 
-    def _folds(self, rows: np.ndarray) -> np.ndarray:
-        """Deal these cells into folds, evenly within each condition."""
-        cells = self.contest.screen.cells
-        assert cells is not None
-        rows = self.context.sample(rows, len(rows), "folds")
-        rows = rows[np.argsort(cells.codes[rows], kind="stable")]
-        folds = np.full(len(cells.codes), -1)
-        folds[rows] = (np.arange(len(rows)) - np.searchsorted(cells.codes[rows], cells.codes[rows])) % _FOLDS
-        return folds
+    @functools.cached_property
+    def _without_all(self) -> np.ndarray:
+        assert self.jackknife is not None
+        return self.contest.errors_without(self.jackknife.cells, self.jackknife.of_all)
 
 
-def resampled(context: Context, n: int) -> np.ndarray:
+def mean_of(context: Context, values: np.ndarray) -> Estimate:
+    """Average over the conditions where a score is defined, with a bootstrap interval if there are enough of them."""
+    values = values[~np.isnan(values)]
+    if len(values) < FEWEST_CONDITIONS:
+        return Estimate(values.mean() if len(values) else math.nan)
+    return intervals.of_draws(values.mean(), _resampled(context, len(values)) @ values / len(values))
+
+
+def _resampled(context: Context, n: int) -> np.ndarray:
     """Return how often each of `n` conditions is drawn in each bootstrap sample."""
 
     def draw() -> np.ndarray:
@@ -209,11 +185,3 @@ def resampled(context: Context, n: int) -> np.ndarray:
         return np.bincount(picks.ravel(), minlength=n_draws * n).reshape(n_draws, n).astype(np.float64)
 
     return context.once(("resampled conditions", n), draw)
-
-
-def mean_of(context: Context, values: np.ndarray) -> Estimate:
-    """Average over the conditions where a score is defined, with a bootstrap interval if there are enough of them."""
-    values = values[~np.isnan(values)]
-    if len(values) < FEWEST_CONDITIONS:
-        return Estimate(values.mean() if len(values) else math.nan)
-    return intervals.of_draws(values.mean(), resampled(context, len(values)) @ values / len(values))

@@ -1,0 +1,84 @@
+"""`pl.perturbations`."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from vae_eval.data.names import unknown_key
+from vae_eval.pl import _conditions
+from vae_eval.pl._style import BASELINE, MODEL, REFERENCE, panel
+from vae_eval.results.display import number
+
+_AXES = {
+    "r2": "R² on the shift",
+    "pearson": "Pearson correlation of the shift",
+    "top_de_overlap": "overlap of the top genes",
+    "top_de_jaccard": "Jaccard index of the top genes",
+    "discrimination": "discrimination",
+    "error": "squared error (baseline without its own noise)",
+}
+_MOST_NAMED = 60
+_LOWEST_R2 = -1.0
+
+
+def perturbations(adata: Any, key: str | None = None, *, score: str = "r2", ax: Axes | None = None) -> Axes:
+    """Plot the model, the best baseline and the ceiling for each held-out condition with an effect.
+
+    Parameters
+    ----------
+    adata
+        The data that :func:`vae_eval.tl.perturb_response` or :func:`vae_eval.tl.gates` was run on.
+    key
+        The stored result; by default the latest that has shifts.
+    score
+        `"r2"`, `"pearson"`, `"top_de_overlap"`, `"top_de_jaccard"`, `"discrimination"` or `"error"`.
+        An R² below −1 is drawn at the edge.
+    ax
+        Where to draw.
+
+    Examples
+    --------
+    >>> ve.pl.perturbations(adata)
+    """
+    result = _conditions.find(adata, key, "per_gene")
+    table, what = _conditions.shown(result)
+    if score not in _AXES or score not in table:
+        raise unknown_key(score, "the scores of this result", [name for name in _AXES if name in table])
+    table = table.sort_values(score, ascending=score != "error", na_position="first")
+    named = len(table) <= _MOST_NAMED
+    ax = panel(ax, (6, max(2.4, 1.6 + 0.17 * len(table)) if named else 6))
+    baselines = ", ".join(table["baseline"].dropna().unique()).replace("_", " ") if "baseline" in table else ""
+    series = {
+        f"ceiling_{score}": ("ceiling", {"marker": "|", "color": "black"}),
+        f"baseline_{score}": (f"best baseline ({baselines})", {"marker": "x", "color": BASELINE}),
+        score: ("model", {"marker": "o", "color": MODEL, "linewidths": 0}),
+    }
+    values = table[[column for column in series if column in table]].dropna(axis=1, how="all")
+    clipped = score == "r2" and bool((values < _LOWEST_R2).any(axis=None))
+    values, rows = values.clip(lower=_LOWEST_R2), np.arange(len(table))
+    ax.hlines(rows, values.min(axis=1), values.max(axis=1), REFERENCE, linewidth=0.5, alpha=0.5, zorder=0)
+    for column in values:
+        ax.scatter(values[column], rows, 26 if named else 9, label=series[column][0], **series[column][1])
+    if named:
+        ax.set_yticks(rows, [_conditions.label(condition) for condition in table.index], fontsize="x-small")
+    else:
+        ax.set(yticks=[], ylabel=f"{len(table):,} {what}")
+    ax.set(xlabel=_AXES[score] + " (cut off at −1)" * clipped, ylim=(-1, len(table)))
+    skill = result.estimates["skill"]
+    interval = "" if np.isnan(skill.low) else f" ({number(skill.low)} to {number(skill.high)})"
+    title = (
+        what.capitalize() if np.isnan(skill.value) else f"{what.capitalize()}: skill {number(skill.value)}{interval}"
+    )
+    ax.set_title(title, fontsize="medium", pad=20)
+    if len(values.columns):
+        ax.legend(
+            loc="lower center",
+            bbox_to_anchor=(0.5, 1),
+            ncols=3,
+            fontsize="x-small",
+            frameon=False,
+            borderaxespad=0,
+            handletextpad=0.1,
+        )
+    return ax
