@@ -4,6 +4,7 @@ Run as `python -m benchmarks.protocol iwae` or `python -m benchmarks.protocol ga
 """
 
 import argparse
+import functools
 import logging
 import warnings
 
@@ -45,8 +46,8 @@ def iwae(n_samples=200):
             )
 
         settings = [(128, 1), (64, 4), (16, 10), (16, 50), (4, 50), (2, 200)]
-        best = min(settings, key=lambda setting: best_of(lambda: peer(rows[:128], *setting), 1)[0])
-        theirs, values = best_of(lambda: peer(rows, *best), 1)  # noqa: B023
+        best = min((best_of(functools.partial(peer, rows[:128], *setting), 1)[0], setting) for setting in settings)[1]
+        theirs, values = best_of(functools.partial(peer, rows, *best), 2)
         assert abs(value - float(values.mean())) < 0.5, (value, values.mean())
         report(f"IWAE, {likelihood}, {len(rows)} cells, K = {n_samples}, peer at {best}", ours, theirs, 5)
         print(f"  all of tl.intrinsic at that K: {whole:.2f} s")

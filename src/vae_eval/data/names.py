@@ -49,7 +49,8 @@ def obs_column(data: Any, key: str, where: str = "adata.obs") -> pd.Series:
         if found:
             merged = pd.concat(found).dropna()
             return merged[~merged.index.duplicated()].reindex(data.obs_names)
-    return lookup(data.obs, key, where)
+    column = lookup(data.obs, key, where)
+    return column if isinstance(column, pd.Series) else data.obs[[key]].to_memory()[key]  # a lazily read obs
 
 
 def positions(wanted: pd.Index, present: pd.Index, what: str, where: str) -> np.ndarray:

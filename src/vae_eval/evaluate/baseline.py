@@ -82,6 +82,13 @@ def every_gene_pca(context: Context, n_components: int) -> Embedding | None:
     return _compute(context, _sources(context), cells, n_components, ("pca",), choose_genes=False).get("pca")
 
 
+def variable_genes(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
+    """Return the positions of the 2,000 genes whose counts vary most among these sorted rows."""
+    genes = _with_variable_genes(_Source(matrix, matrix.read, "counts"), rows).genes
+    assert genes is not None
+    return genes
+
+
 def _sources(context: Context) -> list[_Source]:
     """List what the model reads; without a model, `X` of the data or of each modality."""
     if context.model is not None:

@@ -199,7 +199,7 @@ def _record_positions(result: Result, frechet: dict[str, np.ndarray], size: int)
 def _record_labels(
     result: Result, labels: Labels | None, rows: np.ndarray, space: _Space, real: _Sample, samples: list[_Sample]
 ) -> None:
-    """Count each label among real and generated cells, both labelled by a linear discriminant of the reference cells."""
+    """Count each label among real and generated cells, both as a discriminant of the reference cells sees them."""
     if labels is None or labels.codes[rows].max() < 0:
         return result.undefined(["rarest_label_share"], "Pass label_key to check that every cell type is generated.")
     known = labels.codes[rows]

@@ -65,7 +65,9 @@ def intrinsic(context: Context, *, split_key: str | None, label_key: str | None,
     if len(anyone.rows) < _FEWEST_CELLS:
         raise ValueError(f"Only {len(anyone.rows)} cells have counts and are not 'ood'. Pass at least {_FEWEST_CELLS}.")
     few = f"Only {len(test.rows)}" if len(test.rows) else "No"
-    none_held_out = f"{few} cells are known to be held out from training. {REMEDY}"
+    # Where the model has lost its record, the remark says how to restore it, which beats training again.
+    lost = f"{model.training.remark} Otherwise: " if model.training.cells is None and model.training.remark else ""
+    none_held_out = f"{few} cells are known to be held out from training. {lost}{REMEDY}"
     has_test = len(test.rows) >= _FEWEST_CELLS
     _record_latent_use(context, result, test if has_test else anyone)
     parts = {name: Result("intrinsic") for name in inputs.matrices} if len(inputs.matrices) > 1 else {}

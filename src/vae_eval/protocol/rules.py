@@ -111,7 +111,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             "every_type_generated", 1, "informs", "Every cell type is generated",
             "For the worst served common type, its share of generated cells over its share of real ones. A type that "
-            "was never trained on has under 0.1. Sound models, whose prior has holes, come close, so it informs.",
+            "was never trained on has under 0.1. Holes in a sound prior come close, so this only informs.",
             "above", 0.15, "mode_collapse",
         ),
         Rule(
