@@ -93,6 +93,8 @@ def between(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
 def paired(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Return the squared distance from each row to the column in the same place, exactly as a tile holds it."""
     rows, columns = _checked(rows, columns)
+    if len(rows) != len(columns):
+        raise ValueError(f"Pairs need as many points on each side, not {len(rows)} and {len(columns)}.")
     panels, found = pack(columns), np.empty(len(rows), np.float32)
     for panel, span in enumerate(threads.spans(len(rows), PANEL)):
         found[span] = to_packed(rows[span], panels[panel : panel + 1]).diagonal()

@@ -12,6 +12,7 @@ Graph = tuple[np.ndarray, np.ndarray]
 
 _PILE = 50
 _MANY_COPIES = 0.1
+_NO_SPREAD = 1e-14  # the squares of smaller distances are lost in single precision
 
 
 class Undefined(Exception):
@@ -92,7 +93,7 @@ def collapse(points: np.ndarray) -> str:
     if len(points) < 2:
         return f"There are too few cells to score: {len(points)}. Check the batch and label columns."
     low, high = points.min(axis=0), points.max(axis=0)
-    flat = np.all(high - low <= 4 * np.spacing(np.maximum(np.abs(low), np.abs(high))))
+    flat = np.all(high - low <= _NO_SPREAD + 4 * np.spacing(np.maximum(np.abs(low), np.abs(high))))
     sizes = np.bincount(_piles(points)[1])
     if flat or sizes[sizes > min(_PILE, len(points) / 2)].sum() > len(points) / 2:
         return "The embedding has collapsed: most cells share their coordinates, so it has no neighbourhoods to score."

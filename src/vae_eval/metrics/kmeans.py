@@ -1,17 +1,26 @@
 """Seeded k-means."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import PANEL, aligned, pack, single_precision, standard_order, to_packed
 from vae_eval.kernels.lloyd import reassign
+from vae_eval.metrics.agreement import nmi
 
-_STARTS = 10
+_STARTS, _TYPICAL_STARTS = 10, 15
 _START_POINTS, _START_POINTS_PER_CLUSTER = 5_000, 50
 _MAX_STEPS = 300
 _SETTLED_SHARE = 1e-4
+
+
+class _Run(NamedTuple):
+    cost: float
+    centres: np.ndarray
+    clusters: np.ndarray
 
 
 def kmeans(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.ndarray:
@@ -20,20 +29,37 @@ def kmeans(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.
     On large data the starts compete on a sample, and the winner is refined on all points. The result
     does not depend on the order of the rows. Clusters can stay empty where there are too few distinct points.
     """
+    return _cluster(points, n_clusters, rng, _STARTS, lambda runs, _: min(runs, key=lambda run: run.cost))
+
+
+def typical_kmeans(points: np.ndarray, codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Make a cluster per class as a single start typically does: of several, the one with the median NMI."""
+
+    def median(runs: list[_Run], rows: np.ndarray) -> _Run:
+        return sorted(runs, key=lambda run: nmi(codes[rows], run.clusters))[len(runs) // 2]
+
+    return _cluster(points, int(codes.max()) + 1, rng, _TYPICAL_STARTS, median)
+
+
+def _cluster(
+    points: np.ndarray,
+    n_clusters: int,
+    rng: np.random.Generator,
+    n_starts: int,
+    choose: Callable[[list[_Run], np.ndarray], _Run],
+) -> np.ndarray:
     if not 1 <= n_clusters <= len(points):
         raise ValueError(f"Cannot make {n_clusters} clusters of {len(points)} points.")
     order = standard_order(points)
     (points,) = single_precision(points[order])
     size = max(_START_POINTS, _START_POINTS_PER_CLUSTER * n_clusters)
-    sample = points[rng.choice(len(points), size, replace=False)] if size < len(points) else points
+    drawn = rng.choice(len(points), size, replace=False) if size < len(points) else slice(None)
+    sample = points[drawn]
     panels = pack(sample)
-
-    def attempt(own: np.random.Generator) -> tuple[float, np.ndarray, np.ndarray]:
-        return _lloyd(sample, panels, _seeds(sample, panels, n_clusters, own))
-
-    _, centres, clusters = min(threads.run(attempt, rng.spawn(_STARTS)), key=lambda found: found[0])
-    found = np.empty_like(clusters, shape=len(points))
-    found[order] = clusters if sample is points else _lloyd(points, pack(points), centres)[2]
+    runs = threads.run(lambda own: _lloyd(sample, panels, _seeds(sample, panels, n_clusters, own)), rng.spawn(n_starts))
+    chosen = choose(runs, order[drawn])
+    found = np.empty(len(points), np.int32)
+    found[order] = (_lloyd(points, pack(points), chosen.centres) if size < len(points) else chosen).clusters
     return found
 
 
@@ -52,12 +78,12 @@ def _seeds(points: np.ndarray, panels: np.ndarray, n_clusters: int, rng: np.rand
     return points[chosen]
 
 
-def _lloyd(points: np.ndarray, panels: np.ndarray, centres: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-    """Refine centres until next to no point moves. Return the sum of squares, the centres and the clusters."""
+def _lloyd(points: np.ndarray, panels: np.ndarray, centres: np.ndarray) -> _Run:
+    """Refine centres until next to no point moves."""
     clusters, costs = np.full(len(points), -1, np.int32), np.empty(len(points), np.float32)
     sums, sizes, tile = np.zeros(centres.shape), np.zeros(len(centres)), aligned(len(centres), PANEL)
     for _ in range(_MAX_STEPS):
         if reassign(points, panels, centres, clusters, sums, sizes, costs, tile) <= _SETTLED_SHARE * len(points):
             break
         np.divide(sums, sizes[:, None], out=centres, where=sizes[:, None] > 0)
-    return float(costs.sum(dtype=np.float64)), centres, clusters
+    return _Run(float(costs.sum(dtype=np.float64)), centres, clusters)

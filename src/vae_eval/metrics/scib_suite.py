@@ -18,7 +18,7 @@ from vae_eval.metrics.agreement import ari, nmi
 from vae_eval.metrics.cells import Cells, Graph, Undefined, collapse
 from vae_eval.metrics.diffusion import diffusion_map
 from vae_eval.metrics.graph import directed_graph, fuzzy_union, memberships
-from vae_eval.metrics.kmeans import kmeans
+from vae_eval.metrics.kmeans import typical_kmeans
 from vae_eval.metrics.silhouettes import cosine_silhouettes, silhouettes
 from vae_eval.results import Result
 
@@ -204,7 +204,7 @@ class Suite:
     @functools.cached_property
     def _clusters(self) -> np.ndarray:
         self._require_groups()
-        return kmeans(self.cells.points, len(self.cells.labels.names), self.clustering_rng)
+        return typical_kmeans(self.cells.points, self.cells.labels.codes, self.clustering_rng)
 
     def _require_groups(self) -> None:
         self.cells.require(labels=2)
