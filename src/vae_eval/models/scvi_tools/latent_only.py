@@ -1,0 +1,131 @@
+"""Models of which only the latent can be had: unknown classes, and any model on minified data."""
+
+import contextlib
+import copy
+import logging
+import random
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Normal
+
+from vae_eval.data.names import lookup, positions
+from vae_eval.models.interface import Batch
+from vae_eval.models.likelihood import Likelihood
+from vae_eval.models.scvi_tools.base import ScviTools
+
+_REMEDY = "Pass its latent as use_rep, or describe it with ve.models.wrap."
+
+
+class LatentOnly(ScviTools):
+    """A model that is never decoded."""
+
+    def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
+        """Refuse, with the reason."""
+        raise ValueError(self.limits["likelihood"])
+
+
+class Minified(LatentOnly):
+    """A known model, on data that hold its posteriors in place of the counts."""
+
+    def __init__(self, model: Any, full: ScviTools) -> None:
+        super().__init__(model)
+        self._full, self.logs_terms = full, full.logs_terms
+        self.modalities = (self.modality("X", "X", "continuous"),)  # all zero, and never used
+        reason = "The data are minified: they hold no counts to score or compare. Pass the original data."
+        self.limits = {**full.limits, "likelihood": reason}
+
+    def encode(self, batch: Batch) -> dict[str, Distribution]:
+        """Return the stored posterior."""
+        keys = (self._fields[field]["data_registry"]["attr_key"] for field in ("latent_qzm", "latent_qzv"))
+        stored = (np.asarray(lookup(batch.data.obsm, key, "adata.obsm"))[batch.rows] for key in keys)
+        mean, variance = (torch.from_numpy(values).to(**self.placement) for values in stored)
+        return {"z": Normal(mean, variance.sqrt())}
+
+    def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
+        """Return the model's prior."""
+        return self._full.prior(posterior, batch)
+
+
+class Unknown(LatentOnly):
+    """Any other class. Its latent is what its own `get_latent_representation` gives for a copy of the cells."""
+
+    logs_terms = False
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._matrices = [
+            field
+            for field, entry in self._fields.items()
+            if entry["data_registry"].get("attr_name") in ("X", "layers") and "column_names" in self._state(field)
+        ]
+        if not self._matrices or not hasattr(model, "get_latent_representation"):
+            raise TypeError(f"{self.name} has no latent representation of cells that can be asked for. {_REMEDY}")
+        main = "X" if "X" in self._matrices else self._matrices[0]
+        declared = [
+            getattr(f, "adata_field", f) for f in getattr(model.adata_manager, "fields", ()) if f.registry_key == main
+        ]
+        counts = any(getattr(field, "is_count_data", False) for field in declared)
+        self.modalities = (self.modality(main, "X", "counts" if counts else "continuous"),)
+        which = f"{self.name} (module {type(self.module).__name__})"
+        self.limits = {
+            "likelihood": f"The likelihood of {which} is not known here. Describe it with ve.models.wrap.",
+            "prior": f"The prior of {which} is not known here. Describe it with ve.models.wrap.",
+        }
+
+    def encode(self, batch: Batch) -> dict[str, Distribution]:
+        """Return the latent as the mean of a placeholder, whose spread no check uses."""
+        cells = self._copy_of(batch)
+        with self._stand_in() as model:
+            torch.default_generator.manual_seed(0)  # some models average over draws
+            try:
+                found = np.array(model.get_latent_representation(cells), np.float32)
+            except (TypeError, AttributeError, NotImplementedError) as error:
+                raise TypeError(f"{self.name} gives no latent for an AnnData alone ({error}). {_REMEDY}") from error
+        if found.ndim != 2 or len(found) != len(batch):
+            raise TypeError(f"{self.name} gives a latent of shape {found.shape} for {len(batch)} cells. {_REMEDY}")
+        return {"z": Normal(torch.from_numpy(found), 1.0)}
+
+    def embed(self, posterior: Mapping[str, Distribution]) -> Tensor:
+        """Return the latent as the model gave it."""
+        return posterior["z"].mean
+
+    def _copy_of(self, batch: Batch) -> Any:
+        """Copy the cells, with the model's features in the model's order, since scvi-tools checks only their number."""
+        cells = batch.data[batch.rows]
+        modalities = [self.modality(field, field, "continuous") for field in self._matrices]
+        if not hasattr(cells, "mod"):
+            columns = positions(self.modalities[0].features, batch.data.var_names, "genes or features", "adata")
+            cells = batch.data[batch.rows, columns]
+        elif any(not cells[m.mod].var_names.astype(str).equals(m.features) for m in modalities):
+            raise ValueError(f"{self.name} needs every modality with the features that it was trained on, in order.")
+        cells = cells.to_memory(copy=True) if getattr(cells, "isbacked", False) else cells.copy()
+        for key in ("_scvi_uuid", "_scvi_manager_uuid"):
+            cells.uns.pop(key, None)
+        return cells
+
+    @contextlib.contextmanager
+    def _stand_in(self) -> Iterator[Any]:
+        """Yield a model with the same module, and undo all that scvi-tools notes about the data that it is given."""
+        model, logger = copy.copy(self._model), logging.getLogger("scvi")
+        model.id = str(uuid.uuid4())
+        stores = [vars(self.module), type(model)._setup_adata_manager_store, type(model)._per_instance_manager_store]
+        before, level, states = (
+            [dict(store) for store in stores],
+            logger.level,
+            (np.random.get_state(), random.getstate()),
+        )
+        try:
+            logger.setLevel(logging.WARNING)
+            yield model
+        finally:
+            for store, entries in zip(stores, before, strict=True):
+                store.clear()
+                store.update(entries)
+            logger.setLevel(level)
+            np.random.set_state(states[0])
+            random.setstate(states[1])

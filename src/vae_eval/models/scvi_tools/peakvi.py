@@ -1,0 +1,45 @@
+"""PeakVI."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from vae_eval.models.interface import Batch
+from vae_eval.models.likelihood import Likelihood
+from vae_eval.models.scvi_tools.base import ScviTools
+from vae_eval.models.scvi_tools.multivi import Fixed, Regions
+from vae_eval.models.scvi_tools.proteins import decoder_inputs
+
+
+class PeakVI(ScviTools):
+    """`scvi.model.PEAKVI`."""
+
+    decodes_lazily = True
+    logs_exact_kl = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.modalities = (self.modality("X", "X", "binary"),)
+
+    def encode(self, batch: Batch) -> dict[str, Distribution]:
+        """Return the posterior of z, and the cell's depth factor, which the model computes instead of drawing it."""
+        found = self.module.inference(
+            **self.module._get_inference_input({**self.tensors(batch), "X": batch.values["X"]})
+        )
+        return {"z": found["qz"], "depth": Fixed(found["d"] * torch.ones_like(batch.library["X"]))}
+
+    def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
+        """Return a standard normal for z. The depth is given, as an observed library size is."""
+        return super().prior(posterior, batch) | {"depth": posterior["depth"]}
+
+    def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
+        """Return the chance that each region is seen open, with the depth and region factors of the loss."""
+        module, decoder = self.module, self.module.z_decoder
+        z, codes = decoder_inputs(module.z_encoder.z_transformation(latents["z"]), self.tensors(batch))
+        factors = (
+            z.new_ones(module.n_input_regions) if module.region_factors is None else module.region_factors.sigmoid()
+        )
+        return {"X": Regions(decoder.px_decoder(z, *codes), decoder.output[0], latents["depth"], factors)}
