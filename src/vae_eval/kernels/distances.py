@@ -34,7 +34,7 @@ def single_precision(*sets: np.ndarray) -> list[np.ndarray]:
         sets = tuple(points - centre for points in sets)
     if not all(-_LARGEST < points.min(initial=0) and points.max(initial=0) < _LARGEST for points in sets):
         raise ValueError(f"Coordinates must be finite and below {_LARGEST:g} in size. Rescale the embedding.")
-    return [np.require(points, np.float32, "CW") for points in sets]
+    return [np.require(points, np.float32, ["C", "W"]) for points in sets]
 
 
 def standard_order(points: np.ndarray) -> np.ndarray:

@@ -57,7 +57,7 @@ def extend(
 
 
 @njit(nogil=True, cache=True, fastmath=_FAST)
-def _dot(a: np.ndarray, b: np.ndarray) -> float:
+def _dot(a: np.ndarray, b: np.ndarray) -> np.float32:
     total = np.float32(0)
     for i in range(len(b)):
         total += a[i] * b[i]
@@ -65,7 +65,7 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
 
 
 @njit(nogil=True, cache=True, fastmath=_FAST)
-def _remove(vector: np.ndarray, unit: np.ndarray) -> float:
+def _remove(vector: np.ndarray, unit: np.ndarray) -> np.float32:
     """Take out a vector's part along a unit vector, and return the size of that part."""
     part = _dot(vector, unit)
     for i in range(len(unit)):

@@ -8,11 +8,15 @@ Nothing here checks bounds, and offsets count elements from the start of a C-con
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import config, extending, types
 from numba.core import cgutils, codegen
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# Callers leave out an intrinsic's first argument, which its annotations cannot say.
+intrinsic: Any = extending.intrinsic
+
+_CHOSEN_FEATURES = vars(config)["CPU_FEATURES"]
+_FEATURES = codegen.get_host_cpu_features() if _CHOSEN_FEATURES is None else _CHOSEN_FEATURES
 
 # Four vectors of sums must fit the registers, with room to spare.
 LANES = 64 if "+avx512f" in _FEATURES else 16

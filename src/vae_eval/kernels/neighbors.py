@@ -5,6 +5,8 @@ those that the triangle inequality rules out. A candidate is one integer, its sq
 index, so that comparing candidates also settles ties.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
@@ -115,7 +117,7 @@ def _halve(
             height, row = np.float32(0), order[i]
             for dim in range(n_dims):
                 height += (points[row, dim] - ends[0, dim]) * ends[1, dim]
-            heights[i], lowest, side = height, min(lowest, height), np.int64(height > 0)
+            heights[i], lowest, side = height, min(lowest, height), int(height > 0)
             below, above = below + 1 - side, above + side
             for dim in range(0 if final else n_dims):
                 ends[2 + side, dim] += points[row, dim]
@@ -127,14 +129,14 @@ def _halve(
     n_panels = (n + PANEL - 1) // PANEL
     margin = max(1, n_panels // 16)
     cut = PANEL * min(max((below + PANEL // 2) // PANEL, margin), n_panels - margin)
-    _select(keys, np.int64(0), n, cut)
+    _select(keys, np.int64(0), n, cut)  # a literal 0 would compile it twice
     for i in range(n):
         order[i] = keys[i] & _INDEX
     return cut
 
 
 @njit(nogil=True, cache=True)
-def _select(keys: np.ndarray, start: int, stop: int, place: int) -> None:
+def _select(keys: np.ndarray, start: Any, stop: Any, place: int) -> None:
     """Put the distinct key that belongs at `place` there, with the smaller ones before it. No branch on the data."""
     while stop - start > 1:
         last, middle = stop - 1, (start + stop) >> 1

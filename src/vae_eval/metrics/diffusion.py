@@ -59,7 +59,7 @@ def leading_eigenpairs(matrix: sparse.csr_array, known: np.ndarray, wanted: int)
     nodes, rotation = plain.advance(_PILOT_STEPS)
     # Gauss quadrature: squared first components estimate the share of eigenvalues at each node.
     outside = np.cumsum(rotation[0] ** 2) * n
-    edge = abs(nodes[min(np.searchsorted(outside, 1.5 * wanted) + 1, len(nodes) - 1)])
+    edge = abs(nodes[min(int(np.searchsorted(outside, 1.5 * wanted)) + 1, len(nodes) - 1)])
     steepness = math.acosh(1 / np.clip(edge, 1e-3, 1 - 1e-6))
     degree = (min(_MAX_DEGREE, int(math.acosh(_LARGEST_GAIN) / steepness)) - 1) | 1
     if degree > 1:

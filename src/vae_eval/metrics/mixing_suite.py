@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -244,7 +245,8 @@ class Mixing:
         return np.where(self._comparable if counted is None else counted, sums / self.cells.labels.sizes, np.nan)
 
 
-def _mean_of(draws: np.ndarray) -> np.ndarray:
+def _mean_of(draws: np.ndarray) -> Any:
+    """Average over the shuffles, of which there may be none."""
     return draws.mean(axis=0) if len(draws) else np.full(draws.shape[1:], np.nan)[()]
 
 

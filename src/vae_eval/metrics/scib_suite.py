@@ -44,8 +44,8 @@ def scib_scores(cells: Cells, unintegrated: np.ndarray | str, rng: np.random.Gen
         scores = result.scores
         lacking = [part for part in parts if math.isnan(scores[part])]
         weights = [_BIO_WEIGHT if part in BIO else 1 - _BIO_WEIGHT for part in parts]
-        reason = cells.flaw or f"{name} is undefined without {listing(lacking)}: a mean of the rest would not compare."
-        result.record(name, float(np.average(scores[list(parts)], weights=weights)), "higher", or_else=reason)
+        why = cells.flaw or f"{name} is undefined without {listing(lacking)}: a mean of the rest would not compare."
+        result.record(name, float(np.average(scores[list(parts)], weights=weights)), "higher", or_else=why)
     for name, value in suite.shuffled.items():
         result.record(f"shuffled_{name}", value)
     index = pd.Index(cells.labels.names, name="label")
