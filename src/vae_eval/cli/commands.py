@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout, io.TextIOWrapper
     ):  # a terminal that lacks a label's letters must not change the exit code
         sys.stdout.reconfigure(errors="backslashreplace")
+    ve.settings.progress = sys.stderr.isatty()
     with exits.explained(), exits.quiet():
         typer.main.get_command(app).main(arguments, "vae-eval")
 
@@ -127,7 +128,7 @@ def run(
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Split the cells, train the reference CVAE on their counts, and judge it."""
+    """Split the cells, train the reference CVAE on their 2,000 most variable genes, and judge it."""
     changed, held = options.thresholds(thresholds), options.held_out(held_out, groupby)
     job = _start(data, outputs, overwrite, model_folder=save_model)
     job.require_columns(label_key, batch_key, split_key, perturbation_key, groupby)
@@ -138,8 +139,10 @@ def run(
         else:
             kind: Any = "cell_type" if groupby else scheme
             ve.pp.hold_out_perturbations(job.data, **screen, scheme=kind, groupby=groupby, held_out=held, rng=seed)
+    genes = ve.pp.variable_genes(job.data, **screen, layer=layer, split_key=split_key)
     shared: dict[str, Any] = {**screen, "batch_key": batch_key, "split_key": split_key, "rng": seed}
-    model = ve.models.CVAE.train(job.data, **shared, layer=layer, epochs=epochs)
+    chosen = job.data[:, job.data.var_names.isin(genes)].copy()
+    model = ve.models.CVAE.train(chosen, **shared, layer=layer, epochs=epochs)
     verdict = ve.tl.gates(
         job.data,
         model,

@@ -59,20 +59,19 @@ def read_numbers(path: Path) -> pd.DataFrame:
             delimiter = max(_DELIMITERS, key=file.read(2**16).lstrip().partition("\n")[0].count)
             file.seek(0)
             reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-            lines = {reader.line_num: row for row in reader if any(map(str.strip, row))}
+            lines = [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
     except (UnicodeDecodeError, csv.Error) as error:
         raise ValueError(f"{where} is not CSV text in UTF-8 ({error}). Save it as 'CSV UTF-8'.") from error
     layout = "It needs the column names in its first line, and a name at the start of each further line."
     if len(lines) < 2:
         raise ValueError(f"{where} holds no table. {layout}")
-    header = [name.strip() for name in lines.pop(min(lines))]
-    width = len(lines[min(lines)])
-    if len(header) == width - 1 and header[0]:  # R's write.table names no first column
+    header = [name.strip() for name in lines.pop(0)[1]]
+    if len(header) == len(lines[0][1]) - 1 and header[0]:  # R's write.table names no first column
         header.insert(0, "")
     while header and not header[-1]:
         header.pop()
     values = np.empty((len(lines), len(header) - 1))
-    for place, (line, row) in enumerate(lines.items()):
+    for place, (line, row) in enumerate(lines):
         if len(row) < len(header) or any(map(str.strip, row[len(header) :])) or len(header) < 2:
             raise ValueError(f"Line {line} of {where} has {len(row)} fields under {len(header)} names. {layout}")
         fields = row[1 : len(header)]
@@ -80,7 +79,7 @@ def read_numbers(path: Path) -> pd.DataFrame:
             values[place] = fields if delimiter == "," else [field.replace(",", ".") for field in fields]
         except ValueError as error:
             raise ValueError(f"Line {line} of {where} must hold a name and then only numbers: {error}.") from error
-    return pd.DataFrame(values, [row[0].strip() for row in lines.values()], header[1:])
+    return pd.DataFrame(values, [row[0].strip() for _, row in lines], header[1:])
 
 
 def check_destination(path: Path, suffixes: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from vae_eval.data.names import UnknownKeyError
 
 _DPI = 160
 _CSS_PIXELS_PER_INCH = 96
-_CAPTIONS = {
+CAPTIONS = {
     "gates": "Each check, with its 95% interval, against its threshold",
     "compare": "The candidates side by side",
     "training": "Training curves",
@@ -38,7 +38,7 @@ class Image(NamedTuple):
 
 def images(adata: Any, key: str) -> Iterator[Image]:
     """Draw every plot for which the result under `key` has what it takes."""
-    for plot, caption in _CAPTIONS.items():
+    for plot, caption in CAPTIONS.items():
         with plt.ioff(), plt.style.context("default"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such labels in the browser's fonts
             try:

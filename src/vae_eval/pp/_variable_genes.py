@@ -1,0 +1,60 @@
+"""`pp.variable_genes`."""
+
+import anndata
+import numpy as np
+import pandas as pd
+
+from vae_eval.data.matrix import Matrix
+from vae_eval.data.names import obs_column
+from vae_eval.data.perturbations import Control, read_perturbations
+from vae_eval.data.splits import SPLIT_COLUMN, read_split
+from vae_eval.evaluate import baseline
+
+
+def variable_genes(
+    adata: anndata.AnnData,
+    *,
+    layer: str | None = None,
+    split_key: str | None = None,
+    perturbation_key: str | None = None,
+    control: Control = None,
+) -> pd.Index:
+    """Choose the 2,000 most variable genes to train on, without looking at held-out cells.
+
+    Genes are ranked by their dispersion among genes of like mean, as for the PCA baseline. The data stay as they were.
+
+    Parameters
+    ----------
+    adata
+        Raw counts.
+    layer
+        The layer with the counts, in place of `X`.
+    split_key
+        The `obs` column whose `train` cells are used. By default `"split"`; without that, all cells are.
+    perturbation_key, control
+        The `obs` column of perturbations, whose measured targets are kept too.
+
+    Returns
+    -------
+    The genes' names, in the order of `adata.var_names`. Genes that are constant in those cells are left out.
+
+    Examples
+    --------
+    >>> ve.pp.split(adata)
+    >>> model = ve.models.CVAE.train(adata[:, ve.pp.variable_genes(adata)])
+    """
+    if not isinstance(adata, anndata.AnnData):
+        raise TypeError(f"Genes are chosen in one AnnData, not in a {type(adata).__name__}. Pass the RNA counts.")
+    matrix, rows = Matrix.of(adata, layer), np.arange(adata.n_obs)
+    if split_key is not None or SPLIT_COLUMN in adata.obs:
+        key = split_key or SPLIT_COLUMN
+        rows = rows[read_split(obs_column(adata, key), key) == "train"]
+    if len(rows) < 2:
+        raise ValueError(f"Genes cannot be chosen from {len(rows)} training cells. Check the split.")
+    chosen = np.zeros(adata.n_vars, bool)
+    chosen[baseline.variable_genes(matrix, rows)] = True
+    if perturbation_key is not None:
+        column, where = obs_column(adata, perturbation_key), f"obs[{perturbation_key!r}]"
+        targets = read_perturbations(column, adata.var_names, where, control, None).targets
+        chosen |= adata.var_names.isin(set().union(*targets))
+    return adata.var_names[chosen]
