@@ -1,0 +1,52 @@
+name: Test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+env:
+  # The default build of torch for Linux brings several gigabytes of CUDA libraries.
+  CPU_TORCH: torch --index-url https://download.pytorch.org/whl/cpu
+
+jobs:
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: ubuntu-latest, python: "3.11" }
+          - { os: ubuntu-latest, python: "3.13" }
+          # On Apple Silicon, numba and torch can clash over OpenMP.
+          - { os: macos-latest, python: "3.13" }
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+        with: { persist-credentials: false }
+      - uses: actions/setup-python@v5
+        with: { python-version: "${{ matrix.python }}", cache: pip }
+      - if: runner.os == 'Linux'
+        run: pip install ${{ env.CPU_TORCH }}
+      - run: pip install ".[test]"
+      - run: pytest
+      - run: vae-eval demo
+
+  lint-docs-build:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with: { persist-credentials: false }
+      - uses: actions/setup-python@v5
+        with: { python-version: "3.11", cache: pip }
+      - run: pip install ${{ env.CPU_TORCH }}
+      - run: pip install -e ".[docs]" build import-linter mypy ruff twine
+      - run: ruff check && ruff format --check && mypy && lint-imports
+      - run: sphinx-build -W docs docs/_build/html
+      - run: python -m build && twine check --strict dist/*
