@@ -43,6 +43,7 @@ def shared_scores(real, predicted, total):
 
 
 def against_cell_eval2(real, predicted, whole):
+    """Time the two scores that both compute, with its input checks off."""
     import cell_eval2
 
     config = cell_eval2.EvalConfig(
@@ -66,7 +67,8 @@ def against_cell_eval2(real, predicted, whole):
 def against_cell_eval(real, predicted, whole):
     """Time the `vcc` profile. The cells are log-normalised beforehand, outside the timing."""
     import scanpy as sc
-    from cell_eval import MetricsEvaluator
+    from cell_eval import MetricsEvaluator, PerturbationAnndataPair
+    from cell_eval.metrics import pearson_delta
 
     real, predicted = real.copy(), predicted.copy()
     for adata in (real, predicted):
@@ -80,12 +82,16 @@ def against_cell_eval(real, predicted, whole):
 
     few = [CONTROL, *real.obs[KEY].cat.categories[1:3]]
     evaluate(*(adata[adata.obs[KEY].isin(few)].copy() for adata in (real, predicted)))  # compiles its kernels
-    theirs, table = best_of(lambda: evaluate(real, predicted), 1)
-    assert len(table) == real.obs[KEY].nunique() - 1
+    theirs, _ = best_of(lambda: evaluate(real, predicted), 1)
+    # cell-eval averages logs, so agreement is checked on its own shifts.
+    pair = PerturbationAnndataPair(real=real, pred=predicted, pert_col=KEY, control_pert=CONTROL)
+    effects = [[bulk.perturbation_effect(side) for bulk in pair.iter_bulk_arrays()] for side in ("real", "pred")]
+    np.testing.assert_allclose(shift_pearson(*effects), list(pearson_delta(pair).values()), atol=1e-4)
     report("The whole verdict from predicted cells, against cell-eval's vcc profile", whole, theirs, 10)
 
 
 def main():
+    """Run the benchmark."""
     peers = {"cell-eval2": against_cell_eval2, "cell-eval": against_cell_eval}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cells", type=int, default=25_000)

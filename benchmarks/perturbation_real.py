@@ -19,6 +19,7 @@ KEY = {"perturbation_key": "perturbation"}
 
 
 def table_of(adata):
+    """Return rows that are shifts as perturbations × genes."""
     return adata.to_df().set_axis(adata.obs["perturbation"].astype(str))
 
 
@@ -35,6 +36,7 @@ def doubles(name):
 
 
 def norman():
+    """Also compare the interaction fit with the authors' own."""
     yield from doubles("norman2019_pseudobulk_lfc")
     shifts, fits = (
         table_of(real_data.read("norman2019_pseudobulk_lfc")),
@@ -45,12 +47,12 @@ def norman():
     found = labels.isin(shifts.index) & members.isin(list(shifts.index)).all(axis=1)
     ours = interaction_fit(*(shifts.loc[column[found]] for column in (members[0], members[1], labels)))
     for mine, theirs in {"c1": "ts_coef_first", "c2": "ts_coef_second", "magnitude": "ts_norm2"}.items():
-        print(
-            f"{mine} against the authors' over {found.sum()} pairs: r = {np.corrcoef(ours[mine], fits[theirs][found])[0, 1]:.2f}"
-        )
+        r = np.corrcoef(ours[mine], fits[theirs][found])[0, 1]
+        print(f"{mine} against the authors' over {found.sum()} pairs: r = {r:.2f}")
 
 
 def carpool():
+    """Score the doubles of the Cas13d screen."""
     yield from doubles("carpool2023_pseudobulk")
 
 
@@ -68,7 +70,7 @@ def norman_cells():
 
 
 def papalexi():
-    """Hold out every measured target in turn: the CVAE has no embedding for the others."""
+    """Hold out the measured targets, half at a time: the CVAE has no embedding for the others."""
     adata = real_data.read("papalexi2021_crispr")
     targets = sorted(set(adata.obs["perturbation"]) & set(adata.var_names))
     for fold in range(2):
@@ -82,6 +84,7 @@ def papalexi():
 
 
 def kang():
+    """Hold out one stimulated cell type at a time."""
     import scvi
 
     scvi.settings.verbosity, scvi.settings.seed = logging.ERROR, 0
@@ -99,6 +102,7 @@ def kang():
 
 
 def report(title, verdict):
+    """Print a verdict with its scores and baselines."""
     scores, skill = verdict.scores, verdict.estimates["skill"]
     print(f"\n{title}: {verdict.status}, flags {list(verdict.flags['flag'])}, {verdict.params['n_deciding']} deciding")
     print(f"skill {skill.value:.2f} ({skill.low:.2f} to {skill.high:.2f});", scores.round(2).to_dict())
@@ -106,6 +110,7 @@ def report(title, verdict):
 
 
 def main():
+    """Run the chosen screens."""
     screens = {screen.__name__: screen for screen in (norman, carpool, papalexi, kang, norman_cells)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("screens", nargs="*", default=list(screens), help=f"any of {', '.join(screens)}")

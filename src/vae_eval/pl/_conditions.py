@@ -5,10 +5,8 @@ from typing import Any
 import pandas as pd
 
 from vae_eval import get
-from vae_eval.pl._style import literal
+from vae_eval.pl._style import short
 from vae_eval.results import Result
-
-_LONGEST_LABEL = 32
 
 
 def find(adata: Any, key: str | None, table: str, needs: str = "") -> Result:
@@ -23,8 +21,7 @@ def find(adata: Any, key: str | None, table: str, needs: str = "") -> Result:
 
 def label(condition: Any) -> str:
     """Name a perturbation, or a (perturbation, group) pair, briefly."""
-    text = " in ".join(condition) if isinstance(condition, tuple) else str(condition)
-    return literal(text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…")
+    return short(" in ".join(condition) if isinstance(condition, tuple) else str(condition))
 
 
 def shown(result: Result) -> tuple[pd.DataFrame, str]:

@@ -38,7 +38,9 @@ def interactions(adata: Any, key: str | None = None, *, n_names: int = 4, ax: Ax
         pairs = table[table["kind"] == kind]
         recovery = f", AUROC {number(scores[f'{kind}_auroc'])}" if f"{kind}_auroc" in scores else ""
         name = f"{kind} ({len(pairs)}{recovery})"
-        ax.scatter(pairs["true_gain"], pairs["predicted_gain"], 28, colour, marker, alpha=0.8, linewidths=0, label=name)
+        ax.scatter(
+            pairs["true_gain"], pairs["predicted_gain"], 28, colour, marker=marker, alpha=0.8, linewidths=0, label=name
+        )
     gains = np.append(table[["true_gain", "predicted_gain"]].to_numpy(), [0.8, 1.2])
     limits = (gains.min() - 0.1 * np.ptp(gains), gains.max() + 0.1 * np.ptp(gains))
     ax.plot(limits, limits, "--", color=REFERENCE, linewidth=0.8, zorder=0)

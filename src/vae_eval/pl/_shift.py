@@ -99,7 +99,15 @@ def _draw(ax: Axes, genes: pd.DataFrame, scores: pd.Series, n_names: int) -> Axe
     if genes["baseline"].notna().any():
         name = f"{scores['baseline'].replace('_', ' ')} baseline (R² {scores['baseline_r2']:.2f})"
         ax.scatter(
-            genes["true"], genes["baseline"], 12, BASELINE, "x", alpha=0.6, label=name, linewidths=0.7, rasterized=True
+            genes["true"],
+            genes["baseline"],
+            12,
+            BASELINE,
+            marker="x",
+            alpha=0.6,
+            label=name,
+            linewidths=0.7,
+            rasterized=True,
         )
     ax.scatter(genes["true"], genes["predicted"], 9, MODEL, alpha=0.55, label=f"model (R² {scores['r2']:.2f})", **dots)
     ax.scatter(top["true"], top["predicted"], 24, MODEL, edgecolors="black", linewidths=0.8, label="true top genes")

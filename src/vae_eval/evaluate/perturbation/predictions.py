@@ -66,9 +66,17 @@ def from_table(table: pd.DataFrame, screen: Screen) -> Predictions:
         )
     if table.index.nlevels > (1 if design.groups is None else 2):
         raise ValueError("Index predictions by perturbation or, with groupby, by (perturbation, group).")
-    ours, theirs = common_genes(design.genes, table.columns.astype(str))
+    columns, labelled = table.columns.astype(str), table.index.get_level_values(0)
+    known = design.perturbations.labels.names
+    # Targets are genes too, so a transposed table would match in part.
+    if (
+        labelled.isin(design.genes).sum() > columns.isin(design.genes).sum()
+        and columns.isin(known).mean() > labelled.isin(known).mean()
+    ):
+        raise ValueError("predictions has the genes as its rows. Transpose it, to perturbations × genes.")
+    ours, theirs = common_genes(design.genes, columns)
     values = table.to_numpy(np.float32, na_value=np.nan)[:, theirs]
-    labels = encode(table.index.get_level_values(0), "predictions' labels")
+    labels = encode(labelled, "predictions' labels")
     if table.index.nlevels == 2:
         places = [_places(design, labels, _group_codes(design, table.index.get_level_values(1)))]
     else:

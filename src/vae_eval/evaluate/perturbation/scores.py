@@ -57,12 +57,14 @@ class Scorer:
         }
         return pd.DataFrame(columns, rows), top.true
 
-    def pairings(self, rows: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        """Compare every prediction with every truth on the same genes: those that none of them targets."""
+    def common(self, rows: np.ndarray) -> np.ndarray:
+        """Mask the genes on which conditions are compared with each other: those that none of them targets."""
         common = self.scored[rows].all(axis=0)
-        return metrics.pairings(
-            self.screen.true[rows], predicted, scored=common if common.sum() >= _FEWEST_GENES else self.scored[rows]
-        )
+        return common if common.sum() >= _FEWEST_GENES else self.scored[rows]
+
+    def pairings(self, rows: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """Compare every prediction with every truth."""
+        return metrics.pairings(self.screen.true[rows], predicted, scored=self.common(rows))
 
     def p_value(self, pairings: np.ndarray) -> float:
         """Test discrimination by permutation, given enough conditions."""
@@ -200,10 +202,10 @@ def _baselines(contest: Contest) -> pd.DataFrame:
 
 def _variety(scorer: Scorer, rows: np.ndarray) -> float:
     """Return how much predictions differ between conditions, as a share of how much the truths do, noise aside."""
-    cells, kept = scorer.screen.cells, 1 - 1 / len(rows)
+    cells, common, kept = scorer.screen.cells, scorer.common(rows), 1 - 1 / len(rows)
     true, predicted = (
-        metrics.squares((side[rows] - side[rows].mean(axis=0)) * scorer.scored[rows]).sum()
+        len(rows) * (side[rows] * common).var(axis=0, dtype=np.float64).sum()
         for side in (scorer.screen.true, scorer.predictions.shifts)
     )
-    true -= 0 if cells is None else kept * np.einsum("ij,ij->", cells.noise[rows], scorer.scored[rows])
+    true -= 0 if cells is None else kept * (cells.noise[rows] * common).sum()
     return max(predicted - kept * scorer.predictions.noise[rows].sum(), 0) / true if true > 0 and kept else np.nan
