@@ -141,6 +141,8 @@ def test_totalvi_equals_the_library(plain, setup, options):
     assert np.isnan(result.scores["foscttm"]) and "no latent per modality" in result.notes["foscttm"]
     assert list(result.per_prediction.index) == [("rna", "protein")]
     assert np.isfinite(result.scores["prediction_pearson"])
+    checks = ve.tl.gates(mdata, model, preset="smoke", stop_early=False).checks.set_index("check")
+    assert checks.loc["alignment", "status"] == "skipped"
 
 
 @pytest.fixture(scope="module")
@@ -176,3 +178,12 @@ def test_per_cell_weights_give_way_to_equal_ones():
     both = inputs.present("atac") & inputs.present("rna")
     halfway = np.mean(list(modality_latents(inputs, ROWS, ["rna", "atac"]).values()), axis=0)
     np.testing.assert_allclose(passes.latent_means(inputs, ROWS)[both], halfway[both], atol=1e-5)
+
+
+def test_gates_judges_each_modality_and_the_alignment(multivi):
+    mdata, model = multivi
+    verdict = ve.tl.gates(mdata, model, stop_early=False)
+    checks = verdict.checks.set_index("check")
+    assert verdict.scores["align.foscttm"] == pytest.approx(ve.tl.align(mdata, model).scores["foscttm"])
+    assert checks.loc["alignment", "status"] in ("fail", "inconclusive")  # two epochs teach it nothing
+    assert all(checks[checks["gate"] == 1].index.str.contains(name).any() for name in ("rna", "atac"))

@@ -23,6 +23,7 @@ from vae_eval.results import Estimate, Result
 Parts = dict[tuple[str, str], Result]
 
 _MAX_TYPES = 1_000
+_PREDICTED_CELLS = 10_000
 
 
 def align(
@@ -42,7 +43,8 @@ def align(
     result.params |= {"use_rep": use_rep, "modalities": [view.name for view in views], **asdict(options)}
     labels = _labels(context, context.label_key(label_key, result))
     train, scored = _split(context, split_key, result)
-    paired = np.flatnonzero(scored & (sum(view.present.astype(int) for view in views) > 1))
+    n_modalities = np.sum([view.present for view in views], axis=0)
+    paired = np.flatnonzero(scored & (n_modalities > 1))
     rows = context.sample(paired, context.preset.embedding_cells, "aligned cells")
     pairs: Parts = {}
     directions: Parts = {}
@@ -69,16 +71,16 @@ def align(
             pairing = Pairing((a.name, b.name), labels and labels.take(rows[both]), options)
             pairing.score(first, second, linear)
             pairing.result.record("n_pairs", both.sum())
-            pairing.result.record("n_unpaired", np.count_nonzero(a.present ^ b.present))
+            pairing.result.record("n_unpaired", (a.present ^ b.present).sum())
             pairs[a.name, b.name] = pairing.result
             directions[a.name, b.name], directions[b.name, a.name] = pairing.directions
     _summarise(result, pairs, ["first", "second"])
     result.undefined(
-        [name for name in options.scores if name not in result.estimates],
+        [name for name in (*options.scores, "cca_foscttm") if name not in result.estimates],
         obstacle or "No two modalities share two scored cells.",
     )
     result.better |= options.scores
-    _count_cells(result, views, len(rows))
+    _count_cells(result, views, len(rows), n_modalities == 1)
     if options.metric == "cosine":
         result.notes["metric"] = "Cosine distance depends on the origin: the embeddings were not centred."
 
@@ -141,8 +143,7 @@ def _embeddings(context: Context, views: list[View], rows: np.ndarray) -> dict[s
     return latents
 
 
-def _count_cells(result: Result, views: list[View], n_scored: int) -> None:
-    alone = sum(view.present.astype(int) for view in views) == 1
+def _count_cells(result: Result, views: list[View], n_scored: int, alone: np.ndarray) -> None:
     result.record("n_pairs", n_scored)
     result.record("n_unpaired", alone.sum())
     if alone.any():
@@ -163,7 +164,8 @@ def _predictions(
     """Score the given predictions, or else the model's, by (source, target)."""
 
     def choose(usable: np.ndarray) -> np.ndarray:
-        return np.sort(context.sample(np.flatnonzero(usable & scored), cross_prediction.MAX_CELLS, "predicted cells"))
+        size = min(_PREDICTED_CELLS, context.preset.embedding_cells)
+        return np.sort(context.sample(np.flatnonzero(usable & scored), size, "predicted cells"))
 
     def score(target: cross_prediction.Target, rows: np.ndarray, blocks: Iterator[np.ndarray]) -> Result:
         return cross_prediction.score_prediction(context, target, rows, blocks, train, labels)
@@ -188,8 +190,8 @@ def _predictions(
         for source, view in itertools.permutations(views, 2):
             rows = choose(source.present & view.present)
             if (source.name, view.name) in context.model.directions and len(rows) > 1:
-                blocks = cross_predictions(context.inputs, rows, source.name, view.name)
-                yield (source.name, view.name), score(cross_prediction.model_target(context, view, rows), rows, blocks)
+                means = cross_predictions(context.inputs, rows, source.name, view.name)
+                yield (source.name, view.name), score(cross_prediction.model_target(context, view, rows), rows, means)
 
 
 def _summarise(result: Result, parts: Parts, axes: list[str]) -> None:

@@ -16,11 +16,10 @@ from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.views import View
 from vae_eval.metrics import intervals
 from vae_eval.metrics.prediction import Agreement, profile_agreement
-from vae_eval.results import Result
+from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Direction
 
 SCORES: dict[str, Direction] = {"prediction_mse": "lower", "prediction_pearson": "higher", "type_mean_r": "higher"}
-MAX_CELLS = 10_000
 
 _BASELINE_CELLS = 20_000
 _LEAST_TYPE_SIZE = 5
@@ -65,7 +64,7 @@ def model_target(context: Context, view: View, rows: np.ndarray) -> Target:
 
 def given_predictions(predictions: Any, views: list[View], data: Any) -> Iterator[tuple[Target, Matrix, np.ndarray]]:
     """Yield each predicted modality in the predicted features, the predictions, and each cell's row in them or -1."""
-    if not isinstance(predictions, Mapping):
+    if not isinstance(predictions, Mapping) or not predictions:
         raise TypeError("predictions must map each predicted modality's name to an AnnData or a DataFrame.")
     by_name = {view.name: view for view in views if view.matrix is not None}
     for name, table in predictions.items():
@@ -118,7 +117,7 @@ def score_prediction(
     result = Result("align")
     sizes = np.bincount(codes[rows], minlength=n_groups)
     types = 1 + np.flatnonzero(sizes[1:] >= _LEAST_TYPE_SIZE)
-    means, columns = sums[:, types] / sizes[types, None], {}
+    means, columns = sums[:, types] / sizes[types, None], dict[str, np.ndarray]()
     few_types = f"Comparing cell-type means needs two types that differ, with {_LEAST_TYPE_SIZE} scored cells each."
     for prefix, found, profiles in (("", ours, means[1]), ("baseline_", theirs, baseline[types])):
         result.record(f"{prefix}prediction_mse", intervals.of_mean(found.cell_errors))
@@ -127,7 +126,7 @@ def score_prediction(
         result.record(f"{prefix}type_mean_r", agreement, or_else=few_types)
         columns |= {f"{prefix}mse": found.mse, f"{prefix}pearson": found.pearson}
     gain, scale = intervals.of_mean(theirs.cell_errors - ours.cell_errors), theirs.cell_errors.mean()
-    skill = gain._make(end / scale for end in gain) if scale > 0 else np.nan
+    skill = Estimate(*np.divide(gain, scale)) if scale > 0 else np.nan
     result.record("prediction_skill", skill, or_else="The cell types' means leave no error to improve on.")
     result.tables["per_feature"] = pd.DataFrame(columns, pd.Index(target.matrix.features, name="feature"))
     return result

@@ -27,7 +27,7 @@ def cca_embeddings(
     if any(view.matrix is None for view in pair):
         return "There is no CCA to compare with, since that needs a MuData with each modality's values in its X."
     rows = np.flatnonzero(train & pair[0].present & pair[1].present)
-    rows = context.sample(rows, _FITTED_CELLS, "cells that fit the CCA")
+    rows = context.sample(rows, min(_FITTED_CELLS, context.preset.embedding_cells), "cells that fit the CCA")
     n_components = min(_MAX_COMPONENTS, len(rows) // _CELLS_PER_COMPONENT)
     if n_components < 2:
         return f"There is no CCA to compare with, since only {len(rows)} paired training cells are there to fit it."
@@ -51,7 +51,7 @@ def _components(view: View, fitted: np.ndarray, wanted: np.ndarray, n: int) -> n
     if not np.isfinite(first_look).all():
         return None
     scale, total = scale_of(first_look), float(first_look.sum(axis=1).mean())
-    per_cell = max(1, np.count_nonzero(first_look) // len(first_look))
+    per_cell = max(1, int(np.count_nonzero(first_look)) // len(first_look))
 
     def blocks(rows: np.ndarray) -> Iterator[Any]:
         """Read cells in a layout that follows from their scale, so that storage leaves no trace in the rounding."""

@@ -77,8 +77,8 @@ class Pairing:
             self.result.tables["per_label"] = self._per_label(self._labels)
 
     def _match(self, prefix: str, points: list[np.ndarray]) -> None:
-        n = len(points[0])
-        everyone, own_type = alignment.partner_ranks(*points, None if self._labels is None else self._labels.codes)
+        n, codes = len(points[0]), None if self._labels is None else self._labels.codes
+        everyone, own_type = alignment.partner_ranks(points[0], points[1], codes)
         self._rank_scores(prefix, everyone, f"There are only {n:,} paired cells")
         if self._labels is not None:
             self._rank_scores(f"{prefix}within_type_", own_type, "No cell type has enough paired cells")

@@ -22,8 +22,8 @@ class Agreement:
         """Take in dense cells × features. `places` numbers the cells in a random order, for the intervals."""
         if not self._errors:
             self._origin[:] = observed[0], predicted[0]
-        blocks = (np.require(block, np.float32, "CW") for block in (observed, predicted))
-        self._errors.append(_accumulate(*blocks, self._origin, places % _FOLDS, self._sums))
+        observed, predicted = (np.require(block, np.float32, ["C", "W"]) for block in (observed, predicted))
+        self._errors.append(_accumulate(observed, predicted, self._origin, places % _FOLDS, self._sums))
         self._sizes += np.bincount(places % _FOLDS, minlength=_FOLDS)
 
     @property

@@ -1,6 +1,7 @@
 """Find the mistakes in a wrapped model that would make its scores wrong without raising an error."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -57,7 +58,7 @@ def check(model: Any, adata: Any) -> None:
     with _reporting(problems, "Running the model"):
         inputs.check(None)
     if not problems:
-        measured = sum(inputs.present(name).astype(int) for name in inputs.matrices)
+        measured = np.sum([inputs.present(name) for name in inputs.matrices], axis=0)
         rows = np.flatnonzero(measured == measured.max())
         rows = np.sort(rows[random_order(name_hashes(adata.obs_names[rows]), np.random.default_rng(0))[:_CELLS]])
         with model.evaluating():
@@ -69,10 +70,13 @@ def check(model: Any, adata: Any) -> None:
 
 
 def _examine(model: Wrapped, batch: Batch, problems: list[str]) -> None:
+    def encode(name: str, rows: slice) -> Distribution:
+        return model.encode_from(name, _take(batch, rows))["z"]
+
     names = [modality.name for modality in model.modalities]
     for name in names:
         with _reporting(problems, source := model.function("encode", name)):
-            problems += _repeatable(source, lambda rows, name=name: model.encode_from(name, _take(batch, rows))["z"])
+            problems += _repeatable(source, functools.partial(encode, name))
     z = None
     with _reporting(problems, "Drawing from the posterior"):
         posterior = model.encode(batch)

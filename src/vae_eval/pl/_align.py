@@ -16,7 +16,6 @@ from vae_eval.results import Result
 Pair = tuple[str, str]
 
 _MAX_NAMED = 30
-_LABEL_WIDTH = 22
 
 
 def align(
@@ -105,23 +104,24 @@ def _recall(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
     ax.set(
         xscale="log", ylim=(0, 1.02), xlabel="k nearest cells", ylabel="Share of cells with their partner among them"
     )
-    ax.set_title(f"Recall between {_short(pair[0])} and {_short(pair[1])}")
+    ax.set_title(f"Recall between {_style.short(pair[0])} and {_style.short(pair[1])}")
     ax.legend(frameon=False)
 
 
 def _foscttm(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
     table = table.sort_values("foscttm")
     places, size = np.arange(len(table)), 30 if len(table) <= _MAX_NAMED else 6
-    for column, label, style in (
+    series: tuple[tuple[str, str, dict[str, Any]], ...] = (
         ("foscttm", "among all cells", {"color": _style.MODEL}),
         ("within_type_foscttm", "within the type", {"edgecolor": _style.MODEL, "facecolor": "none", "marker": "s"}),
         ("cca_foscttm", "CCA, all cells", {"color": _style.BASELINE, "marker": "x"}),
-    ):
+    )
+    for column, label, style in series:
         if column in table:
             ax.scatter(table[column], places, size, label=label, clip_on=False, **style)
     ax.axvline(0.5, color=_style.REFERENCE, linestyle=":", label="chance")
     labels = table.index.get_level_values("label")
-    _name_ticks(ax.yaxis, [f"{_short(label)} ({n:,})" for label, n in zip(labels, table["n_cells"], strict=True)])
+    _name_ticks(ax.yaxis, [f"{_style.short(label)} ({n:,})" for label, n in zip(labels, table["n_cells"], strict=True)])
     ax.set(xlim=(0, None), ylim=(len(table) - 0.5, -0.5), xlabel="FOSCTTM (lower is better)", title="Matching by type")
     ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, fontsize="small")
 
@@ -132,35 +132,39 @@ def _confusion(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
     image = ax.imshow(counts.div(counts.sum(axis=1), axis=0), cmap="Blues", vmin=0, vmax=1, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="Share of the true type's cells")
     for axis in (ax.xaxis, ax.yaxis):
-        _name_ticks(axis, [_short(label) for label in counts.index])
+        _name_ticks(axis, [_style.short(label) for label in counts.index])
     ax.tick_params(axis="x", labelrotation=90)
-    ax.set(xlabel="Transferred type", ylabel="True type", title=f"Labels from {_short(pair[0])} to {_short(pair[1])}")
+    ax.set(
+        xlabel="Transferred type",
+        ylabel="True type",
+        title=f"Labels from {_style.short(pair[0])} to {_style.short(pair[1])}",
+    )
 
 
 def _features(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
     colours = (_style.MODEL, _style.ACCENT, _style.GOOD, _style.BAD, _style.BASELINE, _style.REFERENCE)
     groups = table[table.index.get_level_values("target").isin(pair)].groupby(level=[0, 1], sort=False)
     for ((source, target), features), colour, marker in zip(groups, colours, "o^sDvP", strict=False):
-        label = f"{_short(target)} from {_short(source)}" if source != "given" else f"{_short(target)}, as given"
+        label = (
+            f"{_style.short(target)} from {_style.short(source)}"
+            if source != "given"
+            else f"{_style.short(target)}, as given"
+        )
         # A baseline that is the same for every cell has no correlation.
         baseline, many = features["baseline_pearson"].fillna(0), len(features) > 200
-        style = {"s": 5 if many else 25, "alpha": 0.35 if many else 0.9, "rasterized": many, "linewidths": 0}
-        ax.scatter(baseline, features["pearson"], color=colour, marker=marker, label=label, **style)
+        size, alpha = (5, 0.35) if many else (25, 0.9)
+        ax.scatter(baseline, features["pearson"], size, colour, marker=marker, alpha=alpha, lw=0, rasterized=many)
+        ax.scatter([], [], 25, colour, marker=marker, label=label)
     ax.axline((0, 0), slope=1, color=_style.REFERENCE, linestyle=":", label="no better than the type's mean")
     ax.set(xlabel="Pearson r of the cell type's mean", ylabel="Pearson r of the prediction")
     ax.set_title("Cross-modal prediction, per feature")
-    for handle in ax.legend(frameon=False, fontsize="small").legend_handles[:-1]:
-        handle.set(alpha=1, sizes=[25])
+    ax.legend(frameon=False, fontsize="small")
 
 
 def _name_ticks(axis: Any, names: list[str]) -> None:
     """Name every type, or as many as can be read."""
     step = -(-len(names) // _MAX_NAMED)
     axis.set_ticks(range(0, len(names), step), names[::step], fontsize="small" if len(names) <= 15 else "x-small")
-
-
-def _short(name: str) -> str:
-    return _style.literal(name if len(name) <= _LABEL_WIDTH else f"{name[: _LABEL_WIDTH - 1]}…")
 
 
 _PANELS: dict[str, tuple[str, Callable[[Axes, pd.DataFrame, Pair], None]]] = {

@@ -18,7 +18,7 @@ RULES: tuple[Rule, ...] = (
         "alignment_margin",
         2,
         "setting",
-        "Is no worse than CCA",
+        "Matches cells no worse than CCA",
         "The gain in FOSCTTM below which alignment fails: a tenth of the way from perfect to chance. CCA is fitted "
         "for matching alone, so a generative model may give a little away.",
         threshold=-0.05,

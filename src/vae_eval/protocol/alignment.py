@@ -36,7 +36,7 @@ def _pair(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) 
     subject = f"The model matches {names[0]} and {names[1]} cells"
 
     def decide(status: Status, bar: str, reason: str, estimate: Estimate = gain, reference: float = 0.0) -> Check:
-        rule = replace(judge.rules["alignment"], threshold=judge.rules[bar].threshold, passes=judge.rules[bar].passes)
+        rule = replace(judge.rules[bar], name="alignment", role="task", flag=judge.rules["alignment"].flag)
         return Check(
             rule, status, f"{reason}: {figures}.", estimate, reference, None if status == "pass" else rule.flag
         )

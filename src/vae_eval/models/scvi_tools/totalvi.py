@@ -1,5 +1,6 @@
 """totalVI."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,12 +52,8 @@ class TotalVI(ScviTools, Multimodal):
         """Return the posterior of z, and of the log library size where that is latent."""
         module = self.module
         tensors = {**self.tensors(batch), "X": batch.values[self._rna], "proteins": batch.values[self._protein]}
-        attributes = dict(vars(module))
-        try:
-            found = module._regular_inference(**module._get_inference_input(tensors, full_forward_pass=True))
-        finally:  # it leaves the prior of the last batch on the module
-            vars(module).clear()
-            vars(module).update(attributes)
+        # On a shallow copy, since inference leaves the batch's background prior behind as an attribute.
+        found = copy.copy(module)._regular_inference(**module._get_inference_input(tensors, full_forward_pass=True))
         return {"z": found["qz"]} if module.use_observed_lib_size else {"z": found["qz"], "library": found["ql"]}
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
