@@ -1,5 +1,6 @@
 from typing import NamedTuple
 
+import anndata
 import numpy as np
 import pytest
 
@@ -39,8 +40,6 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cvae(data, tmp_path_factory):
-    import anndata
-
     folder = tmp_path_factory.mktemp("cvae")
     ve.models.CVAE.train(anndata.read_h5ad(data), batch_key="batch").save(folder)
     return folder

@@ -1,6 +1,9 @@
+import os
 import shutil
 
+import anndata
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -58,8 +61,6 @@ def test_data_saved_with_a_model_keep_its_split_true_for_shuffled_cells(saved, t
 
 
 def test_cells_of_a_category_that_the_model_lacks_do_not_stop_the_load(saved):
-    import anndata
-
     new = cells()[:20].copy()
     new.obs_names, new.obs["batch"] = "new " + new.obs_names, "held out"
     assert ve.models.load(saved[1], anndata.concat([new, cells()])).adata.n_obs == 200
@@ -95,6 +96,15 @@ def test_other_families_load_without_trust(make, tmp_path):
     assert list(data.obs) == columns
 
 
+def test_a_history_saved_without_pyarrow_loads(tmp_path):
+    with pd.option_context("mode.string_storage", "python"):
+        adata = cells()
+        scvi.model.SCVI.setup_anndata(adata)
+        model = trained(scvi.model.SCVI, adata)
+        model.save(tmp_path / "m")
+    assert ve.models.load(tmp_path / "m", cells()).history["elbo_train"].equals(model.history["elbo_train"])
+
+
 def test_data_that_do_not_fit_are_named(saved):
     without_layer, without_batch = cells(), cells()
     del without_layer.layers["counts"], without_batch.obs["batch"]
@@ -110,8 +120,6 @@ class MakesAFolder:
         self.path = path
 
     def __reduce__(self):
-        import os
-
         return os.makedirs, (str(self.path), 0o777, True)
 
 

@@ -30,6 +30,9 @@ _ORDINARY = frozenset({
     "pandas.core.frame.DataFrame", "pandas.core.indexes.base.Index", "pandas.core.indexes.base._new_Index",
     "pandas.core.indexes.range.RangeIndex",
     "pandas.core.internals.managers.BlockManager", "pandas._libs.internals._unpickle_block",
+    # pandas 3 keeps column names in string arrays, with or without pyarrow.
+    "pandas.StringDtype", "pandas.arrays.StringArray", "pandas._libs.arrays.__pyx_unpickle_NDArrayBacked",
+    "pandas.arrays.ArrowStringArray", "pyarrow.lib._restore_array", "pyarrow.lib.py_buffer", "pyarrow.lib.type_for_alias",
 })  # fmt: skip
 
 
