@@ -12,7 +12,7 @@ import numpy as np
 
 import vae_eval as ve
 from benchmarks.timing import best_of, report
-from vae_eval.metrics.shifts import discrimination, profiles, shift_pearson
+from vae_eval.metrics import discrimination, profiles, shift_pearson
 
 KEY, CONTROL = "perturbation", "control"
 CELL_EVAL2_TOTAL = 50_000

@@ -1,6 +1,6 @@
-"""The figures and verdicts of docs/perturbation.md on public screens.
+"""The figures and verdicts of docs/perturbation.md on public and simulated screens.
 
-python -m benchmarks.perturbation_real [norman carpool papalexi kang norman_cells] [--plots FOLDER]
+python -m benchmarks.perturbation_real [norman carpool papalexi kang norman_cells simulated] [--plots FOLDER]
 """
 
 import argparse
@@ -13,7 +13,6 @@ import pandas as pd
 
 import vae_eval as ve
 from benchmarks import real_data
-from vae_eval.metrics.interactions import interaction_fit
 
 KEY = {"perturbation_key": "perturbation"}
 
@@ -45,7 +44,7 @@ def norman():
     members = fits["name"].str.split("_", expand=True)
     labels = members.apply(lambda pair: "+".join(sorted(pair)), axis=1)
     found = labels.isin(shifts.index) & members.isin(list(shifts.index)).all(axis=1)
-    ours = interaction_fit(*(shifts.loc[column[found]] for column in (members[0], members[1], labels)))
+    ours = ve.metrics.interaction_fit(*(shifts.loc[column[found]] for column in (members[0], members[1], labels)))
     for mine, theirs in {"c1": "ts_coef_first", "c2": "ts_coef_second", "magnitude": "ts_norm2"}.items():
         r = np.corrcoef(ours[mine], fits[theirs][found])[0, 1]
         print(f"{mine} against the authors' over {found.sum()} pairs: r = {r:.2f}")
@@ -101,6 +100,25 @@ def kang():
         yield f"CVAE without stimulated {cell_type}", adata, ve.tl.perturb_response(adata, model, **keys)
 
 
+def simulated():
+    """Judge the true effects and the CVAE on planted structure, and count passes on screens with no effects."""
+    cells = ve.datasets.simulate_screen()
+    for scheme in ("doubles", "singles"):
+        ve.pp.hold_out_perturbations(cells, scheme=scheme, **KEY)
+        yield f"true effects, {scheme}", cells, ve.tl.perturb_response(cells, predictions=cells.varm["shifts"].T, **KEY)
+        model = ve.models.CVAE.train(cells, embeddings="embedding", **KEY)
+        yield f"CVAE, {scheme}", cells, ve.tl.perturb_response(cells, model, **KEY)
+    passes = 0
+    for seed in range(200):
+        cells = ve.datasets.simulate_screen(
+            effect=0, n_singles=20, n_doubles=0, n_genes=100, n_cells=30, n_controls=200, rng=seed
+        )
+        found = ve.metrics.profiles(cells.X, cells.obs["perturbation"]).set_axis(cells.var_names, axis=1)
+        noise = found.drop("control")[:12] - found.loc["control"]
+        passes += ve.tl.perturb_response(cells, predictions=noise, rng=seed, **KEY).status == "pass"
+    print(f"With no effects, and the measured noise itself as the prediction, {passes} of 200 seeds pass.")
+
+
 def report(title, verdict):
     """Print a verdict with its scores and baselines."""
     scores, skill = verdict.scores, verdict.estimates["skill"]
@@ -111,7 +129,7 @@ def report(title, verdict):
 
 def main():
     """Run the chosen screens."""
-    screens = {screen.__name__: screen for screen in (norman, carpool, papalexi, kang, norman_cells)}
+    screens = {screen.__name__: screen for screen in (norman, carpool, papalexi, kang, norman_cells, simulated)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("screens", nargs="*", default=list(screens), help=f"any of {', '.join(screens)}")
     parser.add_argument("--plots", type=Path, help="a folder for the plots")

@@ -49,11 +49,11 @@ def interactions(adata: Any, key: str | None = None, *, n_names: int = 4, ax: Ax
     ranked = table.sort_values("true_gain")
     lowest = ranked.head(n_names // 2)
     for pairs, side in ((lowest, 1), (ranked.iloc[len(lowest) :].tail(n_names - n_names // 2), -1)):
-        for place, pair in enumerate(pairs.sort_values("predicted_gain", ascending=side > 0).itertuples()):
+        for place, pair in enumerate(pairs.sort_values("predicted_gain").itertuples()):
             ax.annotate(
                 _conditions.label(pair.Index),
                 (pair.true_gain, pair.predicted_gain),
-                (4 * side, side * (14 + 12 * place)),
+                (4 * side, 22 + 12 * place),
                 textcoords="offset points",
                 ha="left" if side > 0 else "right",
                 fontsize="x-small",

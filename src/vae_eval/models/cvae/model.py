@@ -201,6 +201,10 @@ class CVAE(Adapter):
             return {"X": Counts(network.hidden(latents["z"], codes, None), network.head, **noise)}
         return {"X": Counts(network.logits(latents["z"], codes, network.effects(targets)), **noise)}
 
+    def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
+        """Return the fitted prior, for every cell."""
+        return {"z": self.module.prior().expand((len(batch),))}
+
     def _conditions(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         one_batch = torch.zeros(len(batch), dtype=torch.int64, device=batch.library["X"].device)
         return batch.covariates.get(self.batch_key or "", one_batch), batch.covariates.get(

@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Normal
+from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal, Normal
 from torch.nn import functional
 
 N_PROGRAMMES = 8
+N_COMPONENTS = 12
 
 _DROPOUT = 0.1
 _LOWEST_SD = 1e-3
@@ -57,12 +58,18 @@ class Network(nn.Module):
 
     centre: Tensor
     depth: Tensor
+    prior_shares: Tensor
+    prior_means: Tensor
+    prior_scales: Tensor
 
     def __init__(self, n_genes: int, n_batches: int, n_latent: int, n_hidden: int, response: Response | None) -> None:
         super().__init__()
         self.response = response
         self.register_buffer("centre", torch.zeros(n_genes))
         self.register_buffer("depth", torch.ones(()))
+        self.register_buffer("prior_shares", torch.ones(N_COMPONENTS))
+        self.register_buffer("prior_means", torch.zeros(N_COMPONENTS, n_latent))
+        self.register_buffer("prior_scales", torch.eye(n_latent).repeat(N_COMPONENTS, 1, 1))
         self.encoder_input = nn.Linear(n_genes, n_hidden)
         self.encoder_batch = nn.Embedding(n_batches, n_hidden)
         self.encoder = nn.Sequential(
@@ -93,6 +100,11 @@ class Network(nn.Module):
         hidden = self.encoder_input(self.features(counts, effects).sub_(self.centre)) + self.encoder_batch(batch)
         mean, spread = self.encoder(hidden).chunk(2, dim=1)
         return Normal(mean, functional.softplus(spread) + _LOWEST_SD, validate_args=False)
+
+    def prior(self) -> MixtureSameFamily:
+        """Return p(z): a standard normal during training, and afterwards a mixture fitted to the training cells."""
+        components = MultivariateNormal(self.prior_means, scale_tril=self.prior_scales, validate_args=False)
+        return MixtureSameFamily(Categorical(self.prior_shares), components, validate_args=False)
 
     def hidden(self, z: Tensor, batch: Tensor, effects: Tensor | None) -> Tensor:
         """Run the decoder up to its last layer. Here the response can come to depend on the cell's state."""

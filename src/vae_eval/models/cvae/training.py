@@ -1,7 +1,7 @@
 """Train the reference CVAE."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vae_eval._progress import track
-from vae_eval.models.cvae.network import Network
+from vae_eval.models.cvae.network import N_COMPONENTS, Network
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Batch
 
@@ -18,12 +18,15 @@ Arguments = Callable[[Batch], tuple[Tensor, Tensor, Tensor | None]]
 EPOCH_CELLS = 4096
 
 _BATCH_CELLS = 128
-_FEWEST_STEPS = 8
+_FEWEST_STEPS = 16
 _VALIDATION_CELLS = 512
 _LEARNING_RATE = 6e-3
+_DISPERSION_PACE = 8
 _WEIGHT_DECAY = 0.1
 _WARM_UP_SHARE = 0.25
 _LARGEST_GRADIENT = 200.0
+_PRIOR_STEPS = 30
+_PRIOR_PULL = 1.0
 
 
 def optimise(
@@ -40,15 +43,20 @@ def optimise(
     size = min(_BATCH_CELLS, math.ceil(n_cells / _FEWEST_STEPS))
     _start_from_means(network, arguments, next(inputs.batches(rng.permutation(train)[:n_cells], n_cells // 4 + 1)))
     matrices = [network.encoder_input.weight, network.head.weight]
-    others = [parameter for parameter in network.parameters() if not any(parameter is m for m in matrices)]
-    groups = [{"params": matrices, "weight_decay": _WEIGHT_DECAY}, {"params": others, "weight_decay": 0}]
+    # Dispersions have far to go, and few steps to get there on small data.
+    special = {id(parameter) for parameter in (*matrices, network.log_theta)}
+    groups = [
+        {"params": matrices, "weight_decay": _WEIGHT_DECAY, "pace": 1},
+        {"params": [network.log_theta], "weight_decay": 0, "pace": _DISPERSION_PACE},
+        {"params": [other for other in network.parameters() if id(other) not in special], "weight_decay": 0, "pace": 1},
+    ]
     optimiser = torch.optim.AdamW(groups, _LEARNING_RATE, betas=(0.9, 0.99), fused=True)
     watched = list(inputs.batches(np.sort(rng.permutation(validation)[:_VALIDATION_CELLS]), _BATCH_CELLS))
     curves = []
     for epoch in track(range(epochs), "Training"):
         kl_weight = min(1.0, (epoch + 1) / math.ceil(_WARM_UP_SHARE * epochs))
         for group in optimiser.param_groups:
-            group["lr"] = _LEARNING_RATE * (1 + math.cos(math.pi * epoch / epochs)) / 2
+            group["lr"] = group["pace"] * _LEARNING_RATE * (1 + math.cos(math.pi * epoch / epochs)) / 2
         network.train()
         totals = torch.zeros(2)
         for batch in inputs.batches(rng.choice(train, n_cells, replace=False), size):
@@ -66,7 +74,36 @@ def optimise(
             row["validation_reconstruction"], row["validation_kl"] = np.average(losses, 0, list(map(len, watched)))
         curves.append(row)
     network.zero_grad()
+    _fit_prior(network, arguments, inputs.batches(rng.choice(train, n_cells, replace=False), size), rng)
     return pd.DataFrame(curves)
+
+
+@torch.no_grad()
+def _fit_prior(network: Network, arguments: Arguments, batches: Iterable[Batch], rng: np.random.Generator) -> None:
+    """Fit the prior to the cells' posteriors by expectation-maximisation.
+
+    Cell types leave most of a standard normal empty, and cells drawn from there look like none of them.
+    """
+    posteriors = [
+        network.posterior(x, batch, network.effects(targets)) for x, batch, targets in map(arguments, batches)
+    ]
+    means, variances = torch.cat([q.mean for q in posteriors]), torch.cat([q.variance for q in posteriors])
+    network.prior_means.copy_(means[rng.choice(len(means), N_COMPONENTS, replace=False)])
+    for _ in range(_PRIOR_STEPS):
+        prior = network.prior()
+        components = prior.component_distribution
+        spread = variances @ components.precision_matrix.diagonal(dim1=1, dim2=2).T / 2
+        belongs = (components.log_prob(means[:, None]) - spread + network.prior_shares.log()).softmax(dim=1).T
+        # Each component also holds one imagined cell from the standard normal, so that none collapses.
+        sizes = belongs.sum(dim=1) + _PRIOR_PULL
+        centres = belongs @ means / sizes[:, None]
+        offsets = means - centres[:, None]
+        scatter = (offsets * belongs[..., None]).transpose(1, 2) @ offsets + (
+            belongs @ variances + _PRIOR_PULL
+        ).diag_embed()
+        network.prior_shares.copy_(sizes)
+        network.prior_means.copy_(centres)
+        network.prior_scales.copy_(torch.linalg.cholesky(scatter / sizes[:, None, None]))
 
 
 @torch.no_grad()
