@@ -79,6 +79,15 @@ def test_align_reads_and_writes_h5mu(command):
     assert stored.scores["foscttm"] == ve.tl.align(mdata, use_rep="X_latent").scores["foscttm"]
 
 
+def test_one_modality_is_named_after_its_file(command):
+    mdata = ve.datasets.simulate_multimodal(200)
+    mdata.write("in.h5mu")
+    assert os.path.join("in.h5mu", "rna") in command("run", "in.h5mu").err
+    assert "Did you mean 'rna'" in command("run", "in.h5mu/RNA").err
+    assert command("probe", "in.h5mu/protein", "--use-rep", "X_latent", "-o", "out.h5ad").code == 0
+    assert anndata.read_h5ad("out.h5ad").shape == mdata["protein"].shape
+
+
 @pytest.fixture
 def screen(command):
     adata = ve.datasets.simulate_screen(n_singles=12, n_doubles=40, n_genes=100, n_cells=50, n_controls=300)
@@ -108,7 +117,8 @@ def test_run_holds_out_conditions_and_judges_their_responses(command, screen):
         ("probe absent.h5ad --use-rep noise", "no file"),
         ("probe broken.h5ad --use-rep noise", "damaged"),
         ("probe table.csv --use-rep noise", ".h5ad"),
-        ("probe DATA", "use_rep"),
+        ("probe DATA", "--use-rep"),
+        ("probe DATA --use-rep use_rep", "'use_rep' is not"),
         ("probe DATA --use-rep nois", "Did you mean 'noise'"),
         ("probe DATA --use-rep noise -o out.pdf", ".html"),
         ("probe DATA --use-rep noise -o out.h5mu", ".h5ad"),

@@ -25,11 +25,11 @@ def test_tables_read_alike_however_they_were_saved(tmp_path, text):
     ("content", "words"),
     [
         (b"", "no table"),
-        (b"My shifts\n,a,b\nA,1,2\n", "Line 2"),
-        (b",a,b\nA,1,2\nB,1\n", "Line 3"),
-        (b",a,b\nA,1,2\nB,0,5,2\n", "Line 3"),
-        (b",a,b\nA,1,high\n", "Line 2.*'high'"),
-        (b",a,b\nA,1,\n", "Line 2"),
+        (b"My shifts\n,a,b\nA,1,2\n", "line 2"),
+        (b",a,b\nA,1,2\nB,1\n", "line 3"),
+        (b",a,b\nA,1,2\nB,0,5,2\n", "line 3"),
+        (b",a,b\nA,1,high\n", "line 2.*'high'"),
+        (b",a,b\nA,1,\n", "line 2"),
         (",a,b\nA,1,2\n".encode("utf-16"), "UTF-8"),
     ],
 )

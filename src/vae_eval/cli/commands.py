@@ -131,6 +131,8 @@ def run(
     """Split the cells, train the reference CVAE on their 2,000 most variable genes, and judge it."""
     changed, held = options.thresholds(thresholds), options.held_out(held_out, groupby)
     job = _start(data, outputs, overwrite, model_folder=save_model)
+    if mods := getattr(job.data, "mod", None):
+        raise TypeError(f"The CVAE trains on one modality. Name it after the file, as in {data / next(iter(mods))}")
     job.require_columns(label_key, batch_key, split_key, perturbation_key, groupby)
     screen: dict[str, Any] = {"perturbation_key": perturbation_key, "control": control}
     if split_key is None and "split" not in job.data.obs:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 import traceback
 import warnings
@@ -15,6 +16,12 @@ CRASH = 4  # left to Python, a crash would give 1 and look like a failed model
 
 SUMMARY = "Exit codes: 0 pass (or no verdict to give), 1 fail, 2 bad input, 3 inconclusive, 4 unexpected error."
 
+# Quoted text is the user's and calls are Python's, so both are matched only to be left alone.
+_ARGUMENT = re.compile(
+    r"""(?<!\w)'[^']*'|\bve\.[\w.]+\([^)]*\)"""
+    r"|\b((?:label|batch|split|group|perturbation|replicate)_key|use_rep|held_out|groupby|(?:control|values)(?==))\b"
+)
+
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
@@ -22,7 +29,7 @@ def explained() -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, OSError, ModuleNotFoundError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(f"Error: {_with_options(str(error))}", err=True)
         sys.exit(BAD_INPUT)
     except Exception:  # noqa: BLE001
         traceback.print_exc()
@@ -40,3 +47,8 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+def _with_options(message: str) -> str:
+    """Spell the Python arguments in a message as the options that stand for them."""
+    return _ARGUMENT.sub(lambda found: f"--{found[1].replace('_', '-')}" if found[1] else found[0], message)

@@ -26,7 +26,8 @@ class Job:
         model_folder: Path | None,
     ) -> None:
         self._outputs, self._model_folder = list(dict.fromkeys(outputs or ())), model_folder
-        sources = [path for path in (data, *reads) if path is not None and path.exists()]
+        file = data.parent if data.parent.is_file() else data  # one modality of an h5mu file
+        sources = [path for path in (file, *reads) if path is not None and path.exists()]
         for path in self._outputs:
             files.check_destination(path, (*SUFFIXES, ".h5mu" if data.suffix.lower() == ".h5mu" else ".h5ad"))
         if model_folder is not None:

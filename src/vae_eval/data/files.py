@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vae_eval.data.names import listing
+from vae_eval.data.names import listing, lookup
 
 DATA_SUFFIXES = (".h5ad", ".h5mu")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -20,9 +20,11 @@ _DELIMITERS = ",;\t"
 
 
 def read_data(path: Path) -> Any:
-    """Read an AnnData from h5ad or zarr, or a MuData from h5mu."""
+    """Read an AnnData from h5ad or zarr, a MuData from h5mu, or one modality of it from `file.h5mu/name`."""
     import anndata
 
+    if path.parent.suffix.lower() == ".h5mu":
+        return lookup(read_data(path.parent).mod, path.name, f"the modalities of {str(path.parent)!r}")
     if not path.exists():
         raise ValueError(f"There is no file {str(path)!r}. Check the path.")
     suffix = path.suffix.lower()
@@ -53,33 +55,41 @@ def read_numbers(path: Path) -> pd.DataFrame:
 
     Commas, semicolons or tabs separate the fields. Beside the last two, a comma is a decimal mark.
     """
-    where = repr(str(path))
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             delimiter = max(_DELIMITERS, key=file.read(2**16).lstrip().partition("\n")[0].count)
             file.seek(0)
             reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-            lines = [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
+            return _numbers(((reader.line_num, row) for row in reader if any(map(str.strip, row))), delimiter != ",")
     except (UnicodeDecodeError, csv.Error) as error:
-        raise ValueError(f"{where} is not CSV text in UTF-8 ({error}). Save it as 'CSV UTF-8'.") from error
-    layout = "It needs the column names in its first line, and a name at the start of each further line."
-    if len(lines) < 2:
-        raise ValueError(f"{where} holds no table. {layout}")
-    header = [name.strip() for name in lines.pop(0)[1]]
-    if len(header) == len(lines[0][1]) - 1 and header[0]:  # R's write.table names no first column
-        header.insert(0, "")
+        raise ValueError(f"{str(path)!r} is not CSV text in UTF-8 ({error}). Save it as 'CSV UTF-8'.") from error
+    except ValueError as error:
+        raise ValueError(
+            f"{str(path)!r} cannot be read: {error}. It needs the column names in its first line, with no title "
+            "above them, and on each further line a name and then only numbers."
+        ) from error
+
+
+def _numbers(lines: Iterator[tuple[int, list[str]]], decimal_comma: bool) -> pd.DataFrame:
+    header = [name.strip() for name in next(lines, (0, []))[1]]
     while header and not header[-1]:
         header.pop()
-    values = np.empty((len(lines), len(header) - 1))
-    for place, (line, row) in enumerate(lines):
+    names: list[str] = []
+    values = []
+    for line, row in lines:
+        if not names and len(row) == len(header) + 1 and header[0] and row[-1].strip():
+            header.insert(0, "")  # R's write.table names no first column
         if len(row) < len(header) or any(map(str.strip, row[len(header) :])) or len(header) < 2:
-            raise ValueError(f"Line {line} of {where} has {len(row)} fields under {len(header)} names. {layout}")
+            raise ValueError(f"line {line} has {len(row)} fields, and the header has {len(header)}")
         fields = row[1 : len(header)]
         try:
-            values[place] = fields if delimiter == "," else [field.replace(",", ".") for field in fields]
+            values.append(np.array([field.replace(",", ".") for field in fields] if decimal_comma else fields, float))
         except ValueError as error:
-            raise ValueError(f"Line {line} of {where} must hold a name and then only numbers: {error}.") from error
-    return pd.DataFrame(values, [row[0].strip() for _, row in lines], header[1:])
+            raise ValueError(f"in line {line}, {error}") from error
+        names.append(row[0].strip())
+    if not names:
+        raise ValueError("it holds no table")
+    return pd.DataFrame(np.stack(values), names, header[1:])
 
 
 def check_destination(path: Path, suffixes: Sequence[str]) -> None:

@@ -32,7 +32,8 @@ _ORDINARY = frozenset({
     "pandas.core.internals.managers.BlockManager", "pandas._libs.internals._unpickle_block",
     # pandas 3 keeps column names in string arrays, with or without pyarrow.
     "pandas.StringDtype", "pandas.arrays.StringArray", "pandas._libs.arrays.__pyx_unpickle_NDArrayBacked",
-    "pandas.arrays.ArrowStringArray", "pyarrow.lib._restore_array", "pyarrow.lib.py_buffer", "pyarrow.lib.type_for_alias",
+    "pandas.arrays.ArrowStringArray",
+    "pyarrow.lib._restore_array", "pyarrow.lib.py_buffer", "pyarrow.lib.type_for_alias",
 })  # fmt: skip
 
 
@@ -110,7 +111,8 @@ def _read(file: Path, trust: bool) -> Any:
 
 def _allowed(names: set[str]) -> list[Any]:
     """List these globals under the names that the file gives them, and the classes of the dtypes that it builds."""
-    stand_ins = {"collections.defaultdict": lambda _factory=None: {}}  # the restricted loader fills only plain dicts
+    # The restricted loader fills only plain dicts.
+    stand_ins: dict[str, Any] = {"collections.defaultdict": lambda _factory=None: {}}
     named = [(stand_ins.get(name) or pkgutil.resolve_name(name), name) for name in names]
     return [*named, *(getattr(np.dtypes, name) for name in np.dtypes.__all__)]
 

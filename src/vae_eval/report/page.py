@@ -78,6 +78,8 @@ def _part(name: str, result: Result) -> _Part:
 
 
 def _table(name: str, whole: pd.DataFrame) -> _Table:
+    if whole.columns.name is None and "held_out" in whole:  # these rows decide, so they must survive the cut
+        whole = whole.sort_values("held_out", ascending=False, kind="stable")
     shown = whole.iloc[:_MOST_ROWS, :_MOST_COLUMNS]
     remark = ""
     if shown.shape != whole.shape:

@@ -17,7 +17,7 @@ _VERDICT_TABLES = ("gates", "checks", "flags")
 def as_json(result: Result, key: str) -> str:
     """Write a result and its parts. What is not a finite number becomes `null`."""
     record = {"format": FORMAT, "key": key, **_describe(result)}
-    return json.dumps(_finite(record), allow_nan=False, ensure_ascii=False, indent=1) + "\n"
+    return json.dumps(_finite(record), allow_nan=False, ensure_ascii=False) + "\n"
 
 
 def _describe(result: Result) -> dict[str, Any]:
