@@ -17,18 +17,17 @@ extensions = [
     "sphinx.ext.autosummary",
     "sphinx.ext.napoleon",
     "sphinx.ext.viewcode",
-    "sphinx_autodoc_typehints",
     "sphinx_copybutton",
     "from_code",
 ]
 exclude_patterns = ["_build", "**.ipynb_checkpoints"]
 
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented_params"
 autodoc_member_order = "bysource"
 default_role = "literal"
 napoleon_google_docstring = False
 napoleon_use_ivar = True
-napoleon_use_rtype = True
-typehints_defaults = "braces"
 
 myst_enable_extensions = ["amsmath", "colon_fence", "deflist", "dollarmath"]
 myst_heading_anchors = 3
