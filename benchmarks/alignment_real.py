@@ -1,6 +1,6 @@
 """Alignment on the public paired data, as it is and with the pairs shuffled.
 
-python -m benchmarks.alignment_real --epochs 40
+python -m benchmarks.alignment_real --epochs 30
 """
 
 import argparse
@@ -65,7 +65,9 @@ def teaseq():
 def train(family, mdata, epochs):
     """Train a small MULTIVI or a TOTALVI on 80% of the cells, and mark the others as `test`."""
     import scvi
+    import torch
 
+    torch.set_flush_denormal(True)  # weights that decay towards zero slow the processor down
     scvi.settings.seed = 0
     getattr(scvi.model, family).setup_mudata(mdata, modalities={f"{name}_layer": name for name in mdata.mod})
     if family == "MULTIVI":
@@ -80,15 +82,13 @@ def train(family, mdata, epochs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=40)
+    parser.add_argument("--epochs", type=int, default=30)
     epochs = parser.parse_args().epochs
     warnings.simplefilter("ignore")
     ve.settings.progress = False
-    columns = {}
-    for read, family, times in ((snare, "MULTIVI", 1), (citeseq, "TOTALVI", 1), (teaseq, "MULTIVI", 5)):
+    for read, family, times in ((teaseq, "MULTIVI", 2), (citeseq, "TOTALVI", 1), (snare, "MULTIVI", 1)):
         mdata = read()
         model = train(family, mdata, times * epochs)
-        for suffix, data in (("", mdata), (", shuffled", shuffled(mdata))):
-            scores = ve.tl.align(data, model, label_key="cell_type").scores
-            columns[f"{read.__name__} {family}{suffix}"] = scores.reindex(SHOWN)
-    print(pd.DataFrame(columns).round(3).to_string())
+        versions = {"paired": mdata, "shuffled": shuffled(mdata)}
+        scores = {name: ve.tl.align(data, model, label_key="cell_type").scores for name, data in versions.items()}
+        print(f"{read.__name__}, {family}", pd.DataFrame(scores).reindex(SHOWN).round(3), sep="\n", flush=True)

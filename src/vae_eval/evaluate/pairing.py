@@ -13,6 +13,7 @@ from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Direction
 
 _CURVE_POINTS = 40
+_BASELINE_TRANSFERS = 3_000
 _NO_LABELS = "There are no cell types to transfer, so mixing may hide mismatched types. Pass label_key."
 
 
@@ -124,11 +125,13 @@ class Pairing:
         if n_types < 2 or known.sum() <= k:
             reason = f"Label transfer needs two cell types, and more than {k} paired cells with a label."
             return self.result.undefined(names, reason)
-        truth, hits, macro = labels.codes[known], np.full((2, len(known)), np.nan), []
+        # The baseline is only a reference, so it is tried on a sample of the cells, though all of them vote.
+        asked = np.flatnonzero(known)[: _BASELINE_TRANSFERS if prefix else None]
+        votes, truth, hits, macro = labels.codes[known], labels.codes[asked], np.full((2, len(known)), np.nan), []
         confusions = {}
         for side, direction in enumerate(self.directions):
-            predicted = alignment.transfer_labels(points[side][known], truth, points[1 - side][known], k)
-            hits[side, known] = predicted == truth
+            predicted = alignment.transfer_labels(points[side][known], votes, points[1 - side][asked], k)
+            hits[side, asked] = predicted == truth
             counts = classification.confusion(truth, predicted, n_types)
             macro.append(classification_scores(truth, predicted, n_types)["macro_f1"].estimate(lowest=0))
             direction.record(f"{prefix}macro_f1", macro[-1])

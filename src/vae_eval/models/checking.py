@@ -184,7 +184,8 @@ def _same(whole: Distribution, part: Distribution, rows: slice = slice(None)) ->
 
 def _take(batch: Batch, rows: slice) -> Batch:
     groups = (batch.values, batch.library, batch.covariates)
-    return Batch(*({name: tensor[rows] for name, tensor in tensors.items()} for tensors in groups))
+    values, library, covariates = ({name: tensor[rows] for name, tensor in tensors.items()} for tensors in groups)
+    return Batch(values, library, covariates)
 
 
 @contextlib.contextmanager
