@@ -48,6 +48,11 @@ def test_ambiguous_labels_ask_for_a_separator(label):
     assert read(["control", label], sep="_")[1] == tuple(sorted(label.split("_")))
 
 
+def test_names_that_hold_the_separator():
+    labels = ["control", "drug_1", "drug_2", "drug_2_drug_1", "drug_1+drug_2", "1"]
+    assert read(labels)[1:5] == [("drug_1",), ("drug_2",), ("drug_1", "drug_2"), ("drug_1", "drug_2")]
+
+
 def test_a_given_control_wins():
     assert read(["NT", "CTRL", "CTRL+A"], control="NT") == [(), ("CTRL",), ("A", "CTRL")]
     assert read([0, 1, 2], control=0) == [(), ("1",), ("2",)]

@@ -1,7 +1,7 @@
 """Reduce perturbation labels, however they are spelled, to sets of targets. The empty set is the control."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,10 @@ class Naming:
         # A part that looks like a control, and is no label by itself, only fills the place of a second guide.
         fillers = {part for part in parts.difference(labels) - {_CONTROL_LIKE_GENE} if _CONTROL.fullmatch(part)}
         known = (simple - fillers).union(gene for gene in genes if gene in parts or not _CONTROL.fullmatch(gene))
+        # A name such as "IFN_beta", with no known name inside it, is one target, and may be part of a longer label.
+        for part in sorted(parts - simple, key=len):
+            if not _holds_a_name(_OTHER_SEPARATORS.split(part), known, controls):
+                known.add(part)
         return cls(frozenset(controls), frozenset(known), sep)
 
     def targets(self, label: str) -> Targets:
@@ -79,7 +83,7 @@ class Naming:
         readings = self._readings(pieces)
         if len(readings) == 1:
             return readings.pop()
-        if not readings and not any(self._is_known(piece) for piece in pieces[::2]):
+        if not readings and not _holds_a_name(pieces, self.known, self.controls):
             return [part]
         raise ValueError(
             f"The label {label!r} is ambiguous: it may be one perturbation, or several joined by {pieces[1]!r}. "
@@ -190,6 +194,13 @@ def text_of(label: Any) -> str:
 def name_of(targets: Targets) -> str:
     """Spell a perturbation in the package's own way."""
     return "+".join(targets)
+
+
+def _holds_a_name(pieces: list[str], known: Container[str], controls: Container[str]) -> bool:
+    """Say whether some run of a label's pieces is a target or a control. Bare numbers are no evidence."""
+    ends = range(1, min(len(pieces), _MOST_PIECES) + 1, 2)
+    runs = ("".join(pieces[start:end]) for end in ends for start in range(0, end, 2))
+    return any(not run.isdigit() and (run in known or run in controls or _CONTROL.fullmatch(run)) for run in runs)
 
 
 def _plain_parts(label: str, sep: str | None) -> list[str]:

@@ -49,7 +49,7 @@ def perturbations(adata: Any, key: str | None = None, *, score: str = "r2", ax: 
     named = len(table) <= _MOST_NAMED
     ax = panel(ax, (6, max(2.4, 1.6 + 0.17 * len(table)) if named else 6))
     baselines = ", ".join(table["baseline"].dropna().unique()).replace("_", " ") if "baseline" in table else ""
-    series = {
+    series: dict[str, tuple[str, dict[str, Any]]] = {
         f"ceiling_{score}": ("ceiling", {"marker": "|", "color": "black"}),
         f"baseline_{score}": (f"best baseline ({baselines})", {"marker": "x", "color": BASELINE}),
         score: ("model", {"marker": "o", "color": MODEL, "linewidths": 0}),

@@ -61,8 +61,8 @@ def score_doubles(skills: Skills, predictions: Predictions, result: Result) -> N
     kind = np.select([~known, *classes.values()], ["unclear", *classes], "additive")
     table = pd.DataFrame({"kind": kind, "true_gain": true_gain, "predicted_gain": gain, "interaction_pearson": pearson})
     fits = [
-        interaction_fit(*measured, true).add_prefix("true_"),
-        interaction_fit(*own, predicted).add_prefix("predicted_"),
+        interaction_fit(measured[0], measured[1], true).add_prefix("true_"),
+        interaction_fit(own[0], own[1], predicted).add_prefix("predicted_"),
     ]
     result.tables["interactions"] = pd.concat([table, *fits], axis=1).set_index(screen.design.index[rows]).sort_index()
 

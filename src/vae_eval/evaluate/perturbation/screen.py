@@ -133,7 +133,7 @@ class Cells:
                 self.variances[own] * weights**2,
                 sizes[own],
                 self.variances[control] * weights**2,
-                sizes[control],
+                int(sizes[control]),
                 shape,
             )
         return p_values

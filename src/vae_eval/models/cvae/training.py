@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -90,8 +91,7 @@ def _fit_prior(network: Network, arguments: Arguments, batches: Iterable[Batch],
     means, variances = torch.cat([q.mean for q in posteriors]), torch.cat([q.variance for q in posteriors])
     network.prior_means.copy_(means[rng.choice(len(means), N_COMPONENTS, replace=False)])
     for _ in range(_PRIOR_STEPS):
-        prior = network.prior()
-        components = prior.component_distribution
+        components: Any = network.prior().component_distribution
         spread = variances @ components.precision_matrix.diagonal(dim1=1, dim2=2).T / 2
         belongs = (components.log_prob(means[:, None]) - spread + network.prior_shares.log()).softmax(dim=1).T
         # Each component also holds one imagined cell from the standard normal, so that none collapses.
