@@ -55,6 +55,14 @@ def test_class_with_a_latent_of_its_own_making(cells, train):
     assert_latent(cells, model, model.get_latent_representation())
 
 
+def test_shares_are_not_mistaken_for_a_collapsed_latent(cells, fit):
+    model = fit(
+        cells, Subclass, model={"latent_distribution": "ln", "n_latent": 10}, epochs=5, plan_kwargs={"lr": 0.01}
+    )
+    assert model.get_latent_representation().var(axis=0).max() < 0.01
+    assert ve.tl.intrinsic(cells, model).scores["active_units"] > 0
+
+
 def test_unknown_class_still_needs_counts(cells, fit):
     model, logged = fit(cells, Subclass), cells.copy()
     logged.X = logged.X.log1p()

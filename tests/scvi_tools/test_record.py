@@ -83,6 +83,17 @@ def test_restored_checkpoint_is_no_second_run(cells, fit, reload, tmp_path):
     assert held_out(cells, model) == validation(model)
 
 
+def test_training_on_from_other_cells_does_not_make_the_first_ones_new(cells, fit, train, reload):
+    model = train(reload(fit(cells[:120].copy()), cells[120:].copy()))
+    assert held_out(cells, model) == set()
+
+
+def test_training_on_a_copy_survives_a_wrong_load(cells, fit, reload):
+    model = reload(fit(cells[:150].copy(), check_val_every_n_epoch=1), cells[:150][::-1].copy())
+    assert held_out(cells, model) == set()
+    assert held_out(cells, model, declare(cells, cells.obs_names[140:])) == set(cells.obs_names[150:])
+
+
 def test_training_a_loaded_model_is_a_second_run(cells, fit, train, reload):
     assert held_out(cells, train(reload(fit(cells), cells))) == set()
 

@@ -116,3 +116,13 @@ def test_second_run_drops_curves_whose_epochs_are_wrong(cells, fit, train):
 def test_scanvi_history_keeps_only_the_sum_of_its_terms(cells, fit):
     model = fit(cells, SCANVI, {"labels_key": "given", "unlabeled_category": "hidden"}, check_val_every_n_epoch=1)
     assert set(history(cells, model)) == {"loss", "validation_loss"}
+
+
+def test_peakvi_hardly_weighs_its_kl_so_its_loss_leaves_that_out(cells, fit):
+    model = fit(cells, PEAKVI, n_epochs_kl_warmup=None)
+    found, logged = history(cells, model), {name: float(curve.iloc[-1, 0]) for name, curve in model.history.items()}
+    per_cell = logged["validation_loss"] / len(model.validation_indices) ** 2
+    assert per_cell == pytest.approx(
+        logged["reconstruction_loss_validation"] + logged["kl_local_validation"] / 20, rel=1e-4
+    )
+    assert found["validation_loss"].iloc[-1] == logged["reconstruction_loss_validation"]

@@ -78,7 +78,7 @@ class Unknown(LatentOnly):
         }
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
-        """Return the latent as the mean of a placeholder, whose spread no check uses."""
+        """Return the latent as the means of placeholders, whose variance no check uses."""
         cells = self._copy_of(batch)
         with self._stand_in() as model:
             torch.default_generator.manual_seed(0)  # some models average over draws
@@ -88,11 +88,16 @@ class Unknown(LatentOnly):
                 raise TypeError(f"{self.name} gives no latent for an AnnData alone ({error}). {_REMEDY}") from error
         if found.ndim != 2 or len(found) != len(batch):
             raise TypeError(f"{self.name} gives a latent of shape {found.shape} for {len(batch)} cells. {_REMEDY}")
-        return {"z": Normal(torch.from_numpy(found), 1.0)}
+        latent = spread = torch.from_numpy(found)
+        if (found >= 0).all() and np.allclose(found.sum(axis=1), 1, atol=1e-3):
+            # Shares vary too little to count as active, so they go by their log ratios.
+            spread = latent.clamp(min=1e-30).log()
+            spread -= spread.mean(dim=1, keepdim=True)
+        return {"z": Normal(spread, 1.0), "given": Normal(latent, 1.0)}
 
     def embed(self, posterior: Mapping[str, Distribution]) -> Tensor:
         """Return the latent as the model gave it."""
-        return posterior["z"].mean
+        return posterior["given"].mean
 
     def _copy_of(self, batch: Batch) -> Any:
         """Copy the cells, with the model's features in the model's order, since scvi-tools checks only their number."""

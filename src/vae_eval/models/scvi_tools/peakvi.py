@@ -1,13 +1,15 @@
 """PeakVI."""
 
+import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from vae_eval.models.interface import Batch
+from vae_eval.models.interface import Batch, Training
 from vae_eval.models.likelihood import Likelihood
 from vae_eval.models.scvi_tools.base import ScviTools
 from vae_eval.models.scvi_tools.multivi import Fixed, Regions
@@ -23,6 +25,21 @@ class PeakVI(ScviTools):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.modalities = (self.modality("X", "X", "binary"),)
+
+    @functools.cached_property
+    def training(self) -> Training:  # type: ignore[override]
+        """Its record, with the reconstruction error as the loss.
+
+        Its objective weighs the KL by one over the minibatch size, so the ELBO can worsen as training improves.
+        """
+        training = super().training
+        if training.history is None:
+            return training
+        curves = {
+            str(name).replace("reconstruction", "loss"): curve
+            for name, curve in training.history.filter(like="reconstruction").items()
+        }
+        return replace(training, history=training.history.assign(**curves))
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the posterior of z, and the cell's depth factor, which the model computes instead of drawing it."""

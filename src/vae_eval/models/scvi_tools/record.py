@@ -4,6 +4,7 @@ The model keeps only the row positions of its latest split. `traces` finds out w
 and `order` whether the positions still point at the same cells.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from vae_eval.models.scvi_tools import order, traces
 
 _ASSUMED_ORDER = "scvi-tools records its split by row position, so model.adata is assumed to be in its training order."
 _RELOAD = "Load it with the data that it was trained on, in their original order."
+_LOST = "Some of its training cells were dropped from model.adata, so cells outside it may be those."
 _EARLIER = {
     "rerun": "train() was called more than once and each call splits the cells afresh, "
     "so the cells that the last call left out may have been trained on before.",
@@ -31,13 +33,13 @@ _EARLIER = {
 def read_record(model: Any, adapter: Adapter, field: str, *, logs_terms: bool, logs_exact_kl: bool) -> Training:
     """Recover what can be trusted of the model's record. `field` is the registry's name for the first modality."""
     earlier = traces.earlier_training(model)
-    common = {
-        "history": _history(model, logs_terms, restarted="rerun" in earlier),
-        "continued": bool(earlier - {"rerun"}),
-        "labelled": dict.fromkeys(adapter.unlabelled),
-    }
+    unknown = Training(
+        labelled=dict.fromkeys(adapter.unlabelled),
+        continued=bool(earlier - {"rerun"}),
+        history=_history(model, logs_terms, restarted="rerun" in earlier),
+    )
     if model.train_indices_ is None or traces.inherits_record(model):
-        return Training(remark="The model has no record of its training cells.", **common)
+        return replace(unknown, remark="The model has no record of its training cells.")
     parts = [model.train_indices_, model.validation_indices_, model.test_indices_]
     recorded, data = sum(len(part) for part in parts if part is not None), model.adata
     held = _readable(adapter, data)
@@ -48,41 +50,46 @@ def read_record(model: Any, adapter: Adapter, field: str, *, logs_terms: bool, l
             f"scvi-tools recorded the split of {recorded:,} cells by position, but the model now holds {holds}, "
             f"so its training cells are unknown. {_RELOAD}"
         )
-        return Training(remark=remark, **common)
+        return replace(unknown, remark=remark)
 
-    names, kept = data.obs_names, None if held is None else data
     controlled = traces.split_is_controlled(model, repeatable="pretrained" not in earlier)
+    training = replace(unknown, data=None if held is None else data, trusts_split=controlled)
     if places is None and (sign := order.sign_of_reordering(model, held if logs_exact_kl else None)):
         remark = f"model.adata no longer fits the model's record of its training: {sign}. {_RELOAD}"
-        nobody = np.empty(0, int)
-        return Training(names[nobody], kept, nobody, remark, doubtful=names, trusts_split=controlled, **common)
+        names, nobody = data.obs_names, np.empty(0, int)
+        return replace(training, cells=names[nobody], rows=nobody, remark=remark, doubtful=names, complete=False)
+    if places is None:
+        places, training = np.arange(recorded), replace(training, remark=_ASSUMED_ORDER)
+    training = _with_cells(training, model, adapter.unlabelled, places, earlier)
+    return _with_untrained(training, held) if held is not None and training.complete else training
 
-    remark = _ASSUMED_ORDER if places is None else ""
-    places = np.arange(recorded) if places is None else places
-    trained = np.isin(places, parts[0])
-    in_reference = ~traces.in_new_batches(model) if "reference" in earlier else np.zeros(len(names), bool)
-    resplit = bool(earlier & {"rerun", "pretrained"} if "reference" not in earlier else "rerun" in earlier)
+
+def _with_cells(
+    training: Training, model: Any, unlabelled: Mapping[str, Any], places: np.ndarray, earlier: set[traces.Earlier]
+) -> Training:
+    """Add the trained, doubtful and labelled cells, given each held cell's row at training time."""
+    names, is_query = model.adata.obs_names, "reference" in earlier
+    # A query's pretraining was on the reference's cells, and not on its own.
+    earlier = earlier - {"pretrained"} if is_query else earlier
+    trained, resplit = np.isin(places, model.train_indices_), bool(earlier - {"reference"})
+    in_reference = ~traces.in_new_batches(model) if is_query else np.zeros(len(names), bool)
     doubtful = ~trained & (in_reference | resplit | (places < 0))
-    lost = trained.sum() < len(parts[0])
-    remarks = [remark, *(_EARLIER[kind] for kind in sorted(earlier) if kind != "pretrained" or resplit)]
-    if lost:
-        remarks.append("Some of its training cells were dropped from model.adata, so cells outside it may be those.")
     revealed = trained | (doubtful if "rerun" in earlier else in_reference)
-    common["labelled"] = {
-        key: names[revealed & _labelled(model, key, blank, places, is_query="reference" in earlier)]
-        for key, blank in adapter.unlabelled.items()
-    }
-    training = Training(
-        names[trained],
-        kept,
-        np.flatnonzero(trained),
-        " ".join(filter(None, remarks)),
+    lost = trained.sum() < len(model.train_indices_)
+    remarks = [training.remark, *(_EARLIER[kind] for kind in sorted(earlier)), _LOST if lost else ""]
+    return replace(
+        training,
+        cells=names[trained],
+        rows=np.flatnonzero(trained),
+        remark=" ".join(filter(None, remarks)),
+        labelled={
+            key: names[revealed & _labelled(model, key, blank, places, is_query=is_query)]
+            for key, blank in unlabelled.items()
+        },
         doubtful=names[doubtful],
-        complete="reference" not in earlier and not lost,
-        trusts_split=controlled or not (resplit or lost),
-        **common,
+        complete=not is_query and not lost,
+        trusts_split=training.trusts_split or not resplit,
     )
-    return training if held is None or not training.complete else _with_untrained(training, held, trained | doubtful)
 
 
 def _history(model: Any, logs_terms: bool, *, restarted: bool) -> pd.DataFrame | None:
@@ -127,9 +134,11 @@ def _labelled(model: Any, key: str, blank: Any, places: np.ndarray, *, is_query:
     return found | (places < 0) | (False if first is None or len(first) <= places.max() else marks(first)[places])
 
 
-def _with_untrained(training: Training, held: Inputs, seen: np.ndarray) -> Training:
+def _with_untrained(training: Training, held: Inputs) -> Training:
     """Add the categories that are registered although no cell that may have been trained on has them."""
     untrained, remarks = {}, [training.remark]
+    seen = held.data.obs_names.isin(training.doubtful)
+    seen[training.rows] = True
     for covariate in held.model.covariates:
         if covariate.categories is not None:
             codes = np.setdiff1d(np.arange(len(covariate.categories)), held.covariates[covariate.key][seen])

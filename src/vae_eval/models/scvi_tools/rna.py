@@ -7,7 +7,7 @@ import torch
 from scvi.nn import DecoderSCVI, LinearDecoderSCVI
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent, MixtureSameFamily, Normal
-from torch.nn import BatchNorm1d, Linear
+from torch.nn import Linear
 from torch.nn.functional import one_hot
 
 from vae_eval.models.interface import Batch
@@ -129,9 +129,9 @@ def _folded(layers: Any) -> Linear:
     """Merge a linear layer with the batch normalisation that follows it."""
     linear, norm = layers.fc_layers[0][0], layers.fc_layers[0][1]
     bias = linear.weight.new_zeros(len(linear.weight)) if linear.bias is None else linear.bias
-    if not isinstance(norm, BatchNorm1d):
+    if norm is None:
         return _linear(linear.weight, bias)
-    gain = norm.weight * (norm.running_var + norm.eps).rsqrt()  # type: ignore[operator]
+    gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
     return _linear(linear.weight * gain[:, None], (bias - norm.running_mean) * gain + norm.bias)
 
 

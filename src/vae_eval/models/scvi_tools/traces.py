@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 import scvi
 import torch
+from scvi.module.base import BaseModuleClass
 from scvi.nn import FCLayers
 
 Earlier = Literal["rerun", "pretrained", "reference"]
@@ -24,7 +25,7 @@ def earlier_training(model: Any) -> set[Earlier]:
         found.add("rerun")
     if _was_pretrained(model):
         found.add("pretrained")
-    if _is_fresh_query(model) or _trained_absent_batch(model):
+    if _is_fresh_query(model) or _trained_absent_batch(model) or ("rerun" in found and _loaded_with_others(model)):
         found.add("reference")
     elif "rerun" not in found and (cause := _odd_steps(model)):
         found.add(cause)
@@ -114,6 +115,13 @@ def _is_fresh_query(model: Any) -> bool:
     return bool((getattr(model.adata_manager, "_transfer_kwargs", None) or {}).get("extend_categories"))
 
 
+def _loaded_with_others(model: Any) -> bool:
+    """Say whether the model was loaded with another number of cells than it was saved with."""
+    registries = (getattr(model.adata_manager, "_source_registry", None) or model.registry_, model.registry_)
+    saved, now = (each["field_registries"].get("X", {}).get("state_registry", {}).get("n_obs") for each in registries)
+    return saved != now
+
+
 def _odd_steps(model: Any) -> Earlier | None:
     """Hold the steps that the weights have seen against the history.
 
@@ -121,12 +129,8 @@ def _odd_steps(model: Any) -> Earlier | None:
     """
     steps, epochs = _steps(model.module), _n_epochs(model.history_)
     # Other modules may run a layer several times in a step.
-    if (
-        not steps
-        or not epochs
-        or model.train_indices_ is None
-        or not type(model.module).__module__.startswith("scvi.module")
-    ):
+    once_a_step = isinstance(model.module, BaseModuleClass) and type(model.module).__module__.startswith("scvi.module")
+    if not steps or not epochs or model.train_indices_ is None or not once_a_step:
         return None
     if (trainer := getattr(model, "trainer", None)) is not None:
         return "reference" if steps > trainer.fit_loop.total_batch_idx + 1 else None
