@@ -62,7 +62,7 @@ def main():
             shares[dataset.name, recipe] = scores.filter(regex="^(pca_)?(within_label_mixing|label_conservation)$")
         gaps[dataset.name] = differences(prepared(adata, latent, **keys))
     table = pd.DataFrame(gaps).abs().assign(tolerance=pd.Series({name: limit for name, _, limit in AGREEMENT}))
-    print(table.to_string(float_format="{:.0e}".format), pd.DataFrame(shares).T.round(2).to_string(), sep="\n\n")
+    print(table.to_string(float_format="{:.1e}".format), pd.DataFrame(shares).T.round(2).to_string(), sep="\n\n")
 
 
 if __name__ == "__main__":

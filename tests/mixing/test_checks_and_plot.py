@@ -39,6 +39,13 @@ def test_different_cell_types_in_each_batch_are_no_batch_effect(blobs):
     assert ve.get.result(adata).scores["kbet_rejection"] > 0.8 and found[0].status == "pass"
 
 
+def test_one_batch_apart_among_mixed_ones_is_flagged_by_name(blobs):
+    adata = blobs(1500, shares=(0.2,) * 5)
+    adata.obsm["latent"][adata.obs["batch"] == "batch 3", -1] += 8
+    (mixing, _), _ = judged(adata)
+    assert (mixing.flag, mixing.rule.role) == ("batch_effect", "informs") and "batch 3 stays apart" in mixing.reason
+
+
 def test_small_batches_that_lie_apart_do_not_look_mixed(blobs):
     adata = blobs(180, shares=np.full(20, 0.05), shift=50, n_dims=25)
     assert ve.tl.mixing(adata, use_rep="latent").scores["within_label_mixing"] == 0

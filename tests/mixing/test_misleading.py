@@ -145,8 +145,8 @@ def test_unlabelled_cells_still_count_towards_overall_mixing(blobs):
     whole, labelled = run(ve.tl.mixing, adata), run(ve.tl.mixing, adata[60:].copy())
     adata.obs.loc[adata.obs_names[:60], "cell_type"] = None
     result = run(ve.tl.mixing, adata)
-    assert_same(result, whole, but="mean|label")
-    assert_same(result, labelled, but="^(?!mean|within|label)|gain")
+    assert_same(result, whole, but="mean|label|least")
+    assert_same(result, labelled, but="^(?!mean|within|label|least)|gain")
 
 
 def test_lisi_weights_do_not_underflow_in_many_dimensions():

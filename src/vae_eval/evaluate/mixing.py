@@ -74,6 +74,9 @@ def mixing(
 
     result.tables["per_batch"] = pd.DataFrame(per_batch, pd.Index(cells.batches.names, name="batch"))
     _record_balanced(result)
+    if "within_label_mixing" in per_batch:
+        result.params["least_mixed_batch"], share = own.least_mixed_batch()
+        result.record("least_mixed_batch", share)
     if result.params["label_key"] is not None:
         per_label["kbet_k"] = np.array([own.kbet_k(size) for size in cells.labels.sizes], int)
         result.tables["per_label"] = pd.DataFrame(per_label, pd.Index(cells.labels.names, name="label"))

@@ -11,7 +11,8 @@ from vae_eval.kernels.distances import PANEL, aligned, pack, single_precision, s
 from vae_eval.kernels.lloyd import reassign
 from vae_eval.metrics.agreement import nmi
 
-_STARTS, _TYPICAL_STARTS = 10, 15
+_STARTS, _TYPICAL_STARTS = 10, 24
+_LIKE_NMI = 0.05
 _START_POINTS, _START_POINTS_PER_CLUSTER = 5_000, 50
 _MAX_STEPS = 300
 _SETTLED_SHARE = 1e-4
@@ -33,12 +34,13 @@ def kmeans(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.
 
 
 def typical_kmeans(points: np.ndarray, codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Make a cluster per class as a single start typically does: of several, the one with the median NMI."""
+    """Make a cluster per class as a single start most often does: of many, the one whose NMI most others are near."""
 
-    def median(runs: list[_Run], rows: np.ndarray) -> _Run:
-        return sorted(runs, key=lambda run: nmi(codes[rows], run.clusters))[len(runs) // 2]
+    def commonest(runs: list[_Run], rows: np.ndarray) -> _Run:
+        scores = np.array([nmi(codes[rows], run.clusters) for run in runs])
+        return runs[np.exp(-(((scores - scores[:, None]) / _LIKE_NMI) ** 2)).sum(axis=1).argmax()]
 
-    return _cluster(points, int(codes.max()) + 1, rng, _TYPICAL_STARTS, median)
+    return _cluster(points, int(codes.max()) + 1, rng, _TYPICAL_STARTS, commonest)
 
 
 def _cluster(

@@ -15,7 +15,9 @@ from vae_eval.kernels import threads
 from vae_eval.kernels.neighbors import nearest
 from vae_eval.metrics import neighborhoods
 from vae_eval.metrics.cells import Cells, Graph, Undefined
+from vae_eval.metrics.intervals import of_share
 from vae_eval.metrics.jackknife import Jackknifed
+from vae_eval.results import Estimate
 
 _CLOSE = 10
 _FEWEST_CELLS, _FEWEST_OUTSIDE = 40, 10
@@ -109,6 +111,15 @@ class Mixing:
         return Score(
             Jackknifed(shares[0], changes), _mean_of(shares[1:]), per_batch, per_label[0], _mean_of(per_label[1:])
         )
+
+    def least_mixed_batch(self) -> tuple[str, Estimate]:
+        """Name the batch whose own `within_label_mixing` is most surely low, taking each cell as one trial."""
+        codes, shares = self.cells.batches.codes, self.within_label_mixing().per_batch
+        assert shares is not None
+        counted = np.bincount(codes, self._within[3, 0] > 0)
+        found = {code: of_share(min(1.0, shares[code]), counted[code]) for code in np.flatnonzero(counted)}
+        worst = min(found, key=lambda code: found[code].high)
+        return self.cells.batches.names[worst], found[worst]
 
     def label_conservation(self) -> Score:
         """Average over labels the share of close neighbours with the same label, from 0 by chance to 1."""

@@ -11,7 +11,7 @@ RULES: tuple[Rule, ...] = (
         "Close neighbours of the same cell type that come from another batch, as a share of what perfect mixing "
         "gives. On the tuning data, sound models that were given the batch reach 0.6 to 0.8, while PCA and models "
         "without it stay below 0.25. Below a third the flag is raised, and the gate fails unless the latent mixes "
-        "clearly better than PCA.",
+        "clearly better than PCA. A single batch below a third raises the flag too, and decides nothing.",
         threshold=1 / 3,
         flag="batch_effect",
     ),

@@ -54,6 +54,10 @@ def _mixing(judge: Judge, result: Result) -> Check:
     )
     if by_label.count() > 1:
         reason += f" The least mixed type is {by_label.idxmin()} ({by_label.min():.0%})."
+    worst = result.estimates["least_mixed_batch"]
+    if status != "fail" and judge.side("batch_mixing", worst) == "fail":
+        reason = f"{reason} But batch {result.params['least_mixed_batch']} stays apart ({worst.value:.0%})."
+        return _informing(judge.decide("batch_mixing", "fail", reason, worst))
     check = judge.decide("batch_mixing", status, reason, own, reference=pca.value)
     if status == "inconclusive" and judge.side("batch_mixing", Estimate(own.value)) == "fail":
         return replace(check, flag=check.rule.flag)
