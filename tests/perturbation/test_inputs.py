@@ -131,6 +131,10 @@ def test_bad_input_is_refused_and_changes_nothing(screen, truth, held_out, judge
     assert "vae_eval" not in screen.uns
 
 
+def test_predictions_for_unknown_labels_are_noted(screen, truth, judge):
+    assert "'Total'" in judge(screen, pd.concat([truth, truth.sum().to_frame("Total").T])).notes["unknown"]
+
+
 def test_too_few_cells(screen, truth, held_out, judge):
     labels, place = screen.obs["perturbation"], screen.obs.groupby("perturbation", observed=True).cumcount()
     verdict = judge(screen[(labels != held_out[0]) | (place < 3)].copy(), truth)

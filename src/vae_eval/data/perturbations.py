@@ -141,7 +141,7 @@ def read_perturbations(
             raise unknown_key(control, f"{where}, so there are no control cells", labels.names)
         raise ValueError(
             f"No label in {where} looks like a control ({listing(labels.names)}). Name the unperturbed cells' "
-            "label with control=."
+            "label with control= or, if each row is already a shift, pass values='shifts' to ve.tl.perturb_response."
         )
     if not any(targets):
         raise ValueError(f"{where} holds no perturbation other than the control. Pass data with perturbed cells.")

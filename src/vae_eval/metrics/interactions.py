@@ -23,7 +23,7 @@ def interaction_fit(first: Any, second: Any, double: Any, *, n_genes: int = 500)
     -------
     A row per pair: `c1`, `c2`, `magnitude` (their norm), `model_fit` (Pearson of fitted and true), `similarity`
     (distance correlation of the singles with the double), `equality` (the smaller single's distance correlation
-    with the double over the larger's) and `dominance` (|log10 |c1/c2||).
+    with the double over the larger's) and `dominance` (`abs(log10(abs(c1 / c2)))`).
 
     Examples
     --------

@@ -7,7 +7,7 @@ RULES: tuple[Rule, ...] = (
         "held_out_conditions",
         2,
         "decides",
-        "Were the held-out conditions kept out of training?",
+        "Held-out conditions were not trained on",
         "The number of conditions that are called held out but have training cells. Predicting these is "
         "reconstruction, so none is allowed.",
         flag="leakage",
@@ -16,7 +16,7 @@ RULES: tuple[Rule, ...] = (
         "skill",
         2,
         "task",
-        "Does it predict unseen responses better than simple baselines?",
+        "Beats the simple baselines",
         "The share of the best baseline's squared error that the model removes, on held-out conditions with a "
         "detectable effect. The small margin covers the approximations in taking the baselines' own noise off their "
         "errors, and a gain below it would not repay the model.",
@@ -28,7 +28,7 @@ RULES: tuple[Rule, ...] = (
         "discrimination",
         2,
         "decides",
-        "Is each prediction closer to its own truth than to the others?",
+        "Tells perturbations apart",
         "The permutation p-value of the mean cosine discrimination, at the customary level. It stops one good "
         "average response from passing for every perturbation.",
         "below",
@@ -38,7 +38,7 @@ RULES: tuple[Rule, ...] = (
         "conditions_predicted",
         2,
         "decides",
-        "Is there a prediction for every held-out condition?",
+        "Predicts every held-out condition",
         "The number of held-out conditions with an effect but no prediction. A pass on the others could be a pass "
         "on the easy ones.",
     ),
@@ -46,7 +46,7 @@ RULES: tuple[Rule, ...] = (
         "response_variety",
         2,
         "informs",
-        "Do different perturbations get different responses?",
+        "Responses differ between perturbations",
         "The variance of the predicted shifts between conditions, over that of the true ones. Below a tenth, and "
         "with discrimination at chance, the model gives one response for all.",
         "above",
@@ -57,7 +57,7 @@ RULES: tuple[Rule, ...] = (
         "de_genes",
         2,
         "informs",
-        "Does it find the genes that respond most?",
+        "Finds the genes that respond most",
         "The share of the true top genes that are among the predicted ones, with the right sign. Below a quarter, a "
         "list of genes to follow up would mostly mislead.",
         "above",
@@ -68,7 +68,7 @@ RULES: tuple[Rule, ...] = (
         "de_genes_r2",
         2,
         "setting",
-        "Is the shift right overall?",
+        "The shift is right overall",
         "The mean R² from which missing the top genes is a fault of its own, and not just one sign of a poor "
         "prediction.",
         "above",
@@ -78,7 +78,7 @@ RULES: tuple[Rule, ...] = (
         "interactions",
         2,
         "informs",
-        "Does it predict how doubles depart from the sum of their singles?",
+        "Predicts interactions in doubles",
         "The share of squared error that the model removes from the best multiple of that sum, with the same margin "
         "as skill.",
         "above",
