@@ -43,6 +43,14 @@ def test_a_poisson_decoder_on_overdispersed_counts(adata, trained):
     assert outcome(ve.tl.gates(adata, model)) == ("fail", "dispersion_mismatch")
 
 
+def test_a_poisson_decoder_is_blamed_even_where_it_loses_to_the_null(adata, trained):
+    rng = np.random.default_rng(0)
+    adata.X = rng.poisson(rng.gamma(1, adata.X.toarray() + 1e-9)).astype(np.float32)
+    verdict = ve.tl.gates(adata, trained.wrap(decode=lambda *args: Poisson(trained.net.decode(*args).mean)))
+    assert verdict.scores["intrinsic.gain_train"] < 0
+    assert (verdict.status, list(verdict.flags["flag"])) == ("fail", ["dispersion_mismatch"])
+
+
 def test_a_prior_that_real_cells_do_not_fill(adata, trained):
     assert outcome(ve.tl.gates(adata, trained.wrap(prior=Normal(3.0, 1.0)))) == ("fail", "prior_mismatch")
 

@@ -12,26 +12,31 @@ _MOST_CELLS = 1_000
 _RESAMPLES = 200
 
 
-def dispersion(context: Context, name: str, rows: np.ndarray) -> Estimate:
+def dispersion(context: Context, name: str, rows: np.ndarray) -> tuple[Estimate, float]:
     """Return the squared error of real values around the decoder's mean, over that of values drawn from it.
 
     Counts go by their square roots. The ratio is the median over the most expressed genes, and ideally 1.
+    Also returns the share of those genes' squared error around a constant profile that the decoder's mean removes,
+    which says whether the means are good whatever the noise.
     """
     inputs = context.inputs
     rows = rows[: min(_MOST_CELLS, context.preset.generated_cells)]
     on_scale = np.asarray if inputs.kinds[name] == "continuous" else np.sqrt
     block = inputs.read(name, rows)
     genes = np.argsort(-np.asarray(abs(block).sum(axis=0)).ravel(), kind="stable")[:_GENES]
+    profile, mean_depth = np.asarray(block[:, genes].mean(axis=0)).ravel(), block.sum() / len(rows)
     errors = []
 
     def keep(draw: passes.Draw) -> None:
         if draw.modality == name:
             real = draw.real[:, genes] > 0 if inputs.kinds[name] == "binary" else draw.real[:, genes]
-            errors.append(np.square(on_scale(np.stack([real, draw.drawn[:, genes]])) - on_scale(draw.mean[:, genes])))
+            depth = draw.real.sum(axis=1, keepdims=True) / mean_depth if inputs.kinds[name] == "counts" else 1
+            mean, constant = draw.mean[:, genes], np.broadcast_to(profile * depth, real.shape)
+            errors.append(np.square(on_scale([real, draw.drawn[:, genes], real]) - on_scale([mean, mean, constant])))
 
     passes.generate(inputs, rows, context.rng("dispersion"), keep, from_prior=False)
     weights = context.rng("dispersion resamples").poisson(size=(_RESAMPLES + 1, len(rows))).astype(np.float32)
     weights[0] = 1
-    real, drawn = weights @ np.concatenate(errors, axis=1)
+    real, drawn, plain = weights @ np.concatenate(errors, axis=1)
     ratios = np.median(real / np.maximum(drawn, 1e-20), axis=1)
-    return intervals.of_draws(ratios[0], ratios[1:])
+    return intervals.of_draws(ratios[0], ratios[1:]), float(1 - real[0].sum() / max(plain[0].sum(), 1e-20))

@@ -58,8 +58,9 @@ def holdout(context: Context, split_key: str | None) -> Holdout:
     if split_key is None and new.any():
         source = f"Held-out cells are the {(new & ~ood).sum():,} that the model's own record leaves out of training."
         return Holdout(trained & ~ood, new & ~ood, ood, nobody, None, f"{source} {remark}".strip())
-    if training.trusts_split and (declared & doubtful).any():
-        new, remark = new | doubtful, f"It could not be checked that no earlier training saw them. {remark}"
+    vouched = doubtful if training.trusts_split else doubtful & ~_in_doubt(context, outsiders=False)
+    if (declared & vouched).any():
+        new, remark = new | vouched, f"It could not be checked that no earlier training saw them. {remark}"
     if not trained.any() and not new.any() and not doubtful.any():
         remark = "None of the model's training cells is here by name, so it is unknown if these are new or renamed."
         return Holdout(nobody, declared, ood, nobody, key, remark)
@@ -116,7 +117,7 @@ def _trained_on(context: Context) -> tuple[np.ndarray, np.ndarray]:
     return trained, ~trained & ~_contains_any(names, absent)
 
 
-def _in_doubt(context: Context) -> np.ndarray:
+def _in_doubt(context: Context, *, outsiders: bool = True) -> np.ndarray:
     """Mark the cells that training may have seen, although the model's record does not list them."""
     training, names = context.inputs.model.training, context.data.obs_names
     if training.complete and training.doubtful.empty:
@@ -127,7 +128,7 @@ def _in_doubt(context: Context) -> np.ndarray:
         fingerprints = pd.Index(context.inputs.fingerprints)
         doubtful |= fingerprints.isin(held.fingerprints[own.isin(training.doubtful)])
         among_own = fingerprints.isin(held.fingerprints)
-    return doubtful if training.complete else doubtful | ~among_own
+    return doubtful | ~among_own if outsiders and not training.complete else doubtful
 
 
 def _contains_any(names: pd.Index, originals: pd.Index) -> np.ndarray:

@@ -79,6 +79,8 @@ def intrinsic(context: Context, *, split_key: str | None, label_key: str | None,
                 "gain_kept",
                 "dispersion",
                 "dispersion_train",
+                "explained",
+                "explained_train",
                 *generation.ALL_SCORES,
             ]
             part.undefined(scores, model.limits["likelihood"])
@@ -203,7 +205,8 @@ def _record_cells(
         ("dispersion_train", train, "No training cells are here."),
     ):
         rows = context.sample(usable[member[usable]], len(usable), score)
-        estimate = dispersion(context, name, rows) if len(rows) >= _FEWEST_CELLS else Estimate(np.nan)
+        estimate, explained = dispersion(context, name, rows) if len(rows) >= _FEWEST_CELLS else (np.nan, np.nan)
+        result.record(score.replace("dispersion", "explained"), explained, or_else=reason)
         result.record(score, estimate, "nearer 1" if score == "dispersion" else None, or_else=reason)
     if test[usable].sum() < _FEWEST_CELLS:
         return result.undefined(generation.ALL_SCORES, none_held_out)

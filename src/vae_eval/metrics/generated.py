@@ -14,7 +14,7 @@ _BANDWIDTH_POINTS = 1000
 
 
 def frechet(real: Any, generated: Any) -> float:
-    """Return the Fréchet distance |μ₁ − μ₂|² + tr(Σ₁ + Σ₂ − 2 (Σ₁Σ₂)^½) between two samples. Lower is better.
+    """Return the Fréchet distance ‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2 (Σ₁Σ₂)^½) between two samples. Lower is better.
 
     Examples
     --------
@@ -26,7 +26,7 @@ def frechet(real: Any, generated: Any) -> float:
 def mmd(real: Any, generated: Any, *, bandwidth: float | None = None) -> float:
     """Return the unbiased squared maximum mean discrepancy. Lower is better, and it can be a little below 0.
 
-    The kernel is exp(−d² / (2 `bandwidth`²)). By default the bandwidth is the median distance between real points
+    The kernel is exp(−d² / (2 h²)). By default the bandwidth h is the median distance between real points
     (among 1,000 evenly spaced rows if there are more).
 
     Examples

@@ -116,7 +116,7 @@ class Training:
     complete
         Whether all training used cells of `data`. If not, every cell outside them is doubtful too.
     trusts_split
-        Whether a doubtful cell is held out if the user's split says so.
+        Whether a `doubtful` cell is held out if the user's split says so. A cell outside `data` always is.
     untrained
         By covariate, the codes of the categories that no training cell had, and whose weights are still random.
     remark

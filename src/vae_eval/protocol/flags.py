@@ -30,11 +30,11 @@ FLAGS = {
     "dispersion_mismatch": Flag(
         "The decoder's noise does not match the data's, as when a Poisson decoder meets overdispersed counts.",
         "Use a negative binomial decoder (in scVI, gene_likelihood='nb').",
-        ("overfitting",),
+        ("overfitting", "prior_mismatch", "mode_collapse"),
     ),
     "overfitting": Flag(
         "The model has memorised its training cells, and does much worse on cells that it has not seen.",
-        "Stop earlier (in scVI, train(early_stopping=True)), train on more cells, or use a smaller network "
+        "Train for fewer epochs (in scVI, train(early_stopping=True)) or on more cells, or use a smaller network "
         "or more dropout.",
     ),
     "prior_mismatch": Flag(

@@ -45,14 +45,15 @@ def _modality(judge: Judge, result: Result, prior_fits: bool) -> list[Check]:
     gain, kept, *_ = likelihood
     generated, *variety = _generated(judge, result)
     decoder_poor = judge.side("reconstructed_cells", result.estimates["reconstructed_frechet_position"]) == "fail"
-    if gain.flag and dispersion.flag and not decoder_poor:
+    noise_at_fault = bool(dispersion.flag) and result.scores[["explained", "explained_train"]].max() > 0
+    if gain.flag and noise_at_fault:
         gain = replace(gain, flag=dispersion.flag)
     elif gain.flag and kept.status != "skipped":
         gain = replace(gain, flag="overfitting")
     if generated.flag and prior_fits and variety[-1].flag and not gain.flag:
         generated = replace(generated, flag="mode_collapse")
     elif generated.flag and decoder_poor:
-        generated = replace(generated, flag=kept.flag or gain.flag or "undertrained")
+        generated = replace(generated, flag=gain.flag or dispersion.flag or kept.flag or "undertrained")
     return [gain, *likelihood[1:], dispersion, generated, *variety]
 
 

@@ -123,7 +123,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             "prior_misfit", 1, "setting", "Real cells lie where the prior expects",
             "How much less or more likely the prior finds real cells' latents than its own draws, in nats per "
-            "dimension. Sound models have under 0.1. It tells a wrong prior from a missing type when choosing the flag.",
+            "dimension. Sound models have under 0.1. It tells a wrong prior from a missing type, for the flag.",
             "below", 0.2,
         ),
     ),

@@ -73,7 +73,7 @@ def _open(checks: Sequence[Check]) -> list[Check]:
     lacking = [check for check in checks if check.status == "skipped" and check.rule.role == "required"]
     tasks = [check for check in checks if check.rule.role == "task"]
     if all(check.status == "skipped" for check in tasks) and checks[0].rule.gate == 2:
-        lacking += tasks or list(checks)
+        lacking += tasks[::-1] or list(checks)  # the probe comes first, and is the one task that needs no asking for
     return lacking + unclear
 
 
