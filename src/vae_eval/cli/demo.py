@@ -15,6 +15,7 @@ _MODELS = {"A sound model": 1, "A collapsed model: the same, with its KL term we
 def verdicts() -> Iterator[tuple[str, Any]]:
     """Train and judge each model in turn, and yield its description and its verdict."""
     scvi = import_scvi()
+    scvi.settings.num_threads = 1  # more gain nothing at this size, and on a busy machine they wait for each other
     adata = ve.datasets.pbmc()
     scvi.model.SCVI.setup_anndata(adata)
     for description, kl_weight in _MODELS.items():
