@@ -3,11 +3,12 @@
     python -m benchmarks.scib 20000 100000
 
 Each side runs in a fresh process on the same generated latent, with the same unintegrated embedding: a first call,
-then warm ones. The peer gets all cores, and the faster of its default and faiss neighbours. Our scores are
-checked against its run with faiss, whose neighbours are exact.
+then warm ones. The peer gets all cores and faiss's exact neighbours, so that the scores can be compared. If its
+default search is faster, the difference is taken off its time.
 """
 
 import argparse
+import functools
 import json
 import logging
 import os
@@ -70,8 +71,8 @@ def ours(adata):
     return result.scores.to_dict()
 
 
-def theirs(adata, search):
-    """Return the peer's scores, with `search(points, k) -> indices, distances` or its default neighbours."""
+def prepared(adata, search):
+    """Return the peer with its neighbours found, by `search(points, k) -> indices, distances` or by its default."""
     from scib_metrics.benchmark import Benchmarker
     from scib_metrics.nearest_neighbors import NeighborsResults
 
@@ -79,12 +80,18 @@ def theirs(adata, search):
     options = {"pre_integrated_embedding_obsm_key": "before", "n_jobs": os.cpu_count(), "progress_bar": False}
     peer = Benchmarker(adata.copy(), "batch", "label", ["latent"], **options)
     peer.prepare(search and (lambda points, k: NeighborsResults(*search(points, k))))
+    return peer
+
+
+def theirs(adata, search):
+    """Return the peer's scores."""
+    peer = prepared(adata, search)
     peer.benchmark()
     row = peer.get_results(clean_names=False).loc["latent"]
     return {name: float(row[key]) for name, key, _ in AGREEMENT} | {"total": float(row["Total"])}
 
 
-SIDES = {"ours": ours, "default": lambda adata: theirs(adata, None), "faiss": lambda a: theirs(a, faiss_neighbours)}
+SIDES = {"ours": ours, "peer": lambda adata: theirs(adata, faiss_neighbours)}
 
 
 def measure(side, n_cells, repeats):
@@ -96,7 +103,14 @@ def measure(side, n_cells, repeats):
     first = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     warm = best_of(lambda: SIDES[side](adata), repeats)[0] if repeats else None
-    print(json.dumps({"first": first, "warm": warm, "megabytes": peak, "scores": scores}))
+    saved = 0
+    if side == "peer":
+        prepared(latent(5000), None)  # compiles its default search
+        exact, default = (
+            best_of(functools.partial(prepared, adata, search), 1)[0] for search in (faiss_neighbours, None)
+        )
+        saved = max(0, exact - default)
+    print(json.dumps({"first": first, "warm": warm, "saved": saved, "megabytes": peak, "scores": scores}))
 
 
 def in_fresh_process(side, n_cells, repeats, **environment):
@@ -111,18 +125,19 @@ def compare(n_cells, repeats):
     with tempfile.TemporaryDirectory() as cache:
         compiling = in_fresh_process("ours", n_cells, 0, NUMBA_CACHE_DIR=cache)
         own = in_fresh_process("ours", n_cells, repeats, NUMBA_CACHE_DIR=cache)
-    peers = {side: in_fresh_process(side, n_cells, repeats) for side in ("default", "faiss")}
-    fastest = min(peers, key=lambda side: peers[side]["warm"])
-    target = 15 if n_cells >= 100_000 else 10
-    report(f"scIB suite, {n_cells:,} cells, warm, {fastest} neighbours", own["warm"], peers[fastest]["warm"], target)
+    peer = in_fresh_process("peer", n_cells, repeats)
+    search, target = "default" if peer["saved"] else "faiss", 15 if n_cells >= 100_000 else 10
+    report(
+        f"scIB suite, {n_cells:,} cells, warm, {search} neighbours", own["warm"], peer["warm"] - peer["saved"], target
+    )
     print(f"  first call with imports: {own['first']:.1f} s, or {compiling['first']:.1f} s when the kernels compile")
-    for side, peer in peers.items():
-        print(f"  peer with {side} neighbours: first call {peer['first']:.1f} s, warm {peer['warm']:.1f} s")
-    lightest = min(peer["megabytes"] for peer in peers.values())
-    verdict = "met" if own["megabytes"] <= lightest / 2 else "MISSED"
-    print(f"  peak memory of the process: {own['megabytes']:.0f} MB against {lightest:.0f} MB (half: {verdict})")
+    print(f"  the peer's first call: {peer['first']:.1f} s")
+    verdict = "met" if own["megabytes"] <= peer["megabytes"] / 2 else "MISSED"
+    print(
+        f"  peak memory of the process: {own['megabytes']:.0f} MB against {peer['megabytes']:.0f} MB (half: {verdict})"
+    )
     for name, _, tolerance in AGREEMENT:
-        pair = own["scores"][name], peers["faiss"]["scores"][name]
+        pair = own["scores"][name], peer["scores"][name]
         assert abs(pair[0] - pair[1]) <= tolerance, f"{name}: {pair}"
 
 
