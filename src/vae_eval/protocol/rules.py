@@ -1,6 +1,5 @@
 """The one table of checks and thresholds, each with its reason."""
 
-from vae_eval.protocol import _rules_alignment, _rules_mixing, _rules_perturbation, _rules_probe
 from vae_eval.protocol.rule import Rule
 
 GATES = {0: "Can the run be trusted?", 1: "Is the model good on its own terms?", 2: "Is the latent useful?"}
@@ -128,7 +127,33 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         ),
     ),
     "probe": (
-        *_rules_probe.RULES,
+        Rule(
+            "probe", 2, "task", "Tells cell types apart better than PCA",
+            "Macro-F1 of a logistic regression on the latent, less that on the stronger PCA with as many dimensions. "
+            "A latent that cannot beat PCA has not earned its complexity, unless both are near perfect or it mixes "
+            "batches better.",
+            "above", 0.0, "uninformative_latent",
+        ),
+        Rule(
+            "probe_margin", 2, "setting", "Tells cell types apart no worse than PCA",
+            "The gain in macro-F1 below which the probe fails. Plain and gene-scaled PCA of the same cells differ by "
+            "about this much, so a smaller loss is no more than a choice of preprocessing. To count as no worse, "
+            "either the whole interval lies above it, or the estimate does and so does the whole interval for "
+            "accuracy.",
+            "above", -0.03,
+        ),
+        Rule(
+            "probe_near_perfect", 2, "setting", "Tells cell types apart almost perfectly",
+            "The macro-F1 above which latent and PCA are both near perfect. What is left is mostly doublets and wrong "
+            "labels, so there is no room to win.",
+            "above", 0.95,
+        ),
+        Rule(
+            "clustering", 2, "decides", "Clusters about as well as PCA",
+            "NMI between clusters and labels, less that of the stronger PCA. Clusterings are unstable, and sound "
+            "latents lie up to about 0.1 below PCA, so only a far larger loss decides.",
+            "above", -0.15, "uninformative_latent",
+        ),
         Rule(
             "labels_not_removed", 2, "decides", "The model was not told to remove the labels",
             "How well the model's batch predicts the labels, from 0 for no better than the commonest label to 1. "
@@ -136,9 +161,112 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "below", 0.9, "overcorrection",
         ),
     ),
-    "mixing": _rules_mixing.RULES,
-    "perturb_response": _rules_perturbation.RULES,
-    "align": _rules_alignment.RULES,
+    "mixing": (
+        Rule(
+            "batch_mixing", 2, "decides", "Mixes batches within cell types",
+            "Close neighbours of the same cell type that come from another batch, as a share of what perfect mixing "
+            "gives. On the tuning data, sound models that were given the batch reach 0.6 to 0.8, while PCA and models "
+            "without it stay below 0.25. Below a third the flag is raised, and the gate fails unless the latent mixes "
+            "clearly better than PCA. A single batch below a third raises the flag too, and decides nothing.",
+            "above", 1 / 3, "batch_effect",
+        ),
+        Rule(
+            "mixing_gain", 2, "setting", "Mixes batches clearly better than PCA",
+            "That share less PCA's. On the tuning data, models without the batch gain up to 0.05 by smoothing alone, "
+            "and sound models with it 0.45 or more.",
+            "above", 0.15,
+        ),
+        Rule(
+            "label_conservation", 2, "decides", "Keeps cell types apart about as well as PCA",
+            "Close neighbours of the same cell type, from 0 by chance to 1 and averaged over types, less the value "
+            "for PCA. Blurring everything mixes batches perfectly, so mixing counts only together with this. Sound "
+            "models lose at most 0.03 on the tuning data, and models that erase the types over 0.3.",
+            "above", -0.15, "overcorrection",
+        ),
+    ),
+    "perturb_response": (
+        Rule(
+            "held_out_conditions", 2, "decides", "Held-out conditions were not trained on",
+            "The number of conditions that are called held out but have training cells. Predicting these is "
+            "reconstruction, so none is allowed.",
+            flag="leakage",
+        ),
+        Rule(
+            "skill", 2, "task", "Beats the simple baselines",
+            "The share of the best baseline's squared error that the model removes, on held-out conditions with a "
+            "detectable effect. The small margin covers the approximations in taking the baselines' own noise off "
+            "their errors, and a gain below it would not repay the model.",
+            "above", 0.05, "no_better_than_baseline",
+        ),
+        Rule(
+            "discrimination", 2, "decides", "Tells perturbations apart",
+            "The permutation p-value of the mean cosine discrimination, at the customary level. It stops one good "
+            "average response from passing for every perturbation.",
+            "below", 0.05,
+        ),
+        Rule(
+            "conditions_predicted", 2, "decides", "Predicts every held-out condition",
+            "The number of held-out conditions with an effect but no prediction. A pass on the others could be a pass "
+            "on the easy ones.",
+        ),
+        Rule(
+            "response_variety", 2, "informs", "Responses differ between perturbations",
+            "The variance of the predicted shifts between conditions, over that of the true ones. Below a tenth, and "
+            "with discrimination at chance, the model gives one response for all.",
+            "above", 0.1, "mode_collapse",
+        ),
+        Rule(
+            "de_genes", 2, "informs", "Finds the genes that respond most",
+            "The share of the true top genes that are among the predicted ones, with the right sign. Below a quarter, "
+            "a list of genes to follow up would mostly mislead.",
+            "above", 0.25, "misses_de_genes",
+        ),
+        Rule(
+            "de_genes_r2", 2, "setting", "The shift is right overall",
+            "The mean R² from which missing the top genes is a fault of its own, and not just one sign of a poor "
+            "prediction.",
+            "above", 0.3,
+        ),
+        Rule(
+            "interactions", 2, "informs", "Predicts interactions in doubles",
+            "The share of squared error that the model removes from the best multiple of that sum, with the same "
+            "margin as skill.",
+            "above", 0.05,
+        ),
+    ),
+    "align": (
+        Rule(
+            "alignment", 2, "task", "Matches cells across modalities better than CCA",
+            "FOSCTTM of CCA, fitted on the training cells with as many dimensions, less that of the model. A model "
+            "that cannot beat a linear map has not earned its complexity, unless both are near perfect or it "
+            "transfers labels better.",
+            "above", 0.0, "no_better_than_baseline",
+        ),
+        Rule(
+            "alignment_margin", 2, "setting", "Matches cells no worse than CCA",
+            "The gain in FOSCTTM below which alignment fails: a tenth of the way from perfect to chance. CCA is "
+            "fitted for matching alone, so a generative model may give a little away.",
+            "above", -0.05,
+        ),
+        Rule(
+            "alignment_near_perfect", 2, "setting", "Matches cells almost perfectly",
+            "The FOSCTTM below which the model is near perfect: the partner is on average among the nearest 2% of "
+            "cells, which leaves CCA no room to be clearly better.",
+            "below", 0.02,
+        ),
+        Rule(
+            "alignment_chance", 2, "setting", "Matches cells better than chance",
+            "The FOSCTTM above which the modalities count as not aligned, whatever CCA reaches. Chance is 0.5, and "
+            "this is a tenth of the way from there to perfect.",
+            "below", 0.45,
+        ),
+        Rule(
+            "cross_prediction", 2, "informs", "Predicts one modality from another as well as the cell type does",
+            "The share of the squared error of the cell type's mean that the model's prediction removes. That "
+            "baseline is told each cell's true type, so only an error that is a tenth larger is remarked on.",
+            "above", -0.1,
+        ),
+    ),
 }  # fmt: skip
 
 RULES = {rule.name: rule for rules in TABLE.values() for rule in rules}
