@@ -99,3 +99,16 @@ def test_without_usable_x_the_baseline_is_undefined(adata, fill):
     assert result.scores["macro_f1"] > 0.8
     assert result.scores[["pca_macro_f1", "macro_f1_gain"]].isna().all()
     assert "no PCA" in result.notes["pca_macro_f1"]
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+def test_wide_accessibility_data_keep_all_their_regions(normalised):
+    rng = np.random.default_rng(0)
+    types = np.arange(600) % 3
+    rates = 0.012 * rng.gamma(2, 0.5, size=(3, 12_000))
+    regions = ad.AnnData(sparse.csr_matrix(rng.poisson(rates[types]), dtype=np.float32))
+    regions.obs["cell_type"], regions.obsm["noise"] = types.astype(str), rng.normal(size=(600, 3))
+    if normalised:
+        sc.pp.normalize_total(regions, target_sum=1e4)
+        sc.pp.log1p(regions)
+    assert ve.tl.probe(regions, label_key="cell_type", use_rep="noise").scores["pca_macro_f1"] > 0.9

@@ -26,6 +26,7 @@ _SCALE_SAMPLE = 500
 _MANY_GENES = 5_000
 _VARIABLE_GENES = 2_000
 _MEAN_BINS = 20
+_NEARLY_ALL = 0.95
 
 
 @dataclass(frozen=True)
@@ -150,9 +151,11 @@ def _compute(
 
 def _calibrate(source: _Source, rows: np.ndarray, choose_genes: bool) -> tuple[_Source, Any]:
     """Learn from these cells how to prepare a matrix, and return them prepared."""
-    source = replace(source, scale=scale_of(np.nan_to_num(dense(source.read(rows[:_SCALE_SAMPLE])))))
-    ordered = np.sort(rows)
-    if choose_genes and source.matrix.shape[1] > _MANY_GENES:
+    sample = sparse.csr_array(source.read(rows[:_SCALE_SAMPLE]), copy=True)
+    np.nan_to_num(sample.data, copy=False)
+    sample.eliminate_zeros()
+    source, ordered = replace(source, scale=scale_of(sample)), np.sort(rows)
+    if choose_genes and source.matrix.shape[1] > _MANY_GENES and not _nearly_binary(sample, source.scale):
         source = _with_variable_genes(source, ordered)
         block = _stack([source.prepare(block) for block in source.blocks(ordered)])
     else:
@@ -160,6 +163,19 @@ def _calibrate(source: _Source, rows: np.ndarray, choose_genes: bool) -> tuple[_
         source = replace(source, total=_median_total(block.sum(axis=1)))
         block = source.prepare(block)
     return source, block[np.searchsorted(ordered, rows)]
+
+
+def _nearly_binary(sample: Any, scale: Scale) -> bool:
+    """Say whether nearly all that was detected was seen once or twice, as in chromatin accessibility.
+
+    Dispersion is then noise, and the signal is spread so thinly that a choice of features would lose it.
+    """
+    if scale == "signed" or not sample.nnz:
+        return False
+    values, lengths = np.expm1(sample.data) if scale == "log" else sample.data, np.diff(sample.indptr)
+    # After normalisation, a single count is the cell's smallest value.
+    once = np.repeat(np.minimum.reduceat(values, sample.indptr[:-1][lengths > 0]), lengths[lengths > 0])
+    return bool(np.mean(values / once < 2.5) >= _NEARLY_ALL)
 
 
 def _with_variable_genes(source: _Source, rows: np.ndarray) -> _Source:
