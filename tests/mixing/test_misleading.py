@@ -198,3 +198,12 @@ def test_bad_arguments_name_their_remedy(blobs):
         del adata.obs[column]
         with pytest.raises(ValueError, match="Pass (label|batch)_key"):
             tool(adata, use_rep="latent")
+
+
+@pytest.mark.parametrize(("n", "share"), [(600, 0.4), (200, 0.2)])
+def test_a_batch_collapsed_to_a_point_is_not_dropped_as_duplicates(blobs, n, share):
+    adata = blobs(n, shares=(1 - share, share))
+    del adata.obs["cell_type"]
+    adata.obsm["latent"][adata.obs["batch"] == "batch 1"] = 50
+    result = ve.tl.mixing(adata, use_rep="latent")
+    assert result.scores["kbet_rejection"] > 0.9 and "collapsed" in result.notes["duplicates"]

@@ -10,7 +10,7 @@ from vae_eval.data.labels import Labels
 
 Graph = tuple[np.ndarray, np.ndarray]
 
-_PILE = 50
+_PILE, _SMALL_PILE = 50, 10
 _MANY_COPIES = 0.1
 _NO_SPREAD = 1e-14  # the squares of smaller distances are lost in single precision
 
@@ -78,13 +78,15 @@ def screen(points: np.ndarray, batches: Labels, labels: Labels, need_labels: boo
     if copies > _MANY_COPIES * len(rows) and not collapse(points[rows]):
         # Equal rows in different groups are distinct records of coarse data, and their numbers are the evidence.
         repeated = all(np.array_equal(kind.codes[rows], kind.codes[rows[first]][piles]) for kind in (batches, labels))
-        notes["duplicates"] = f"{copies:,} of {len(rows):,} cells are exact duplicates of others. " + (
-            "Each was scored once, since a cell's copies would fill its neighbourhood."
-            if repeated
-            else "They differ in batch or label, so all were kept, and ties between neighbours fell at random."
-        )
+        # A heap is where part of a batch has collapsed. Counted once, that part would vanish from the scores.
+        heaped = np.bincount(piles)[piles] > np.clip(batches.sizes[batches.codes[rows]] / 2, _SMALL_PILE, _PILE)
+        treatment = "They differ in batch or label, so all were kept, and ties between neighbours fell at random."
         if repeated:
-            keep[rows] = first[piles] == np.arange(len(rows))
+            keep[rows] = heaped | (first[piles] == np.arange(len(rows)))
+            treatment = "Each was scored once, since a cell's copies would fill its neighbourhood."
+        if repeated and heaped.any():
+            treatment = f"{heaped.sum():,} have collapsed onto a few points and were all kept. Others were scored once."
+        notes["duplicates"] = f"{copies:,} of {len(rows):,} cells are exact duplicates of others. {treatment}"
     return keep, notes
 
 
