@@ -207,3 +207,12 @@ def test_a_batch_collapsed_to_a_point_is_not_dropped_as_duplicates(blobs, n, sha
     adata.obsm["latent"][adata.obs["batch"] == "batch 1"] = 50
     result = ve.tl.mixing(adata, use_rep="latent")
     assert result.scores["kbet_rejection"] > 0.9 and "collapsed" in result.notes["duplicates"]
+
+
+@pytest.mark.parametrize("n_labels", [600, 500])
+def test_a_label_per_cell_is_neither_pure_nor_connected(blobs, n_labels):
+    adata = blobs()
+    adata.obs["cell_type"] = np.arange(600) % n_labels
+    result = run(ve.tl.scib, adata)
+    assert result.scores[["clisi", "graph_connectivity", "kmeans_nmi", "silhouette_label"]].isna().all()
+    assert f"{n_labels} labels" in result.notes["clisi"] and result.scores["ilisi"] > 0.8

@@ -53,6 +53,11 @@ class Cells:
             )
         if len(self.labels.names) < labels:
             raise Undefined(f"This needs labels of {labels} or more kinds, and there are {len(self.labels.names)}.")
+        if labels and len(self.labels.names) > len(self) / 2:
+            raise Undefined(
+                f"There are {len(self.labels.names):,} labels for {len(self):,} cells, so most have no other cell "
+                "to lie near. Pass a column of cell types."
+            )
 
 
 def unlabelled(n_cells: int) -> Labels:

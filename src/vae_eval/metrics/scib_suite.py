@@ -196,20 +196,15 @@ class Suite:
 
     @functools.cached_property
     def _silhouettes(self) -> np.ndarray:
-        self._require_groups()
+        self.cells.require(labels=2)
         values = silhouettes(self.cells.points, self.cells.members)
         means = np.bincount(self.cells.labels.codes, values) / self.cells.labels.sizes
         return self.per_label.setdefault("silhouette_label", (means + 1) / 2)
 
     @functools.cached_property
     def _clusters(self) -> np.ndarray:
-        self._require_groups()
-        return typical_kmeans(self.cells.points, self.cells.labels.codes, self.clustering_rng)
-
-    def _require_groups(self) -> None:
         self.cells.require(labels=2)
-        if len(self.cells.labels.names) == len(self.cells):
-            raise Undefined("Every cell has a label of its own. Pass a column of cell types.")
+        return typical_kmeans(self.cells.points, self.cells.labels.codes, self.clustering_rng)
 
     def _batches(self, rows: np.ndarray) -> list[np.ndarray]:
         """Return the batches of these cells, as they are and shuffled among them."""
