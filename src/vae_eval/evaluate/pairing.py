@@ -56,10 +56,11 @@ class Pairing:
 
     def score(self, first: np.ndarray, second: np.ndarray, baseline: list[np.ndarray] | str) -> None:
         """Score the embeddings beside the `baseline`'s, or record the reason given for having none."""
-        points = alignment.coordinates(first, second, self._options.metric)
+        metric, embeddings = self._options.metric, zip(self._names, (first, second), strict=True)
+        points = alignment.coordinates(first, second, metric)
         self._match("", points)
         self._transfer("", points)
-        collapsed = [name for name, z in zip(self._names, (first, second), strict=True) if alignment.is_collapsed(z)]
+        collapsed = [name for name, z in embeddings if alignment.is_collapsed(z, metric)]
         if collapsed:
             reason = f"The embedding of {' and '.join(map(repr, collapsed))} has collapsed: all cells lie on one point."
             self.result.undefined(["modality_mixing", "modality_entropy"], reason)
@@ -68,7 +69,7 @@ class Pairing:
         if isinstance(baseline, str):
             self.result.undefined(["cca_foscttm", "foscttm_gain"], baseline)
         else:
-            points = alignment.coordinates(baseline[0], baseline[1], self._options.metric)
+            points = alignment.coordinates(baseline[0], baseline[1], metric)
             self._match("cca_", points)
             self._transfer("cca_", points)
             self._gain("foscttm_gain", "cca_foscttm", "foscttm")

@@ -13,6 +13,7 @@ from vae_eval.kernels.ranks import rank_counts
 Metric = Literal["euclidean", "cosine"]
 
 _FUSED = 1e-5  # of the embedding's range: a difference that rounding alone can make
+_UNDERFLOW = 1e-19  # a difference whose square is lost in single precision
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,11 @@ def coordinates(first: Any, second: Any, metric: Metric = "euclidean") -> list[n
     return single_precision(*(map(_unit_rows, sets) if metric == "cosine" else sets))
 
 
-def is_collapsed(points: np.ndarray) -> bool:
-    """Say whether all cells lie on one point, up to rounding."""
-    return bool((np.ptp(points, axis=0) <= 4 * np.finfo(points.dtype).eps * np.abs(points[0])).all())
+def is_collapsed(points: np.ndarray, metric: Metric = "euclidean") -> bool:
+    """Say whether `metric` finds all cells on one point, up to rounding."""
+    rounding = 4 * np.finfo(points.dtype).eps
+    points = _unit_rows(points) if metric == "cosine" else points
+    return bool((np.ptp(points, axis=0) <= rounding * np.abs(points[0]) + _UNDERFLOW).all())
 
 
 def are_one_embedding(first: np.ndarray, second: np.ndarray) -> bool:
