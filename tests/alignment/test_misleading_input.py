@@ -14,3 +14,23 @@ def test_cells_that_the_distance_cannot_tell_apart_do_not_mix_perfectly(paired, 
     result = ve.tl.align(paired(a=collapse(blobs[0]), b=collapse(blobs[1])), use_rep="X_z", metric=metric)
     assert result.scores["foscttm"] == pytest.approx(0.5, abs=0.05)
     assert np.isnan(result.scores["modality_entropy"]) and "collapsed" in result.notes["modality_mixing"]
+
+
+def test_one_distant_cell_does_not_make_two_embeddings_one(paired, blobs):
+    a, b, _ = blobs
+    a[0] = b[0] = 1e7
+    result = ve.tl.align(paired(a=a, b=b), use_rep="X_z")
+    assert 0.01 < result.scores["foscttm"] < 0.2 and "fused" not in result.notes
+
+
+@pytest.mark.parametrize(
+    ("metric", "copy"),
+    [
+        ("euclidean", lambda z: z.astype(np.float16)),
+        ("euclidean", lambda z: np.vstack([z[:-1], z[:1]])),
+        ("cosine", lambda z: 2 * z),
+    ],
+)
+def test_a_near_copy_of_a_fused_embedding_is_pointed_out(paired, blobs, metric, copy):
+    result = ve.tl.align(paired(a=blobs[0], b=copy(blobs[0])), use_rep="X_z", metric=metric)
+    assert "of 400 cells lie on their partner" in result.notes["fused"]

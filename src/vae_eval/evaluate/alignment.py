@@ -72,6 +72,8 @@ def align(
             pairing.score(first, second, linear)
             pairing.result.record("n_pairs", both.sum())
             pairing.result.record("n_unpaired", (a.present ^ b.present).sum())
+            if "fused" in pairing.result.notes:
+                result.notes["fused"] = pairing.result.notes["fused"]
             pairs[a.name, b.name] = pairing.result
             directions[a.name, b.name], directions[b.name, a.name] = pairing.directions
     _summarise(result, pairs, ["first", "second"])

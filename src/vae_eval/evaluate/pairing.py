@@ -66,6 +66,7 @@ class Pairing:
             self.result.undefined(["modality_mixing", "modality_entropy"], reason)
         else:
             self._mix(points)
+            self._remark_on_fusion(points)
         if isinstance(baseline, str):
             self.result.undefined(["cca_foscttm", "foscttm_gain"], baseline)
         else:
@@ -77,6 +78,14 @@ class Pairing:
         self.result.tables["recall_curve"] = pd.DataFrame(self._curve).set_index("k")
         if self._labels is not None:
             self.result.tables["per_label"] = self._per_label(self._labels)
+
+    def _remark_on_fusion(self, points: list[np.ndarray]) -> None:
+        n, same = len(points[0]), alignment.count_coincident(points[0], points[1])
+        if 2 * same > n:
+            self.result.notes["fused"] = (
+                f"{same:,} of {n:,} cells lie on their partner in {self._names[0]!r} and {self._names[1]!r}. "
+                "If these are copies of one fused embedding, the scores say nothing about the model."
+            )
 
     def _match(self, prefix: str, points: list[np.ndarray]) -> None:
         n, codes = len(points[0]), None if self._labels is None else self._labels.codes

@@ -12,7 +12,9 @@ from vae_eval.kernels.ranks import rank_counts
 
 Metric = Literal["euclidean", "cosine"]
 
-_FUSED = 1e-5  # of the embedding's range: a difference that rounding alone can make
+# Differences, as shares of the embedding's range, that rounding alone can make in single and in half precision.
+_FUSED, _COINCIDENT = 1e-5, 1e-3
+_RANGE_CELLS = 1_000
 _UNDERFLOW = 1e-19  # a difference whose square is lost in single precision
 
 
@@ -98,7 +100,12 @@ def is_collapsed(points: np.ndarray, metric: Metric = "euclidean") -> bool:
 
 def are_one_embedding(first: np.ndarray, second: np.ndarray) -> bool:
     """Say whether every cell has the same coordinates in both, as when a fused embedding is given twice."""
-    return not is_collapsed(first) and bool(np.abs(first - second).max() <= _FUSED * np.ptp(first, axis=0).max())
+    return not is_collapsed(first) and bool(_coincide(first, second, _FUSED).all())
+
+
+def count_coincident(first: np.ndarray, second: np.ndarray) -> int:
+    """Count the cells that lie on their partner, more closely than two separate measurements would put them."""
+    return int(_coincide(first, second, _COINCIDENT).sum())
 
 
 def partner_ranks(first: np.ndarray, second: np.ndarray, labels: np.ndarray | None = None) -> tuple[Ranks, Ranks]:
@@ -142,6 +149,12 @@ def transfer_labels(source: np.ndarray, labels: np.ndarray, target: np.ndarray, 
     places = np.arange(k, dtype=np.int32)
     run_starts = np.maximum.accumulate(np.where(np.diff(votes, axis=1, prepend=-1) != 0, places, 0), axis=1)
     return votes[np.arange(len(votes)), (places - run_starts).argmax(axis=1)]
+
+
+def _coincide(first: np.ndarray, second: np.ndarray, share: float) -> np.ndarray:
+    """Mark the cells whose coordinates agree within a share of the range, of which outliers are no part."""
+    low, high = np.quantile(first[:_RANGE_CELLS], [0.05, 0.95], axis=0)
+    return np.abs(first - second).max(axis=1) <= share * (high - low).max()
 
 
 def _unit_rows(points: np.ndarray) -> np.ndarray:
