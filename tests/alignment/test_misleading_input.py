@@ -1,5 +1,6 @@
 """Input that once gave a flattering score, a false refusal or an obscure error."""
 
+import mudata
 import numpy as np
 import pytest
 
@@ -34,3 +35,14 @@ def test_one_distant_cell_does_not_make_two_embeddings_one(paired, blobs):
 def test_a_near_copy_of_a_fused_embedding_is_pointed_out(paired, blobs, metric, copy):
     result = ve.tl.align(paired(a=blobs[0], b=copy(blobs[0])), use_rep="X_z", metric=metric)
     assert "of 400 cells lie on their partner" in result.notes["fused"]
+
+
+def test_a_pair_of_a_few_cells_does_not_sway_the_means(paired, blobs):
+    a, b, types = blobs
+    whole = paired(types, a=a, b=b, c=(a + b) / 2)
+    mdata = mudata.MuData({"b": whole["b"][:200].copy(), "c": whole["c"][197:].copy(), "a": whole["a"]})
+    result = ve.tl.align(mdata, use_rep="X_z")
+    assert result.per_pair["n_pairs"].tolist() == [3, 200, 203] and "'b' and 'c'" in result.notes["pairs"]
+    for score in ("recall_at_1", "recall_at_10", "label_transfer_accuracy"):
+        assert result.scores[score] == pytest.approx(result.per_pair[score].iloc[1:].mean())
+    assert ve.pl.align(mdata, kind="confusion").get_title() in ("Labels from c to a", "Labels from a to c")

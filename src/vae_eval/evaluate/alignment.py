@@ -18,6 +18,7 @@ from vae_eval.evaluate.linear_alignment import cca_embeddings
 from vae_eval.evaluate.pairing import Options, Pairing
 from vae_eval.evaluate.views import FUSED, Reps, View, find_views
 from vae_eval.metrics.alignment import are_one_embedding
+from vae_eval.protocol.alignment import LEAST_PAIRS
 from vae_eval.results import Estimate, Result
 
 Parts = dict[tuple[str, str], Result]
@@ -76,7 +77,7 @@ def align(
                 result.notes["fused"] = pairing.result.notes["fused"]
             pairs[a.name, b.name] = pairing.result
             directions[a.name, b.name], directions[b.name, a.name] = pairing.directions
-    _summarise(result, pairs, ["first", "second"])
+    _average(result, _large_enough(pairs, result))
     result.undefined(
         [name for name in (*options.scores, "cca_foscttm") if name not in result.estimates],
         obstacle or "No two modalities share two scored cells.",
@@ -87,7 +88,7 @@ def align(
         result.notes["metric"] = "Cosine distance depends on the origin: the embeddings were not centred."
 
     predicted = dict(_predictions(context, views, predictions, train, scored, labels, result))
-    _summarise(result, predicted, ["source", "target"])
+    _average(result, predicted)
     if predicted:
         result.better |= cross_prediction.SCORES
     for name, parts, axes in (
@@ -96,6 +97,7 @@ def align(
         ("per_prediction", predicted, ["source", "target"]),
     ):
         if parts:
+            result.tables |= _stack_tables(parts, axes)
             result.tables[name] = _tabulate(parts, axes)
     return result
 
@@ -196,8 +198,19 @@ def _predictions(
                 yield (source.name, view.name), score(cross_prediction.model_target(context, view, rows), rows, means)
 
 
-def _summarise(result: Result, parts: Parts, axes: list[str]) -> None:
-    """Average the parts' scores, or take the worst where the name says so, and stack their tables.
+def _large_enough(pairs: Parts, result: Result) -> Parts:
+    """Leave out pairs of modalities with a handful of cells, whose recall is high by chance, if others have more."""
+    large = {names: part for names, part in pairs.items() if part.scores["n_pairs"] >= LEAST_PAIRS}
+    if 0 < len(large) < len(pairs):
+        small = "; ".join(f"{a!r} and {b!r}" for a, b in pairs if (a, b) not in large)
+        result.notes["pairs"] = (
+            f"Pairs with fewer than {LEAST_PAIRS} cells are in the tables, but not the means: {small}."
+        )
+    return large or pairs
+
+
+def _average(result: Result, parts: Parts) -> None:
+    """Average the parts' scores, or take the worst where the name says so.
 
     The parts share cells, so the ends of their intervals are averaged too, which errs on the wide side.
     """
@@ -208,12 +221,17 @@ def _summarise(result: Result, parts: Parts, axes: list[str]) -> None:
             result.undefined([name], next(reasons, "It is undefined for some of the modalities: see the tables."))
         else:
             result.record(name, min(found) if "worst" in name else Estimate(*np.mean(found, axis=0)))
+
+
+def _stack_tables(parts: Parts, axes: list[str]) -> dict[str, pd.DataFrame]:
+    stacked = {}
     for name in dict.fromkeys(name for part in parts.values() for name in part.tables):
         tables = {key: part.tables[name] for key, part in parts.items() if name in part.tables}
         if name == "confusion":  # indexed by direction already
-            result.tables[name] = pd.concat(tables.values()).fillna(0).astype(np.int64)
+            stacked[name] = pd.concat(tables.values()).fillna(0).astype(np.int64)
         else:
-            result.tables[name] = pd.concat(tables, names=axes)
+            stacked[name] = pd.concat(tables, names=axes)
+    return stacked
 
 
 def _tabulate(parts: Parts, axes: list[str]) -> pd.DataFrame:

@@ -38,7 +38,7 @@ def align(
         One panel: `"recall"` against k, `"foscttm"` by cell type, the `"confusion"` of label transfer, or the
         correlation of predicted and observed `"features"`. By default every panel that the result has.
     modalities
-        The pair to draw; labels are transferred from the first to the second. By default the first pair,
+        The pair to draw; labels are transferred from the first to the second. By default the pair with most cells,
         in the direction that transfers labels worse.
     ax
         Where to draw one panel: `kind`, or else the first that the result has.
@@ -81,10 +81,11 @@ def _pair(result: Result, modalities: Pair | None) -> Pair:
         if len(modalities) != 2 or len(set(modalities) & set(known)) != 2:
             raise ValueError(f"modalities must be two of {listing(known)}, not {modalities!r}.")
         return modalities[0], modalities[1]
-    directions = result.tables.get("per_direction")
-    if directions is None:
+    if "per_pair" not in result.tables:
         return known[0], known[1]
-    return directions["macro_f1"].iloc[:2].idxmin() if "confusion" in result.tables else directions.index[0]
+    pair = result.tables["per_pair"]["n_pairs"].idxmax()
+    macro_f1 = _rows(result, "per_direction", pair).get("macro_f1")
+    return pair if macro_f1 is None or macro_f1.isna().any() else macro_f1.idxmin()
 
 
 def _rows(result: Result, name: str, pair: Pair) -> pd.DataFrame:

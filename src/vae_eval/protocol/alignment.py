@@ -9,7 +9,7 @@ from vae_eval.protocol.judge import Check, Judge
 from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
-_LEAST_PAIRS = 20
+LEAST_PAIRS = 20
 _NOT_ALIGNED = "Train on paired cells with a term that draws their latents together, and train for longer."
 
 
@@ -27,8 +27,8 @@ def checks(judge: Judge, result: Result) -> list[Check]:
 
 
 def _pair(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) -> Check:
-    if row["n_pairs"] < _LEAST_PAIRS:
-        reason = f"Alignment needs {_LEAST_PAIRS} held-out paired cells, and has {row['n_pairs']:.0f}. Hold out more."
+    if row["n_pairs"] < LEAST_PAIRS:
+        reason = f"Alignment needs {LEAST_PAIRS} held-out paired cells, and has {row['n_pairs']:.0f}. Hold out more."
         return judge.skip("alignment", reason)
     own, cca, gain = (_estimate(row, name) for name in ("foscttm", "cca_foscttm", "foscttm_gain"))
     beside = "" if math.isnan(cca.value) else f"{cca.value:.1%} with CCA and "
