@@ -2,6 +2,7 @@
 
 import mudata
 import numpy as np
+import pandas as pd
 import pytest
 
 import vae_eval as ve
@@ -46,3 +47,11 @@ def test_a_pair_of_a_few_cells_does_not_sway_the_means(paired, blobs):
     for score in ("recall_at_1", "recall_at_10", "label_transfer_accuracy"):
         assert result.scores[score] == pytest.approx(result.per_pair[score].iloc[1:].mean())
     assert ve.pl.align(mdata, kind="confusion").get_title() in ("Labels from c to a", "Labels from a to c")
+
+
+def test_labels_on_which_the_modalities_disagree_are_pointed_out(paired, blobs):
+    a, b, types = blobs
+    mdata = paired(types, a=a, b=b)
+    assert "labels" not in ve.tl.align(mdata, use_rep="X_z", label_key="cell_type").notes
+    mdata["b"].obs["cell_type"] = pd.Categorical(["other"] * 30 + [None] * 5 + list(types[35:]))
+    assert "for 30 cells" in ve.tl.align(mdata, use_rep="X_z", label_key="cell_type").notes["labels"]

@@ -11,6 +11,7 @@ import pandas as pd
 
 from vae_eval.data.labels import Labels
 from vae_eval.data.matrix import dense
+from vae_eval.data.names import listing
 from vae_eval.evaluate import cross_prediction
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.holdout import REMEDY, holdout
@@ -42,7 +43,7 @@ def align(
     result = Result("align")
     views = find_views(context, use_rep, modalities)
     result.params |= {"use_rep": use_rep, "modalities": [view.name for view in views], **asdict(options)}
-    labels = _labels(context, context.label_key(label_key, result))
+    labels = _labels(context, context.label_key(label_key, result), result)
     train, scored = _split(context, split_key, result)
     n_modalities = np.sum([view.present for view in views], axis=0)
     paired = np.flatnonzero(scored & (n_modalities > 1))
@@ -102,7 +103,7 @@ def align(
     return result
 
 
-def _labels(context: Context, key: str | None) -> Labels | None:
+def _labels(context: Context, key: str | None, result: Result) -> Labels | None:
     """Encode cell types in the order of `numpy.unique`, by which UniVI settles a tied vote."""
     if key is None:
         return None
@@ -112,10 +113,25 @@ def _labels(context: Context, key: str | None) -> Labels | None:
             f"obs[{key!r}] has {len(labels.names):,} distinct values, and the limit is {_MAX_TYPES:,}. "
             "Pass a column of cell types as label_key."
         )
+    _remark_on_conflicts(context, key, result)
     if pd.api.types.is_numeric_dtype(pd.Series(context.column(key).dropna().unique().tolist())):
         return labels
     order = np.argsort(labels.names)
     return Labels(np.append(np.argsort(order), -1)[labels.codes].astype(np.int32), labels.names[order])
+
+
+def _remark_on_conflicts(context: Context, key: str, result: Result) -> None:
+    """Say so if the labels come from the modalities' own `obs`, and these give a cell different types."""
+    own = {name: mod.obs[key] for name, mod in getattr(context.data, "mod", {}).items() if key in mod.obs}
+    if key in context.data.obs or len(own) < 2:
+        return
+    merged = pd.concat([column.dropna().astype(object) for column in own.values()])
+    n_conflicts = merged.index[merged.to_numpy() != context.column(key).reindex(merged.index).to_numpy()].nunique()
+    if n_conflicts:
+        result.notes["labels"] = (
+            f"The modalities disagree on obs[{key!r}] for {n_conflicts:,} cells. Each gets the first type "
+            f"found in {listing(own)}. Put the labels in mdata.obs to choose."
+        )
 
 
 def _split(context: Context, split_key: str | None, result: Result) -> tuple[np.ndarray, np.ndarray]:
