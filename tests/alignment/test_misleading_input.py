@@ -55,3 +55,13 @@ def test_labels_on_which_the_modalities_disagree_are_pointed_out(paired, blobs):
     assert "labels" not in ve.tl.align(mdata, use_rep="X_z", label_key="cell_type").notes
     mdata["b"].obs["cell_type"] = pd.Categorical(["other"] * 30 + [None] * 5 + list(types[35:]))
     assert "for 30 cells" in ve.tl.align(mdata, use_rep="X_z", label_key="cell_type").notes["labels"]
+
+
+def test_use_rep_takes_neither_arrays_nor_the_names_of_modalities(paired, blobs):
+    a, b, _ = blobs
+    mdata = paired(a=a, b=b)
+    for use_rep in (a, (a, b), {"a": a, "b": b}):
+        with pytest.raises(TypeError, match="takes obsm keys"):
+            ve.tl.align(mdata["a"], use_rep=use_rep)
+    with pytest.raises(KeyError, match="'a' is not in mdata"):
+        ve.tl.align(mdata, use_rep=("a", "b"))

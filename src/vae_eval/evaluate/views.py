@@ -40,6 +40,17 @@ def find_views(context: Context, use_rep: Reps | None, modalities: Sequence[str]
     data = context.data
     if isinstance(modalities, str):
         raise TypeError(f"modalities must list two or more names, not the one string {modalities!r}.")
+    keys = (
+        use_rep.values()
+        if isinstance(use_rep, Mapping)
+        else use_rep
+        if isinstance(use_rep, list | tuple)
+        else [use_rep]
+    )
+    if use_rep is not None and (others := [key for key in keys if not isinstance(key, str)]):
+        raise TypeError(
+            f"use_rep takes obsm keys, not {type(others[0]).__name__}. Store the values in obsm, and name them."
+        )
     if context.model is not None:
         views = _model_views(context, modalities)
     elif hasattr(data, "mod") and not _are_shared_keys(data, use_rep):
@@ -77,7 +88,8 @@ def _model_views(context: Context, modalities: Sequence[str] | None) -> list[Vie
 
 
 def _are_shared_keys(mdata: Any, use_rep: Reps | None) -> bool:
-    return isinstance(use_rep, list | tuple) and all(isinstance(key, str) and key in mdata.obsm for key in use_rep)
+    # Under each modality's name, mdata.obsm holds only a mask of its cells.
+    return isinstance(use_rep, list | tuple) and all(key in mdata.obsm and key not in mdata.mod for key in use_rep)
 
 
 def _column_views(context: Context, use_rep: Reps | None, modalities: Sequence[str] | None) -> list[View]:
@@ -128,7 +140,7 @@ def _modality_view(mdata: Any, name: str, key: str | None) -> View:
         matrix = view.matrix = Matrix.of(adata, owner=owner)
         view.read = lambda rows: matrix.read(own[rows])
     if key is not None:
-        if not isinstance(key, str) or key != "X":
+        if key != "X":
             lookup(adata.obsm, key, f"{owner}.obsm")
         try:
             view.points = _embedding(adata, key)[own]
@@ -140,8 +152,6 @@ def _modality_view(mdata: Any, name: str, key: str | None) -> View:
 def _keys_by_name(use_rep: Reps, names: list[str]) -> dict[str, str]:
     if isinstance(use_rep, Mapping):
         return {name: lookup(use_rep, name, "use_rep") for name in names}
-    if not isinstance(use_rep, str | list | tuple):
-        raise TypeError(f"use_rep must name obsm keys, not be a {type(use_rep).__name__}. Store the values in obsm.")
     keys = [use_rep] * len(names) if isinstance(use_rep, str) else list(use_rep)
     if len(keys) != len(names):
         raise ValueError(f"use_rep has {len(keys)} keys for the modalities {listing(names)}. Give one for each.")
