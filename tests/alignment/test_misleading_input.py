@@ -65,3 +65,16 @@ def test_use_rep_takes_neither_arrays_nor_the_names_of_modalities(paired, blobs)
             ve.tl.align(mdata["a"], use_rep=use_rep)
     with pytest.raises(KeyError, match="'a' is not in mdata"):
         ve.tl.align(mdata, use_rep=("a", "b"))
+
+
+def test_given_predictions_are_checked_and_say_what_they_cover(paired, blobs):
+    mdata = paired(a=blobs[0], b=blobs[1])
+    table = mdata["b"].to_df()
+    assert "cover" not in ve.tl.align(mdata, predictions={"b": table}).notes["predictions"]
+    note = ve.tl.align(mdata, predictions={"b": table.iloc[:3, :2]}).notes["predictions"]
+    assert "3 of 400 scored cells and 2 of 6 features" in note
+    for columns in ([], [0, 0, 1]):
+        with pytest.raises(ValueError, match="one column"):
+            ve.tl.align(mdata, predictions={"b": table.iloc[:, columns]})
+    with pytest.raises(TypeError, match="not numeric .'donor'"):
+        ve.tl.align(mdata, predictions={"b": table.assign(donor="x")})

@@ -199,6 +199,8 @@ def _predictions(
             rows = choose(own >= 0)
             if len(rows) < 2:
                 raise ValueError(f"{matrix.where} covers fewer than two of the scored cells. Predict the 'test' cells.")
+            whole = next(view for view in views if view.name == target.view.name)
+            result.notes["predictions"] += _coverage(whole, scored, own >= 0, matrix.shape[1])
             blocks = (dense(block) for _, block in matrix.blocks(own[rows]))
             yield ("given", target.view.name), score(target, rows, blocks)
     elif context.model is not None:
@@ -212,6 +214,18 @@ def _predictions(
             if (source.name, view.name) in context.model.directions and len(rows) > 1:
                 means = cross_predictions(context.inputs, rows, source.name, view.name)
                 yield (source.name, view.name), score(cross_prediction.model_target(context, view, rows), rows, means)
+
+
+def _coverage(view: View, scored: np.ndarray, predicted: np.ndarray, n_features: int) -> str:
+    """Say how much of a modality was predicted, unless all of it was."""
+    assert view.matrix is not None
+    cells = predicted[scored & view.present]
+    if cells.all() and n_features == view.matrix.shape[1]:
+        return ""
+    return (
+        f" Those of {view.name!r} cover {cells.sum():,} of {len(cells):,} scored cells "
+        f"and {n_features:,} of {view.matrix.shape[1]:,} features."
+    )
 
 
 def _large_enough(pairs: Parts, result: Result) -> Parts:

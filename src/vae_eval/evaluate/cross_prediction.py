@@ -11,7 +11,7 @@ from scipy import sparse
 
 from vae_eval.data.labels import Labels
 from vae_eval.data.matrix import Matrix, dense
-from vae_eval.data.names import positions, unknown_key
+from vae_eval.data.names import listing, positions, unknown_key
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.views import View
 from vae_eval.metrics import intervals
@@ -74,12 +74,16 @@ def given_predictions(predictions: Any, views: list[View], data: Any) -> Iterato
         if isinstance(table, anndata.AnnData):
             matrix, cells = Matrix.of(table, owner=where), table.obs_names
         elif isinstance(table, pd.DataFrame):
+            if text := [column for column, kind in table.dtypes.items() if not pd.api.types.is_numeric_dtype(kind)]:
+                raise TypeError(f"{where} has columns that are not numeric ({listing(text)}). Keep the features only.")
             matrix, cells = (
                 Matrix(table.to_numpy(np.float32), table.columns.astype(str), where),
                 table.index.astype(str),
             )
         else:
             raise TypeError(f"{where} must be an AnnData or a DataFrame, so that cells and features pair by name.")
+        if matrix.features.empty or matrix.features.has_duplicates:
+            raise ValueError(f"{where} has no features, or repeats some. Give each predicted feature one column.")
         own, inside = np.full(data.n_obs, -1), data.obs_names.isin(cells) & view.present
         if not inside.any():
             raise ValueError(f"{where} shares no cell names with {name!r}. Index it by the cells' names.")
