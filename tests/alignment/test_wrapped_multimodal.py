@@ -11,6 +11,8 @@ from torch import distributions as D
 import vae_eval as ve
 from vae_eval.evaluate.context import Context
 from vae_eval.models import passes
+from vae_eval.protocol import alignment as protocol
+from vae_eval.protocol.judge import Judge
 
 N, DIMS, NOISE = 1000, 3, 0.5
 LOADINGS = {
@@ -76,6 +78,14 @@ def test_alignment_and_prediction_of_a_wrapped_model(mdata):
     assert (result.scores["n_pairs"], result.scores["n_unpaired"]) == (400, 50)
     error = (z["a"] @ LOADINGS["b"] - x["b"]).square().mean()
     assert result.per_prediction.loc[("a", "b"), "prediction_mse"] == pytest.approx(float(error), rel=1e-4)
+
+
+def test_a_constant_prediction_does_not_pass(mdata):
+    encode = {"a": encoder("a"), "b": lambda x, _: D.Normal(torch.zeros(len(x), DIMS), 1.0)}
+    result = ve.tl.align(mdata, wrap(mdata, encode=encode))
+    assert result.per_prediction.loc[("b", "a"), "prediction_skill"] > 0
+    statuses = {check.subject: check.status for check in protocol.checks(Judge(), result)}
+    assert statuses == {"": "fail", "a to b": "pass", "b to a": "inconclusive"}
 
 
 def test_cells_that_were_trained_on_are_never_scored_as_held_out(mdata):

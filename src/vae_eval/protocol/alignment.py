@@ -68,7 +68,11 @@ def _prediction(judge: Judge, result: Result, row: pd.Series, names: tuple[str, 
             f"Predicting a cell's {names[1]} gives {abs(skill.value):.1%} {'less' if skill.value > 0 else 'more'} "
             f"squared error than taking {baseline}; the mean r per feature is {row['prediction_pearson']:.2f}."
         )
-        check = judge.decide("cross_prediction", judge.side("cross_prediction", skill), reason, skill, reference=0.0)
+        status = judge.side("cross_prediction", skill)
+        # A constant can beat a mean that was estimated from few cells.
+        if status == "pass" and not _estimate(row, "prediction_pearson").low > 0:
+            status, reason = "inconclusive", f"{reason} It does not follow the differences between cells."
+        check = judge.decide("cross_prediction", status, reason, skill, reference=0.0)
     return replace(check, subject=" to ".join(names))
 
 
