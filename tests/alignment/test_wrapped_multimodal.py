@@ -88,6 +88,13 @@ def test_a_constant_prediction_does_not_pass(mdata):
     assert statuses == {"": "fail", "a to b": "pass", "b to a": "inconclusive"}
 
 
+def test_modalities_without_shared_names_are_refused_with_the_remedy(mdata):
+    mdata["b"].obs_names = "other_" + mdata["b"].obs_names
+    apart = mudata.MuData(dict(mdata.mod))
+    with pytest.raises(ValueError, match=r"no shared cell names.*same name"):
+        ve.tl.align(apart, wrap(apart))
+
+
 def test_cells_that_were_trained_on_are_never_scored_as_held_out(mdata):
     mdata.obs["split"] = np.where(np.arange(N) < 300, "test", "train")
     result = ve.tl.align(mdata, wrap(mdata), split_key="split")

@@ -58,7 +58,10 @@ def find_views(context: Context, use_rep: Reps | None, modalities: Sequence[str]
     else:
         views = _column_views(context, use_rep, modalities)
     if not any((a.present & b.present).any() for a, b in itertools.combinations(views, 2)):
-        raise ValueError(f"No cell was measured in two of {listing(view.name for view in views)}. Pass paired data.")
+        raise ValueError(
+            f"No cell was measured in two of {listing(view.name for view in views)}: they have no shared cell names "
+            "with values in both. Pass paired data, with the same name for a cell in every modality."
+        )
     widths = {view.name: view.points.shape[1] for view in views if view.points is not None}
     if len(set(widths.values())) > 1:
         sizes = ", ".join(f"{name!r} has {width}" for name, width in widths.items())
