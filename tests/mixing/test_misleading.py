@@ -216,3 +216,11 @@ def test_a_label_per_cell_is_neither_pure_nor_connected(blobs, n_labels):
     result = run(ve.tl.scib, adata)
     assert result.scores[["clisi", "graph_connectivity", "kmeans_nmi", "silhouette_label"]].isna().all()
     assert f"{n_labels} labels" in result.notes["clisi"] and result.scores["ilisi"] > 0.8
+
+
+def test_labels_too_small_to_fail_kbet_are_named_and_leave_nothing_if_all_are(blobs):
+    result = run(ve.tl.scib, blobs(40, shift=100))
+    assert np.isnan(result.scores["kbet_per_label"]) and "under 22 cells" in result.notes["kbet_per_label"]
+    adata = blobs()
+    adata.obs.loc[adata.obs_names[:14], "cell_type"] = "rare"
+    assert "'rare'" in run(ve.tl.scib, adata).notes["kbet_per_label_small"]

@@ -28,6 +28,7 @@ BATCH = ("bras", "ilisi", "kbet_per_label", "graph_connectivity", "pcr_compariso
 _BIO_WEIGHT = 0.6
 _CONNECTIVITY_NEIGHBOURS, _KBET_NEIGHBOURS = 14, 49
 _KBET_ALPHA, _KBET_SMALLEST, _KBET_LARGEST, _KBET_COVERED = 0.05, 10, 70, 0.75
+_KBET_POWERFUL = 2 * (_KBET_SMALLEST + 1)
 _DIFFUSION_DIMS = 100
 _FAR_ORIGIN = 10
 
@@ -152,7 +153,18 @@ class Suite:
             )
             return [1 - neighborhoods.kbet_rejections(around, c, _KBET_ALPHA).mean() for c in self._batches(rows)]
 
-        return self._over_labels("kbet_per_label", score, "a single batch, or under 12 cells")
+        value = self._over_labels("kbet_per_label", score, "a single batch, or under 12 cells")
+        scored = ~np.isnan(self.per_label["kbet_per_label"])
+        weak = scored & (self.cells.labels.sizes < _KBET_POWERFUL)
+        why = f"under {_KBET_POWERFUL} cells, where a neighbourhood holds most of the label and can hardly fail"
+        if weak.sum() == scored.sum():
+            del self.per_label["kbet_per_label"], self.shuffled["kbet_per_label"]
+            raise Undefined(f"kbet_per_label is undefined, since every label in several batches has {why}.")
+        if weak.any():
+            self.notes["kbet_per_label_small"] = (
+                f"kbet_per_label is flattered by labels of {why}: {listing(self.cells.labels.names[weak])}."
+            )
+        return value
 
     def graph_connectivity(self) -> float:
         """Average over labels the share of cells in the largest strongly connected part of the label's own graph."""
