@@ -11,7 +11,7 @@ from vae_eval.evaluate import generation
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.dispersion import dispersion
 from vae_eval.evaluate.holdout import REMEDY, holdout, training_inputs
-from vae_eval.evaluate.no_latent import NoLatent
+from vae_eval.evaluate.no_latent import fit_no_latent
 from vae_eval.metrics import intervals
 from vae_eval.models import passes
 from vae_eval.models.inputs import Inputs
@@ -136,11 +136,13 @@ def _record_likelihoods(
     none_held_out: str,
 ) -> None:
     """Score training and held-out cells under the model, and under the model with no latent."""
-    no_latent = NoLatent(*(train or anyone))
+    no_latent = fit_no_latent(*(train or anyone))
     if train is None:
         result.notes["nll_null"] = "Without training cells, the model with no latent was fitted to the cells at hand."
     gains: dict[str, list[np.ndarray]] = {name: [] for name in ("", *parts)}
     no_training = "None of the model's training cells is in the data. Pass them together with the held-out cells."
+    if not result.params["has_record"]:
+        no_training = f"It is not known which cells the model was trained on. {REMEDY}"
     for cells, names, draws, reason in (
         (train, _TRAIN_SCORES, min(n_samples, _TRAINING_SAMPLES), no_training),
         (test, _TEST_SCORES, n_samples, none_held_out),

@@ -9,18 +9,21 @@ from torch.distributions import Bernoulli, Normal
 
 from vae_eval.metrics import independent
 from vae_eval.models.inputs import Inputs
-from vae_eval.models.interface import Adapter
 from vae_eval.models.likelihood import Counts, General, Likelihood
 from vae_eval.models.passes import batch_size
 
 Decoder = Callable[[Tensor, Tensor], Likelihood]
 
+# Batches with fewer training cells than the first, on average, may fit worse than no batches at all.
+_AMPLE_CELLS, _FEWEST_CELLS = 100, 4
+_TRIAL_CELLS = 500
+
 
 class NoLatent:
     """Independent features: negative binomial or Bernoulli scaled by a cell's depth, or normal."""
 
-    def __init__(self, inputs: Inputs, rows: np.ndarray) -> None:
-        self._key = _batch_covariate(inputs)
+    def __init__(self, inputs: Inputs, rows: np.ndarray, batch_key: str | None) -> None:
+        self._key = batch_key
         batches = np.zeros(len(rows), int) if self._key is None else inputs.covariates[self._key][rows]
         self._seen, codes = np.unique(batches, return_inverse=True)
         self._decoders = {}
@@ -61,11 +64,25 @@ class NoLatent:
         return lambda x, b: General(Bernoulli(-torch.expm1(-rates[b] * ((x > 0).sum(1, keepdim=True) + 1))))
 
 
-def _batch_covariate(inputs: Inputs) -> str | None:
-    """Name the model's batch column or, failing that, its first covariate that is coded as integers."""
-    model: Adapter = inputs.model
+def fit_no_latent(inputs: Inputs, rows: np.ndarray) -> NoLatent:
+    """Fit to these cells, which are in random order, per batch where the model sees batches.
+
+    A weak reference would flatter the model. So where it is unclear which covariate is the batch, or the batches
+    are small, each choice and that of no batches is tried on cells set aside, and the best is kept.
+    """
     coded = [key for key, values in inputs.covariates.items() if values.ndim == 1 and values.dtype.kind == "i"]
-    return model.batch_key if model.batch_key in coded else next(iter(coded), None)
+    keys = [inputs.model.batch_key] if inputs.model.batch_key in coded else coded
+    sizes = {key: len(rows) / len(np.unique(inputs.covariates[key][rows])) for key in keys}
+    options: list[str | None] = [key for key, size in sizes.items() if size >= _FEWEST_CELLS]
+    if not options or min(sizes.values()) < _AMPLE_CELLS:
+        options.append(None)
+    aside, rest = np.split(rows, [min(_TRIAL_CELLS, len(rows) // 5)])
+
+    def trial(key: str | None) -> float:
+        found = NoLatent(inputs, rest, key).nll(inputs, aside)
+        return sum(np.nansum(nll[inputs.present(name)[aside]]) for name, nll in found.items())
+
+    return NoLatent(inputs, rows, options[0] if len(options) == 1 else min(options, key=trial))
 
 
 def _tensor(values: np.ndarray) -> Tensor:
