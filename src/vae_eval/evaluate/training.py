@@ -53,6 +53,14 @@ def training(context: Context) -> Result:
         )
         return result
     result.tables["history"] = history
+    logged = np.isfinite(history.drop(columns="kl_weight", errors="ignore").to_numpy())
+    if logged.size and not logged[-1].any():
+        result.undefined(
+            _MEASURES,
+            "The history ends in NaN or infinite values, so its shape cannot be judged. "
+            "If training diverged, train again with a lower learning rate.",
+        )
+        return result
     for score, (sources, measure, fewest) in _MEASURES.items():
         source = next((name for name in sources if name in history), None)
         curve = (
