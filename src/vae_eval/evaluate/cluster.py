@@ -10,7 +10,7 @@ from vae_eval.evaluate.baseline import NAMES, baselines
 from vae_eval.evaluate.beside_pca import OWN, record_beside_pca, undefined_beside_pca
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.embedding import Embedding
-from vae_eval.evaluate.targets import LABELS_TRAINED_ON, NO_LABELS, Targets, read_targets
+from vae_eval.evaluate.targets import LABELS_TRAINED_ON, Targets, read_targets, why_no_labels
 from vae_eval.metrics.agreement import ari, nmi
 from vae_eval.metrics.communities import best_leiden
 from vae_eval.metrics.graph import fuzzy_graph
@@ -45,7 +45,7 @@ def cluster(
     result = Result("cluster", {"use_rep": context.use_rep, "method": method})
     targets = read_targets(context, label_key, ood_key, result)
     if targets is None:
-        return undefined_beside_pca(result, list(MEASURES), NO_LABELS)
+        return undefined_beside_pca(result, list(MEASURES), why_no_labels(result))
     embedding = context.embedding
     cells = clustered_cells(context, targets, result)
     targets.report(result, int(cells.sum()))

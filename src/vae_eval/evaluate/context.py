@@ -57,6 +57,7 @@ class Context:
         if model is not None and use_rep is not None:
             raise ValueError("Pass either a model or use_rep, not both: use_rep replaces the model.")
         store.check_key(key_added)
+        store.check_writable(data)
         store.entries(data)
         self.data, self.use_rep, self.key_added, self.preset = data, use_rep, key_added, preset
         self.seed = int(rng) if isinstance(rng, int | np.integer) else int(np.random.default_rng(rng).integers(2**63))
@@ -201,7 +202,12 @@ class Context:
         options += [(key, "its name is customary") for obs in tables for key in labels.customary_columns(obs, customs)]
         for key, why in (option for option in options if option[0] not in self.reserved):
             found = self.labels(key, cell_types=argument == "label_key")
-            if len(found.names) > 1 and not (argument == "label_key" and labels.are_numbers(found)):
+            if len(found.names) > 1 and argument == "label_key" and labels.are_numbers(found):
+                result.notes[argument] = (
+                    f"obs[{key!r}] was not used, since it looks like cluster numbers. "
+                    f"If they are cell types, pass label_key={key!r}."
+                )
+            elif len(found.names) > 1:
                 result.params[argument] = key
                 result.notes[argument] = f"Used obs[{key!r}] as {argument}, since {why}."
                 return key

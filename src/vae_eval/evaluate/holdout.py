@@ -52,6 +52,12 @@ def holdout(context: Context, split_key: str | None) -> Holdout:
         return Holdout((roles == "train") & ~ood, declared, ood, nobody, key, remark.strip())
     trained, new = record
     training, doubtful = context.inputs.model.training, _in_doubt(context) & ~trained
+    assert training.cells is not None
+    if training.data is None and (absent := (~training.cells.isin(context.data.obs_names)).sum()):
+        remark = (
+            f"{absent:,} of the training cells are not here by name. The model keeps only their names, "
+            f"so it is assumed that they are not here under others. {remark}"
+        )
     for covariate, codes in training.untrained.items():
         decodable = ~np.isin(context.inputs.covariates[covariate], codes)
         new, doubtful = new & decodable, doubtful & decodable

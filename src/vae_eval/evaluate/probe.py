@@ -9,7 +9,7 @@ from vae_eval.evaluate.beside_pca import OWN, record_beside_pca, undefined_besid
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.folds import Folds, make_folds
 from vae_eval.evaluate.holdout import trained_on
-from vae_eval.evaluate.targets import LABELS_TRAINED_ON, NO_LABELS, Targets, read_targets
+from vae_eval.evaluate.targets import LABELS_TRAINED_ON, Targets, read_targets, why_no_labels
 from vae_eval.kernels import threads
 from vae_eval.metrics import classification
 from vae_eval.metrics.jackknife import classification_scores
@@ -34,7 +34,7 @@ def probe(
     result = Result("probe", {"use_rep": context.use_rep, "split_key": split_key, "group_key": group_key})
     targets = read_targets(context, label_key, split_key or ood_key, result)
     if targets is None:
-        return undefined_beside_pca(result, SCORES, NO_LABELS)
+        return undefined_beside_pca(result, SCORES, why_no_labels(result))
     embedding = context.embedding
     folds = make_folds(context, targets, split_key, group_key)
     targets.report(result, int(folds.scored.sum()))

@@ -11,7 +11,7 @@ from vae_eval.evaluate.holdout import holdout, trained_on
 from vae_eval.metrics.agreement import nmi
 from vae_eval.results import Result
 
-NO_LABELS = "No column of cell types was found. Pass label_key, the obs column that names each cell's type."
+_NO_LABELS = "No column of cell types was found. Pass label_key, the obs column that names each cell's type."
 LABELS_TRAINED_ON = (
     "The model was trained on the labels of these cells, or may have been, so recovering them would prove nothing. "
     "Split before training (ve.pp.split), and train without the labels of the 'test' cells."
@@ -97,10 +97,15 @@ def read_targets(context: Context, label_key: str | None, split_key: str | None,
     return targets
 
 
+def why_no_labels(result: Result) -> str:
+    """Say what to pass where no labels were found, naming any column that was passed over."""
+    return f"{_NO_LABELS} {result.notes.get('label_key', '')}".strip()
+
+
 def require_labels(result: Result) -> Result:
     """Refuse a result for which no labels were found: a tool that is called by itself has nothing else to do."""
     if result.params["label_key"] is None:
-        raise ValueError(NO_LABELS)
+        raise ValueError(why_no_labels(result))
     return result
 
 

@@ -71,7 +71,15 @@ class Inputs:
                 batch = self._batch(ones, np.repeat(self.readable.argmax(), 2))
                 latents = {name: q.mean for name, q in self.model.encode(batch).items()}
                 latents |= {name: q.mean for name, (q, _) in self.model.dependent_latents(latents, batch).items()}
-                return {name: found.kind for name, found in self.model.decode(latents, batch).items()} | declared
+                decoded = self.model.decode(latents, batch)
+                for found in decoded.values():
+                    found.mean  # noqa: B018  (needed later, so its lack is reported now)
+                return {name: found.kind for name, found in decoded.items()} | declared
+        except NotImplementedError as error:
+            raise TypeError(
+                "One of the model's distributions lacks a `mean` or a `support`. Define `mean` for the encoder's and "
+                "the decoder's, and `support` for the decoder's: constraints.nonnegative_integer for counts."
+            ) from error
         except NotFiniteError:  # reported when real cells meet the same fate
             return dict.fromkeys(self.matrices, "continuous") | declared
 
@@ -141,9 +149,11 @@ class Inputs:
             found = self.scale(name)
             trained_on_whole = training is not None and not training.surveys[name].fractional
             if found != "counts" and (found != "estimates" or trained_on_whole):
+                remedy = self._where_counts_are(name)
+                if training is not None and training.scale(name) == found:
+                    remedy += " If the model was trained on these values, train it again on the counts."
                 raise ValueError(
-                    f"The model needs raw counts, but {matrix.where} holds {scale.DESCRIPTIONS[found]}. "
-                    f"{self._where_counts_are(name)}"
+                    f"The model needs raw counts, but {matrix.where} holds {scale.DESCRIPTIONS[found]}. {remedy}"
                 )
 
     def _where_counts_are(self, name: str) -> str:
@@ -153,7 +163,7 @@ class Inputs:
         for layer in filter(None, owner.layers if modality.obsm is None else ()):
             if scale.scale_of(Matrix.of(owner, layer).read(sample)) == "counts":
                 return f"The layer {layer!r} looks like counts: copy it to {self.matrices[name].where}."
-        return "Put the counts that it was trained on there, as they were before any normalisation."
+        return "Put the counts there, as they were before any normalisation."
 
     def _survey(self, name: str) -> Survey:
         n_cells = self.data.n_obs

@@ -9,6 +9,7 @@ import pandas as pd
 from vae_eval.data.labels import encode
 from vae_eval.data.names import obs_column
 from vae_eval.data.splits import SPLIT_COLUMN, assign_test
+from vae_eval.results.store import check_writable
 
 
 def split(
@@ -50,6 +51,7 @@ def split(
     def codes(key: str) -> np.ndarray:
         return encode(obs_column(adata, key), f"values of obs[{key!r}]").codes[free]
 
+    check_writable(adata)
     free = np.ones(adata.n_obs, bool)
     if key_added in adata.obs:
         free = (adata.obs[key_added].astype(object) != "ood").to_numpy()

@@ -12,7 +12,7 @@ from vae_eval.evaluate.comparison.candidates import SCORES, Candidate, resolve
 from vae_eval.evaluate.comparison.embeddings import MIXING_SETTINGS, compare_labels, compare_mixing
 from vae_eval.evaluate.comparison.likelihoods import compare_likelihoods
 from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.targets import NO_LABELS
+from vae_eval.evaluate.targets import why_no_labels
 from vae_eval.results import Estimate, Result
 
 _SUMMARISED = ("nmi", "iwae", "within_label_mixing")
@@ -42,7 +42,7 @@ def compare(
     if live and label_key is not None:
         compare_labels(live, result, label_key, split_key, group_key)
     elif live:
-        result.notes["label_key"] = NO_LABELS
+        result.notes["label_key"] = why_no_labels(result)
     if any(context.model is not None for context in live.values()):
         compare_likelihoods(live, result, split_key)
     stored.adopt_likelihoods(candidates)

@@ -1,0 +1,84 @@
+"""Hand-written models, histories and data as users bring them."""
+
+import anndata as ad
+import numpy as np
+import pytest
+import torch
+from torch.distributions import AffineTransform, Distribution, TransformedDistribution
+
+import vae_eval as ve
+
+
+def null(adata, model):
+    return ve.tl.intrinsic(adata, model, n_importance_samples=1).scores["nll_null"]
+
+
+@pytest.mark.parametrize("n_levels", [60, 600])
+def test_a_covariate_of_many_levels_does_not_weaken_the_null(adata, trained, n_levels):
+    adata.obs["day"] = np.arange(adata.n_obs) % n_levels
+    assert null(adata, trained.wrap(covariates=["day"])) == pytest.approx(null(adata, trained.wrap()))
+
+
+def test_the_null_finds_the_batch_among_the_covariates(adata, trained):
+    adata.obs["sex"] = np.arange(adata.n_obs) % 2
+    by_type = null(adata, trained.wrap(covariates=["cell_type"]))
+    assert by_type < null(adata, trained.wrap()) - 5
+    assert null(adata, trained.wrap(covariates=["sex", "cell_type"])) == pytest.approx(by_type)
+
+
+def test_an_unknown_split_is_not_blamed_on_absent_cells(adata, trained):
+    del adata.obs["split"]
+    assert "not known" in ve.tl.intrinsic(adata, trained.wrap(train_cells=None)).notes["nll_train"]
+
+
+def test_trusting_names_alone_is_noted(adata, model):
+    assert "assumed" not in ve.tl.intrinsic(adata, model, n_importance_samples=1).notes["held_out"]
+    held_out = adata[adata.obs["split"] == "test"].copy()
+    assert "assumed" in ve.tl.intrinsic(held_out, model, n_importance_samples=1).notes["held_out"]
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [3.0, 2.0],
+        np.array([3, 2]),
+        [{"epoch": 0, "loss": torch.tensor(3.0), "phase": "warm"}, {"epoch": 1, "loss": torch.tensor(2.0)}],
+        {"loss": torch.tensor([3.0, 2.0], requires_grad=True), "val_loss": [None, 2]},
+    ],
+)
+def test_a_history_may_take_any_common_form(trained, history):
+    assert trained.wrap(history=history).training.history["loss"].tolist() == [3, 2]
+
+
+def test_a_history_that_ends_in_nan_has_not_levelled_off(adata, trained):
+    model = trained.wrap(history={"loss": [300, 250, 240, 239, 239, 239] + [np.nan] * 20})
+    check = ve.tl.gates(adata, model, preset="smoke").checks.set_index("check").loc["loss_settled"]
+    assert check["status"] == "skipped"
+    assert "diverged" in check["reason"]
+
+
+def test_an_incomplete_distribution_is_named(adata, trained):
+    def flow(x, covariates):
+        return TransformedDistribution(trained.net.encode(x, covariates), [AffineTransform(0.0, 1.0)])
+
+    def bare(z, *_):
+        return Distribution(torch.Size([len(z), adata.n_vars]), validate_args=False)
+
+    for model in (trained.wrap(encode=flow), trained.wrap(decode=bare)):
+        with pytest.raises(TypeError, match="lacks a `mean`"):
+            ve.tl.intrinsic(adata, model)
+
+
+def test_a_subset_of_a_backed_file_is_refused_at_once(adata, model, tmp_path):
+    adata.write_h5ad(tmp_path / "cells.h5ad")
+    subset = ad.read_h5ad(tmp_path / "cells.h5ad", backed="r")[:900]
+    for call in (lambda: ve.tl.gates(subset, model), lambda: ve.pp.split(subset)):
+        with pytest.raises(ValueError, match="subset of a backed file"):
+            call()
+
+
+def test_numbered_cell_types_are_pointed_out(adata, model):
+    adata.obs["cell_type"] = adata.obs["cell_type"].cat.codes
+    assert "label_key='cell_type'" in ve.tl.gates(adata, model, preset="smoke").next_step
+    with pytest.raises(ValueError, match="label_key='cell_type'"):
+        ve.tl.probe(adata, model)
