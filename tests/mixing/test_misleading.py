@@ -224,3 +224,17 @@ def test_labels_too_small_to_fail_kbet_are_named_and_leave_nothing_if_all_are(bl
     adata = blobs()
     adata.obs.loc[adata.obs_names[:14], "cell_type"] = "rare"
     assert "'rare'" in run(ve.tl.scib, adata).notes["kbet_per_label_small"]
+
+
+def test_every_kbet_names_a_small_batch_that_it_hides(blobs):
+    adata = blobs(3000, shares=(0.99, 0.01), shift=100)
+    points, batches, labels = adata.obsm["latent"], adata.obs["batch"], adata.obs["cell_type"]
+    for function, columns in (
+        (ve.metrics.kbet_rejection, [batches]),
+        (ve.metrics.mean_kbet_rejection, [batches, labels]),
+        (ve.metrics.kbet_per_label, [batches, labels]),
+    ):
+        with pytest.warns(UserWarning, match="unequal batch sizes.*'batch 1'"):
+            function(points, *columns)
+    assert run(ve.tl.scib, adata).per_batch.loc["batch 1", "kbet_per_label"] < 0.1
+    assert "small_batches" not in run(ve.tl.scib, blobs(3000, shares=(0.99, 0.01))).notes

@@ -27,7 +27,6 @@ _SIGNED = ("local_silhouette", "mean_local_silhouette", "label_conservation")
 
 _SHUFFLED_CELLS, _MAX_SHUFFLES = 10_000, 10
 _REGIONS = 16
-_HIDDEN = 0.2
 
 
 def mixing(
@@ -118,9 +117,3 @@ def _record_balanced(result: Result) -> None:
     for name in ("kbet_rejection", "local_silhouette"):
         if name in table:
             result.record(f"balanced_{name}", table[name].mean())
-    if "kbet_rejection" in table and table["kbet_rejection"].mean() > result.scores["kbet_rejection"] + _HIDDEN:
-        worst = table["kbet_rejection"].idxmax()
-        result.notes["small_batches"] = (
-            f"kbet_rejection is flattered by unequal batch sizes: {table['kbet_rejection'][worst]:.0%} of the cells "
-            f"of batch {worst!r} are rejected. Read the balanced value and the per_batch table."
-        )

@@ -12,6 +12,7 @@ Graph = tuple[np.ndarray, np.ndarray]
 
 _PILE, _SMALL_PILE = 50, 10
 _MANY_COPIES = 0.1
+_HIDDEN = 0.2
 _NO_SPREAD = 1e-14  # the squares of smaller distances are lost in single precision
 
 
@@ -58,6 +59,16 @@ class Cells:
                 f"There are {len(self.labels.names):,} labels for {len(self):,} cells, so most have no other cell "
                 "to lie near. Pass a column of cell types."
             )
+
+    def hidden_batch(self, name: str, overall: float, per_batch: np.ndarray) -> str:
+        """Say that a small batch fails kBET unseen among the others' cells, given rejection rates, or return ""."""
+        if not np.nanmean(per_batch) > overall + _HIDDEN:
+            return ""
+        worst = np.nanargmax(per_batch)
+        return (
+            f"{name} is flattered by unequal batch sizes: {per_batch[worst]:.0%} of the cells of batch "
+            f"{self.batches.names[worst]!r} are rejected. Read it by batch."
+        )
 
 
 def unlabelled(n_cells: int) -> Labels:

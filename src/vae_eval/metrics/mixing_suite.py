@@ -71,7 +71,8 @@ class Mixing:
                 f"With only {len(self.cells)} cells, kBET's k was lowered from {self.k} to {k}: "
                 "a neighbourhood of most of the cells could not fail the test."
             )
-        return self._over_cells(self._rejections(self._graph, self._draws(np.arange(len(self.cells)))))
+        score = self._over_cells(self._rejections(self._graph, self._draws(np.arange(len(self.cells)))))
+        return self._noting_hidden("small_batches", "kbet_rejection", score)
 
     def local_silhouette(self) -> Score:
         """Average the batch silhouette among each cell's neighbours."""
@@ -89,7 +90,7 @@ class Mixing:
 
     def mean_kbet_rejection(self) -> Score:
         """Repeat kBET inside each label, and average the labels."""
-        return self._over_labels(0)
+        return self._noting_hidden("small_batches_in_labels", "mean_kbet_rejection", self._over_labels(0))
 
     def mean_local_silhouette(self) -> Score:
         """Repeat the local silhouette inside each label, and average the labels."""
@@ -228,6 +229,12 @@ class Mixing:
     def _local_silhouettes(self, graph: Graph, draws: list[np.ndarray]) -> np.ndarray:
         indices, distances = (part[:, : self.k] for part in graph)
         return np.array([neighborhoods.local_silhouettes(indices, distances, codes) for codes in draws], float)
+
+    def _noting_hidden(self, key: str, name: str, score: Score) -> Score:
+        assert score.per_batch is not None
+        if note := self.cells.hidden_batch(name, score.overall.value, score.per_batch):
+            self.notes[key] = note
+        return score
 
     def _over_cells(self, values: np.ndarray) -> Score:
         mean, batches = values[0].mean(), self.cells.batches

@@ -51,13 +51,15 @@ def scib_scores(cells: Cells, unintegrated: np.ndarray | str, rng: np.random.Gen
         result.record(f"shuffled_{name}", value)
     index = pd.Index(cells.labels.names, name="label")
     result.tables["per_label"] = pd.DataFrame({"n_cells": cells.labels.sizes, **suite.per_label}, index)
+    index = pd.Index(cells.batches.names, name="batch")
+    result.tables["per_batch"] = pd.DataFrame({"n_cells": cells.batches.sizes, **suite.per_batch}, index)
 
 
 class Suite:
     """The metrics as methods, which share what they compute. Each returns its score or raises `Undefined`.
 
-    Along the way they fill `per_label`, `notes` and `shuffled`: the batch scores with the batches shuffled,
-    within labels for a score that is taken within labels.
+    Along the way they fill `per_label`, `per_batch`, `notes` and `shuffled`: the batch scores with the batches
+    shuffled, within labels for a score that is taken within labels.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Suite:
         self.clustering_rng, shuffling_rng = rng.spawn(2)
         self.lots = shuffling_rng.random(len(cells))
         self.per_label: dict[str, np.ndarray] = {}
+        self.per_batch: dict[str, np.ndarray] = {}
         self.shuffled: dict[str, float] = {}
 
     def silhouette_label(self) -> float:
@@ -124,6 +127,7 @@ class Suite:
         self.cells.require(batches=True, labels=1)
         indices, distances = (part[:, :_KBET_NEIGHBOURS] for part in self._graph)
         codes, places = self.cells.labels.codes, np.empty(len(self.cells), np.int32)
+        rejected = np.ones(len(self.cells))  # also the cells that lie apart from their label, and are not tested
 
         def score(rows: np.ndarray) -> list[float]:
             present = len(np.unique(self.cells.batches.codes[rows]))
@@ -144,26 +148,18 @@ class Suite:
                     graph[large][:, large],
                     np.unique(parts[large], return_inverse=True)[1],
                 )
-                if (
-                    len(np.unique(self.cells.batches.codes[rows])) < 2
-                ):  # the other batches lie apart, in the small parts
+                if np.ptp(self.cells.batches.codes[rows]) == 0:  # the other batches lie apart, in the small parts
                     return [0.0, 0.0]
             around = np.column_stack(
                 [np.arange(len(rows)), nearest(diffusion_map(graph, parts, _DIFFUSION_DIMS), k)[0]]
             )
-            return [1 - neighborhoods.kbet_rejections(around, c, _KBET_ALPHA).mean() for c in self._batches(rows)]
+            rejected[rows], shuffled = (
+                neighborhoods.kbet_rejections(around, c, _KBET_ALPHA) for c in self._batches(rows)
+            )
+            return [1 - rejected[rows].mean(), 1 - shuffled.mean()]
 
         value = self._over_labels("kbet_per_label", score, "a single batch, or under 12 cells")
-        scored = ~np.isnan(self.per_label["kbet_per_label"])
-        weak = scored & (self.cells.labels.sizes < _KBET_POWERFUL)
-        why = f"under {_KBET_POWERFUL} cells, where a neighbourhood holds most of the label and can hardly fail"
-        if weak.sum() == scored.sum():
-            del self.per_label["kbet_per_label"], self.shuffled["kbet_per_label"]
-            raise Undefined(f"kbet_per_label is undefined, since every label in several batches has {why}.")
-        if weak.any():
-            self.notes["kbet_per_label_small"] = (
-                f"kbet_per_label is flattered by labels of {why}: {listing(self.cells.labels.names[weak])}."
-            )
+        self._doubt_kbet(rejected)
         return value
 
     def graph_connectivity(self) -> float:
@@ -217,6 +213,24 @@ class Suite:
     def _clusters(self) -> np.ndarray:
         self.cells.require(labels=2)
         return typical_kmeans(self.cells.points, self.cells.labels.codes, self.clustering_rng)
+
+    def _doubt_kbet(self, rejected: np.ndarray) -> None:
+        """Note small labels and small batches that flatter `kbet_per_label`, and refuse it if all labels are small."""
+        scored = ~np.isnan(self.per_label["kbet_per_label"])
+        weak = scored & (self.cells.labels.sizes < _KBET_POWERFUL)
+        why = f"under {_KBET_POWERFUL} cells, where a neighbourhood holds most of the label and can hardly fail"
+        if weak.sum() == scored.sum():
+            del self.per_label["kbet_per_label"], self.shuffled["kbet_per_label"]
+            raise Undefined(f"kbet_per_label is undefined, since every label in several batches has {why}.")
+        if weak.any():
+            self.notes["kbet_per_label_small"] = (
+                f"kbet_per_label is flattered by labels of {why}: {listing(self.cells.labels.names[weak])}."
+            )
+        counted, batches = scored[self.cells.labels.codes], self.cells.batches
+        rates = pd.Series(rejected[counted]).groupby(batches.codes[counted]).mean().reindex(range(len(batches.names)))
+        self.per_batch["kbet_per_label"] = 1 - rates.to_numpy()
+        if note := self.cells.hidden_batch("kbet_per_label", rejected[counted].mean(), rates.to_numpy()):
+            self.notes["small_batches"] = note
 
     def _batches(self, rows: np.ndarray) -> list[np.ndarray]:
         """Return the batches of these cells, as they are and shuffled among them."""
