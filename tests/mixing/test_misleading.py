@@ -146,6 +146,7 @@ def test_unlabelled_cells_still_count_towards_overall_mixing(blobs):
     adata.obs.loc[adata.obs_names[:60], "cell_type"] = None
     result = run(ve.tl.mixing, adata)
     assert_same(result, whole, but="mean|label|least")
+    assert "60 cells have no label" in result.notes["missing_label"]
     assert_same(result, labelled, but="^(?!mean|within|label|least)|gain")
 
 
@@ -238,3 +239,11 @@ def test_every_kbet_names_a_small_batch_that_it_hides(blobs):
             function(points, *columns)
     assert run(ve.tl.scib, adata).per_batch.loc["batch 1", "kbet_per_label"] < 0.1
     assert "small_batches" not in run(ve.tl.scib, blobs(3000, shares=(0.99, 0.01))).notes
+
+
+def test_with_hundreds_of_batches_the_silhouette_is_read_against_the_shuffle(blobs):
+    adata = blobs(1200)
+    assert "silhouette_reference" not in run(ve.tl.mixing, adata).notes
+    adata.obs["batch"] = np.arange(1200) // 6
+    result = run(ve.tl.mixing, adata)
+    assert result.scores["local_silhouette"] < -0.5 and "shuffled" in result.notes["silhouette_reference"]

@@ -27,6 +27,7 @@ _SIGNED = ("local_silhouette", "mean_local_silhouette", "label_conservation")
 
 _SHUFFLED_CELLS, _MAX_SHUFFLES = 10_000, 10
 _REGIONS = 16
+_OFF_CENTRE = 0.1
 
 
 def mixing(
@@ -107,6 +108,11 @@ def _record_shuffled(result: Result, name: str, score: Score | str, per_label: d
         result.undefined([f"shuffled_{name}"], score)
         return
     result.record(f"shuffled_{name}", score.shuffled)
+    if name.endswith("local_silhouette") and abs(score.shuffled) > _OFF_CENTRE:
+        result.notes["silhouette_reference"] = (
+            "Some batches are too rare to appear among a cell's neighbours, so perfect mixing does not give a "
+            "local silhouette of 0 here. Read it against the shuffled value, or raise k."
+        )
     if score.shuffled_per_label is not None:
         per_label[f"shuffled_{name.removeprefix('mean_')}"] = score.shuffled_per_label
 

@@ -88,6 +88,8 @@ def screen(points: np.ndarray, batches: Labels, labels: Labels, need_labels: boo
         if lacking := int(np.sum(keep & (given.codes < 0))):
             notes[f"missing_{what}"] = f"{lacking:,} cells have no {what} and were left out."
             keep &= given.codes >= 0
+    if len(labels.names) and (lacking := int(np.sum(keep & (labels.codes < 0)))):
+        notes["missing_label"] = f"{lacking:,} cells have no label and were left out of the scores that need one."
     rows = np.flatnonzero(keep)
     first, piles = _piles(points[rows])
     copies = len(rows) - len(first)
