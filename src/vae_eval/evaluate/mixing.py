@@ -49,12 +49,12 @@ def mixing(
     pca = None if cells.flaw else baselines(context).get("pca")
     rival = None if pca is None else Mixing(chosen.cells(pca), k, alpha, own.lots[:0])
 
-    regions = _regions(cells)
+    regions = compact_regions(cells)
     per_batch = {"n_cells": cells.batches.sizes}
     per_label = {"n_cells": cells.labels.sizes}
     for name, better in (_OVERALL | (_BY_LABEL if result.params["label_key"] is not None else {})).items():
-        score = _attempt(own, name)
-        baseline = score if isinstance(score, str) else _attempt(rival, name)
+        score = attempt(own, name)
+        baseline = score if isinstance(score, str) else attempt(rival, name)
         for prefix, found in (("", score), ("pca_", baseline)):
             if isinstance(found, str):
                 result.undefined([prefix + name], found)
@@ -86,7 +86,7 @@ def mixing(
     return result
 
 
-def _attempt(measures: Mixing | None, name: str) -> Score | str:
+def attempt(measures: Mixing | None, name: str) -> Score | str:
     """Return a score, or the reason why there is none."""
     try:
         return NO_BASELINE if measures is None else getattr(measures, name)()
@@ -94,7 +94,7 @@ def _attempt(measures: Mixing | None, name: str) -> Score | str:
         return str(reason)
 
 
-def _regions(cells: Cells) -> np.ndarray | None:
+def compact_regions(cells: Cells) -> np.ndarray | None:
     """Cut the embedding into compact regions: the units of the intervals, since nearby cells share neighbours."""
     if cells.flaw:
         return None

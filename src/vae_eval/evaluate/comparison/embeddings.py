@@ -75,9 +75,9 @@ def compare_mixing(live: Live, batch_key: str, label_key: str | None) -> None:
         measures = Mixing(
             cells, int(MIXING_SETTINGS["k"]), MIXING_SETTINGS["alpha"], np.empty((0, len(cells))), remarks.notes
         )
-        regions = mixing._regions(cells)
+        regions = mixing.compact_regions(cells)
         for name in names:
-            found = mixing._attempt(measures, name)
+            found = mixing.attempt(measures, name)
             if isinstance(found, str):
                 candidate.found.undefined([name], found)
                 continue
