@@ -1,10 +1,12 @@
 """Sphinx settings. The build needs no network, and runs every tutorial."""
 
+import os
 import sys
 from importlib.metadata import metadata
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent / "_ext"))
+os.environ.pop("MPLBACKEND", None)  # with another backend than their own, the tutorials would show no plots
 
 project = "vae-eval"
 author = metadata(project)["Author"]
@@ -26,6 +28,7 @@ autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"
 autodoc_member_order = "bysource"
 default_role = "literal"
+napoleon_custom_sections = ["Returns"]  # prose, not a list of values
 napoleon_google_docstring = False
 napoleon_use_ivar = True
 

@@ -45,7 +45,7 @@ class RedFlags(SphinxDirective):
             lines += [f"(flag-{name.replace('_', '-')})=", f"`{name}`", f": {_prose(flag.cause)}", ""]
             lines += [f"  **Do:** {_prose(flag.action)}", ""]
             if checks := [f"`{rule.name}`" for rule in RULES.values() if rule.flag == name]:
-                lines += [f"  Raised by {', '.join(checks)}.", ""]
+                lines += [f"  Usually raised by {', '.join(checks)}.", ""]
             if flag.explains:
                 lines += [f"  When it fails a gate, it stands for `{'`, `'.join(flag.explains)}` too.", ""]
         return self.parse_text_to_nodes("\n".join(lines))
