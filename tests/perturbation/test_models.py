@@ -146,3 +146,11 @@ def test_scvi_counterfactuals(cell_types, judge, setup):
         assert ve.metrics.shift_r2(after - before, ours[adata.var_names])[0] > 0.9
     with pytest.raises(ValueError, match="not conditioned on"):
         judge(adata, model=model, perturbation_key="cell_type", control="T", held_out=["B"])
+
+
+def test_a_few_hundred_deep_cells_are_not_trained_until_they_overfit(real):
+    adata = real("pancreas_5tech")[:, :600].copy()
+    ve.pp.split(adata)
+    model = ve.models.CVAE.train(adata)
+    assert len(model.training.history) < 25
+    assert ve.tl.gates(adata, model, preset="smoke").gates["status"].iloc[0] == "pass"

@@ -23,7 +23,7 @@ from vae_eval.kernels.group_sums import GroupSums
 from vae_eval.models.cvae.conditions import Vocabulary, coexpression, given_embeddings
 from vae_eval.models.cvae.network import Network, Response
 from vae_eval.models.cvae.response import fit_response
-from vae_eval.models.cvae.training import optimise
+from vae_eval.models.cvae.training import optimise, safe_epochs
 from vae_eval.models.history import tidy_history
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, Training
@@ -110,7 +110,8 @@ class CVAE(Adapter):
         n_latent, n_hidden
             The width of the latent, and of the hidden layers.
         epochs
-            The length of training. An epoch takes at most 4,096 cells, drawn anew each time.
+            The length of training. An epoch takes at most 4,096 cells, drawn anew each time. With 100 to 999
+            training cells it is cut short if a trial run, within those cells, overfits.
         rng
             A seed or a NumPy generator.
 
@@ -148,6 +149,7 @@ class CVAE(Adapter):
                     train[labelled[train]],
                     validation[labelled[validation]],
                 )
+            epochs = safe_epochs(model.module, model._arguments, inputs, train, epochs, rng)
             history = optimise(model.module, model._arguments, inputs, train, validation, epochs, rng)
         model.training = Training(adata.obs_names[train], history=tidy_history(history))
         return model

@@ -1,5 +1,6 @@
 """Train the reference CVAE."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vae_eval._progress import track
+from vae_eval.metrics.curves import rebound
 from vae_eval.models.cvae.network import N_COMPONENTS, Network
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Batch
@@ -28,6 +30,26 @@ _WARM_UP_SHARE = 0.25
 _LARGEST_GRADIENT = 200.0
 _PRIOR_STEPS = 30
 _PRIOR_PULL = 1.0
+_TRIAL_CELLS = range(100, 1000)
+_TRIAL_PARTS = 5
+_TRIAL_REBOUND = 0.01
+
+
+def safe_epochs(
+    network: Network, arguments: Arguments, inputs: Inputs, train: np.ndarray, epochs: int, rng: np.random.Generator
+) -> int:
+    """Shorten the training of a few hundred cells if a trial run overfits, judged on a fifth of those same cells.
+
+    The network and the random streams stay as they were, so a trial that finds nothing changes nothing.
+    """
+    if len(train) not in _TRIAL_CELLS:
+        return epochs
+    rng = copy.deepcopy(rng)
+    watched, fitted = np.split(rng.permutation(train), [len(train) // _TRIAL_PARTS])
+    with torch.random.fork_rng([]):
+        curves = optimise(copy.deepcopy(network), arguments, inputs, fitted, watched, epochs, rng)
+    losses = (curves["validation_reconstruction"] + curves["validation_kl"]).to_numpy()
+    return int(losses.argmin()) + 1 if rebound(losses) > _TRIAL_REBOUND else epochs
 
 
 def optimise(
