@@ -166,3 +166,7 @@ def test_the_additive_baseline_on_real_screens(real, judge, name, expected):
     verdict = judge(adata, sums(shifts, pairs), values="shifts")
     assert verdict.baselines["median_pearson"]["additive"] == pytest.approx(expected, abs=0.01)
     assert verdict.status == "fail"
+
+
+def test_the_verdict_asks_about_responses(screen, truth, judge):
+    assert "Are unseen responses predicted? PASS" in repr(judge(screen, truth))

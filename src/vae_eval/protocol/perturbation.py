@@ -6,6 +6,8 @@ from dataclasses import replace
 from vae_eval.protocol.judge import Check, Judge
 from vae_eval.results import Estimate, Result
 
+QUESTION = "Are unseen responses predicted?"
+
 _CHANCE = 0.5
 
 

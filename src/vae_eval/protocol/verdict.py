@@ -21,10 +21,11 @@ def gate_status(checks: Sequence[Check]) -> Status:
     return "inconclusive" if _open(checks) else "pass"
 
 
-def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "") -> Verdict:
+def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", question: str = "") -> Verdict:
     """Turn a result and its checks into a verdict: the worst of the gates that the checks belong to.
 
-    A reason in `withheld` turns a pass into "inconclusive".
+    A reason in `withheld` turns a pass into "inconclusive". A tool that judges one task may put its own `question`
+    in place of the gate's.
     """
     by_gate = {gate: [c for c in checks if c.rule.gate == gate] for gate in sorted({c.rule.gate for c in checks})}
     statuses = {gate: gate_status(members) for gate, members in by_gate.items()}
@@ -56,7 +57,9 @@ def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "") -> 
         next_step = f"The model can be used, but heed the red flag. {advice}" if advice else "The model can be used."
     tables = {
         "outcome": pd.DataFrame({"status": [status], "summary": [summary], "next_step": [next_step]}),
-        "gates": pd.DataFrame([(g, GATES[g], s) for g, s in statuses.items()], columns=["gate", "question", "status"]),
+        "gates": pd.DataFrame(
+            [(g, question or GATES[g], s) for g, s in statuses.items()], columns=["gate", "question", "status"]
+        ),
         "checks": pd.DataFrame([_row(check) for members in by_gate.values() for check in members]),
         "flags": flags,
     }

@@ -7,7 +7,7 @@ from vae_eval.data.perturbations import Control
 from vae_eval.evaluate import perturbation as evaluation
 from vae_eval.evaluate.context import Context, Seed
 from vae_eval.protocol.judge import Judge
-from vae_eval.protocol.perturbation import checks
+from vae_eval.protocol.perturbation import QUESTION, checks
 from vae_eval.protocol.verdict import conclude
 from vae_eval.results import Verdict
 
@@ -116,4 +116,4 @@ def perturb_response(
         n_top=n_top,
     )
     result.provenance["thresholds"] = judge.thresholds
-    return context.store(conclude(result, checks(judge, result)))
+    return context.store(conclude(result, checks(judge, result), question=QUESTION))
