@@ -65,3 +65,18 @@ def test_no_controls():
         read(["DMSO", "A"])
     with pytest.raises(KeyError, match="Did you mean 'DMSO'"):
         read(["DMSO", "A"], control="dmso")
+
+
+@pytest.mark.parametrize("sep", [":", "-", ".", " ", " and "])
+@pytest.mark.parametrize("single", ["{}", "{}{sep}ctrl"])
+def test_a_double_under_a_doubtful_separator_is_not_taken_for_a_single(sep, single):
+    labels = ["ctrl", single.format("X", sep=sep), single.format("Y", sep=sep), f"Y{sep}X"]
+    with pytest.raises(ValueError, match=f"ambiguous.*sep={sep!r}"):
+        read(labels)
+    assert read(labels, sep=sep) == [(), ("X",), ("Y",), ("X", "Y")]
+    assert read(labels, sep="+")[3] == (labels[3],)
+
+
+def test_names_with_punctuation_stay_whole():
+    labels = ["non-targeting", "HLA-A", "HLA", "A-1", "1", "anti-B", "positive control", "IFN-beta 6h"]
+    assert read(labels)[1:] == [(label,) for label in labels[1:]]

@@ -18,6 +18,8 @@ _CONTROL = re.compile(r"ctrl|control|non[-_ ]?targeting|nt|ntc|negctrl\d*", re.I
 _CONTROL_LIKE_GENE = "CTRL"
 # Never "-", which gene names hold (HLA-A, NKX2-1).
 _OTHER_SEPARATORS = re.compile(r"(_+|\s*[|,;&/]\s*)")
+# These also occur inside names, so a label is never split at them unasked.
+_DOUBTFUL_SEPARATORS = re.compile(r"\s+(?:and|x)\s+|\W+")
 _MOST_PIECES = 15
 
 
@@ -85,10 +87,7 @@ class Naming:
             return readings.pop()
         if not readings and not _holds_a_name(pieces, self.known, self.controls):
             return [part]
-        raise ValueError(
-            f"The label {label!r} is ambiguous: it may be one perturbation, or several joined by {pieces[1]!r}. "
-            f"Pass sep={pieces[1]!r} to split it there, or sep='+' to keep it whole."
-        )
+        raise _ambiguous(label, pieces[1])
 
     def _readings(self, pieces: list[str]) -> set[frozenset[str]]:
         if not pieces:
@@ -136,6 +135,8 @@ def read_perturbations(
     labels = encode(values, f"values of {where}")
     naming = Naming.of(labels.names, genes.astype(str), control, sep)
     targets = [naming.targets(label) for label in labels.names]
+    if sep is None:
+        _refuse_hidden_combinations(set().union(*targets), set(genes.astype(str)), naming.controls)
     if needs_control and () not in targets:
         if control is not None:
             raise unknown_key(control, f"{where}, so there are no control cells", labels.names)
@@ -194,6 +195,29 @@ def text_of(label: Any) -> str:
 def name_of(targets: Targets) -> str:
     """Spell a perturbation in the package's own way."""
     return "+".join(targets)
+
+
+def _refuse_hidden_combinations(targets: set[str], genes: set[str], controls: Container[str]) -> None:
+    """Ask about a target that consists of other names, such as "A:B". Read as one, it has no additive baseline."""
+    splits = [
+        (target, sep, target.split(sep))
+        for target in sorted(targets - genes)
+        for sep in dict.fromkeys(_DOUBTFUL_SEPARATORS.findall(target))
+    ]
+    names = targets | genes
+    for _, _, parts in splits:  # "A:ctrl" shows that A is a name
+        if any(part in controls for part in parts):
+            names.update(part for part in parts if part not in controls)
+    for target, sep, parts in splits:
+        if all(part in names and not part.isdigit() for part in parts):
+            raise _ambiguous(target, sep)
+
+
+def _ambiguous(label: str, sep: str) -> ValueError:
+    return ValueError(
+        f"The label {label!r} is ambiguous: it may be one perturbation, or several joined by {sep!r}. "
+        f"Pass sep={sep!r} to split it there, or sep='+' to keep it whole. Labels joined by '+' need no sep."
+    )
 
 
 def _holds_a_name(pieces: list[str], known: Container[str], controls: Container[str]) -> bool:
