@@ -179,3 +179,11 @@ def test_the_simulator_is_seeded_and_draws_around_its_shifts(simulate, truth):
     found = (profiles.loc[truth.index[-2:]] - profiles.loc["control"]).to_numpy()
     assert ve.metrics.shift_r2(cells.varm["shifts"].T.to_numpy(), found).min() > 0.99
     assert ve.metrics.shift_pearson(truth[-2:].to_numpy(), found).min() > 0.95
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_table_of_some_genes_is_judged_by_their_noise_alone(screen, truth, judge, step):
+    verdict = judge(screen, truth.iloc[:, ::step])
+    assert verdict.status == "pass" and (verdict.tables["baselines"]["error"] > 0).all()
+    for score in ("skill", "interaction_skill"):
+        assert verdict.scores[score] == pytest.approx(judge(screen, truth).scores[score], abs=0.12)

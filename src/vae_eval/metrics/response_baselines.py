@@ -50,13 +50,15 @@ class Conditions:
 class TrainingShifts:
     """The training conditions and their shifts, with the sampling variance of each profile where it is known.
 
-    `noise` is by condition and gene, and `control_noise` by group, summed over genes.
+    `noise` is by condition and gene, and `control_noise` by group, summed over genes. Both cover only the
+    `compared` genes, a mask.
     """
 
     conditions: Conditions
     shifts: np.ndarray
     noise: np.ndarray
     control_noise: np.ndarray
+    compared: np.ndarray | bool = True
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ def _shrinkage(training: TrainingShifts, averages: _Averages) -> float:
     if not len(rows):
         return DEFAULT_SHRINKAGE
     weights = averages.summed(known[rows]).astype(np.float32)
-    sums = weights @ training.shifts * known[rows].scored(training.shifts.shape[1])
+    sums = weights @ training.shifts * (known[rows].scored(training.shifts.shape[1]) & training.compared)
     product, size = np.einsum("ij,ij->", sums, training.shifts[rows], dtype=np.float64), squares(sums).sum()
     by_group = weights @ np.eye(len(training.control_noise))[known.groups]
     own = by_group[np.arange(len(rows)), known.groups[rows]] @ training.control_noise[known.groups[rows]]

@@ -70,5 +70,5 @@ class Jackknife:
             left = rest.sizes > 1  # a row that would vanish stays whole
             found.changes.append((profiles - cells.profiles[found.rows]) * left[:, None])
             found.noise.append(totals.copy())
-            found.noise[-1][found.rows[left]] = noise.sum(axis=1)[left]
+            found.noise[-1][found.rows[left]] = noise.sum(axis=1, where=cells.compared)[left]
         return found

@@ -160,6 +160,7 @@ def _score(
     table = pd.DataFrame({"kind": roles.kinds(design), "held_out": roles.held_out})
     significant, detectable = None, measured & (sizes > 0)
     if cells is not None:
+        cells.compare_only(predicted.genes)
         rows, q_values, significant = np.flatnonzero(measured), np.full(n, np.nan), np.zeros(scored.shape, bool)
         q_values[rows] = detection.adjusted(cells.effect_p_values(rows, scored[rows]))
         significant[rows] = cells.significant(rows)

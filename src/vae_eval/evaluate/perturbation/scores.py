@@ -125,7 +125,7 @@ def score_held_out(
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """Record all that rests on the deciding `rows`. Returns their further columns, and the best baseline's shifts."""
     context, predicted, kinds = scorer.context, scorer.predictions.shifts[rows], table["kind"].to_numpy()[rows]
-    training = training_shifts(scorer.screen, seen)
+    training = training_shifts(scorer.screen, seen, scorer.predictions.genes)
     baselines, shrinkage = fit_baselines(training, scorer.screen.design.conditions[rows])
     contest = Contest(scorer.screen, seen, training, rows, predicted, baselines, scorer.scored[rows])
     cells = scorer.screen.cells

@@ -101,6 +101,12 @@ class Cells:
             raise ValueError(f"{matrix.where} holds negative values. Pass raw counts.")
         self.rates, self.variances = self.sums.rates(), self.sums.variances()
         self.profiles, self.noise = on_log_scale(self.rates, self.variances)
+        self.compared = np.ones(matrix.shape[1], bool)
+
+    def compare_only(self, genes: np.ndarray) -> None:
+        """Drop the noise of the genes outside this mask: it is in no error, so it must be taken off none."""
+        self.compared = genes
+        self.noise[:, ~genes] = 0
 
     def summed(self, codes: np.ndarray, rows: np.ndarray) -> GroupSums:
         """Sum the cells whose code is not negative, into these sorted `rows`, which end with all those of controls."""

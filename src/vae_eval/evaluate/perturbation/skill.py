@@ -20,14 +20,14 @@ _WEIGHTY = 0.02
 _ROUNDING = 1e-6  # of the true shifts' sum of squares: smaller errors are all alike
 
 
-def training_shifts(screen: Screen, seen: np.ndarray) -> TrainingShifts:
+def training_shifts(screen: Screen, seen: np.ndarray, genes: np.ndarray) -> TrainingShifts:
     """Gather what the baselines are fitted on. They start from all controls, as a model trained on them does."""
     conditions, cells = screen.design.conditions[seen], screen.cells
     if cells is None:
         shifts = screen.true[seen]
-        return TrainingShifts(conditions, shifts, np.zeros_like(shifts), np.zeros(screen.design.n_groups))
+        return TrainingShifts(conditions, shifts, np.zeros_like(shifts), np.zeros(screen.design.n_groups), genes)
     shifts = cells.profiles[seen] - cells.profiles[cells.whole[conditions.groups]]
-    return TrainingShifts(conditions, shifts, cells.noise[seen], cells.noise[cells.whole].sum(axis=1))
+    return TrainingShifts(conditions, shifts, cells.noise[seen], cells.noise[cells.whole].sum(axis=1), genes)
 
 
 @dataclass(frozen=True)
