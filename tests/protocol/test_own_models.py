@@ -4,7 +4,7 @@ import anndata as ad
 import numpy as np
 import pytest
 import torch
-from torch.distributions import AffineTransform, Distribution, TransformedDistribution
+from torch.distributions import AffineTransform, Distribution, Normal, TransformedDistribution
 
 import vae_eval as ve
 
@@ -82,3 +82,14 @@ def test_numbered_cell_types_are_pointed_out(adata, model):
     assert "label_key='cell_type'" in ve.tl.gates(adata, model, preset="smoke").next_step
     with pytest.raises(ValueError, match="label_key='cell_type'"):
         ve.tl.probe(adata, model)
+
+
+def test_labels_that_the_encoder_is_told_earn_no_pass(adata, trained):
+    def told(x, covariates):
+        q = trained.net.encode(x, covariates)
+        return Normal(q.mean + 0.1 * torch.eye(6)[covariates["cell_type"]], q.stddev)
+
+    assert ve.tl.gates(adata, trained.wrap(covariates=["cell_type"])).status == "pass"
+    verdict = ve.tl.gates(adata, trained.wrap(encode=told, covariates=["cell_type"]))
+    assert verdict.status == "inconclusive"
+    assert "told these labels" in verdict.summary

@@ -90,9 +90,12 @@ def read_targets(context: Context, label_key: str | None, split_key: str | None,
             "Pass a label_key with larger classes, such as cell types."
         )
     if context.model is not None and any(covariate.key == key for covariate in context.model.covariates):
+        from vae_eval.models.passes import encoder_reads  # imports torch
+
+        told = result.params["encoder_reads_labels"] = encoder_reads(context.inputs, context.cells, key)
         result.notes["covariate"] = (
-            f"The model is given obs[{key!r}] as a covariate, so its latent has no need to hold these labels, "
-            "and a high score may only show that the encoder was told them."
+            f"The model is given obs[{key!r}] as a covariate, so its latent has no need to hold these labels"
+            + (", and a high score may only show that the encoder was told them." if told else ".")
         )
     return targets
 

@@ -6,7 +6,7 @@ numbers. Results therefore do not depend on threads or storage.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +70,16 @@ def latent_means(inputs: Inputs, rows: np.ndarray) -> np.ndarray:
         batches = inputs.batches(rows[order], batch_size(inputs), "Encoding cells")
         means = np.concatenate([array(model.embed(model.encode(batch))) for batch in batches])
     return means[np.argsort(order)]
+
+
+def encoder_reads(inputs: Inputs, rows: np.ndarray, key: str) -> bool:
+    """Say whether the latent moves when the first of these cells swap their values of a covariate."""
+    model, size = inputs.model, batch_size(inputs)
+    with model.evaluating():
+        batch = next(inputs.batches(rows[:size], size))
+        swapped = replace(batch, covariates={**batch.covariates, key: batch.covariates[key].roll(1, 0)})
+        before, after = (model.embed(model.encode(cells)) for cells in (batch, swapped))
+    return not torch.allclose(before, after, atol=1e-5)
 
 
 def latent_use(inputs: Inputs, rows: np.ndarray, rng: np.random.Generator) -> LatentUse:

@@ -7,11 +7,15 @@ from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
 _CIRCULAR = "Labels that were made by clustering a PCA favour PCA: if yours were, judge with independent ones too."
+_OTHER_LABELS = "Pass a label_key that the encoder is not given, or train a model without that covariate."
 
 
 def checks(judge: Judge, probe: Result, cluster: Result, *, mixes_better: bool) -> list[Check]:
     """Judge both against PCA. `mixes_better` says that the latent mixes batches clearly better than PCA does."""
     found = _probe(judge, probe, mixes_better)
+    if found.status == "pass" and probe.params.get("encoder_reads_labels"):
+        reason = f"The encoder is told these labels, so reading them back proves nothing. {found.reason}"
+        found = replace(found, status="inconclusive", reason=reason, remedy=_OTHER_LABELS)
     if leaked := probe.params.get("n_leaked"):
         reason = f"The model may have trained on the labels of {leaked:,} 'test' cells, which were not scored."
         found = replace(found, reason=f"{found.reason} {reason}", flag=found.flag or "leakage")
