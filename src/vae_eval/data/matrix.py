@@ -51,7 +51,7 @@ class Matrix:
         """Read rows, in the order given."""
         ordered, back = np.unique(rows, return_inverse=True)
         consecutive = len(ordered) > 0 and ordered[-1] - ordered[0] == len(ordered) - 1
-        block = self.source[slice(ordered[0], ordered[-1] + 1) if consecutive else ordered]
+        block: Any = self.source[slice(ordered[0], ordered[-1] + 1) if consecutive else ordered]
         if hasattr(block, "compute"):
             block = block.compute()
         block = sparse.csr_array(block) if sparse.issparse(block) else np.asarray(block)

@@ -187,7 +187,8 @@ class Context:
     def store(self, result: R) -> R:
         """Add the provenance to a finished result and its parts, and write it to the data."""
         record = provenance.describe(self)
-        for part in (result, *result.parts.values()):
+        results: list[Result] = [result, *result.parts.values()]
+        for part in results:
             part.provenance = {**record, **part.provenance}
         return store.write(self.data, result, self.key_added)
 
@@ -196,7 +197,7 @@ class Context:
         if given is not None:
             self.column(given)
             return given
-        registered = getattr(self.model, argument, None)
+        registered: Any = getattr(self.model, argument, None)
         tables = [self.data.obs, *(mod.obs for mod in getattr(self.data, "mod", {}).values())]
         options = [(registered, "the model was set up with it")] if any(registered in obs for obs in tables) else []
         options += [(key, "its name is customary") for obs in tables for key in labels.customary_columns(obs, customs)]

@@ -49,7 +49,7 @@ class _Space:
 
     def __init__(self, block: Any, kind: str) -> None:
         self._kind = kind
-        self._features = slice(None)
+        self._features: slice | np.ndarray = slice(None)
         if block.shape[1] > _PCA_FEATURES:
             spread = moments.GeneSummary.of(self.normalised(block)).variance
             self._features = np.sort(np.argsort(-spread, kind="stable")[:_PCA_FEATURES])

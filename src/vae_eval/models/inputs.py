@@ -81,7 +81,7 @@ class Inputs:
                 "the decoder's, and `support` for the decoder's: constraints.nonnegative_integer for counts."
             ) from error
         except NotFiniteError:  # reported when real cells meet the same fate
-            return dict.fromkeys(self.matrices, "continuous") | declared
+            return {name: declared.get(name, "continuous") for name in self.matrices}
 
     @functools.cached_property
     def surveys(self) -> dict[str, Survey]:

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -167,15 +167,14 @@ class _Tiles:
 
 def likelihood_of(distribution: Distribution) -> Likelihood:
     """Adopt a decoder's distribution, taking the fast route for the count families of torch and scvi-tools."""
-    base = distribution.base_dist if type(distribution) is distributions.Independent else distribution
+    base: Any = distribution.base_dist if type(distribution) is distributions.Independent else distribution
     family = type(base).__name__ if type(base).__module__.startswith(("torch.", "scvi.")) else None
     if family == "Poisson":
-        return Counts(_log(base.rate))  # type: ignore[attr-defined]
+        return Counts(_log(base.rate))
     if type(base) is distributions.NegativeBinomial:
         return Counts(base.logits + _log(_shared(base.total_count)), theta=_shared(base.total_count))
     if family in ("NegativeBinomial", "ZeroInflatedNegativeBinomial"):
-        mu, theta = base.mu, base.theta  # type: ignore[attr-defined]
-        return Counts(_log(mu), theta=_shared(theta), zero_inputs=getattr(base, "zi_logits", None))
+        return Counts(_log(base.mu), theta=_shared(base.theta), zero_inputs=getattr(base, "zi_logits", None))
     return General(base)
 
 
