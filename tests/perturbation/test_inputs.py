@@ -187,3 +187,10 @@ def test_a_table_of_some_genes_is_judged_by_their_noise_alone(screen, truth, jud
     assert verdict.status == "pass" and (verdict.tables["baselines"]["error"] > 0).all()
     for score in ("skill", "interaction_skill"):
         assert verdict.scores[score] == pytest.approx(judge(screen, truth).scores[score], abs=0.12)
+
+
+def test_predictions_indexed_by_a_list_of_pairs(cell_types, judge):
+    adata, truth = cell_types
+    flat = truth.set_axis(pd.Index(list(truth.index), tupleize_cols=False))
+    options = {"groupby": "cell_type", "held_out": [("stimulated", "B")]}
+    assert judge(adata, flat, **options).scores.equals(judge(adata, truth, **options).scores)

@@ -64,6 +64,8 @@ def from_table(table: pd.DataFrame, screen: Screen) -> Predictions:
         raise ValueError(
             "predictions must hold numbers only, with the perturbations as its index and genes as columns."
         )
+    if all(isinstance(label, tuple) for label in table.index):  # a list of pairs makes a flat index
+        table = table.set_axis(pd.MultiIndex.from_tuples(list(table.index)))
     if table.index.nlevels > (1 if design.groups is None else 2):
         raise ValueError("Index predictions by perturbation or, with groupby, by (perturbation, group).")
     columns, labelled = table.columns.astype(str), table.index.get_level_values(0)
