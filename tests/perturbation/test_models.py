@@ -110,6 +110,7 @@ def oracle(screen, truth, strength=1.0):
 def test_a_wrapped_model_decodes_new_labels_only_if_declared(screen, truth, judge):
     refused = judge(screen, model=oracle(screen, truth))
     assert refused.status == "inconclusive" and "never trained" in refused.notes["skill"]
+    assert "extrapolates=True" in refused.next_step
     assert refused.scores["seen_r2"] > 0.7
     verdict = judge(screen, model=oracle(screen, truth), extrapolates=True)
     assert verdict.scores["skill"] == pytest.approx(judge(screen, truth).scores["skill"], abs=0.03)

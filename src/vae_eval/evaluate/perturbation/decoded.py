@@ -9,7 +9,7 @@ from vae_eval.evaluate.perturbation.roles import Roles
 from vae_eval.evaluate.perturbation.screen import Screen
 from vae_eval.kernels.group_sums import PROFILE_TOTAL
 from vae_eval.models.counterfactual import TargetSets, conditioning, decoded_totals
-from vae_eval.models.interface import Covariate
+from vae_eval.models.interface import Adapter
 from vae_eval.models.wrapped import Wrapped
 
 _DECODED_ROWS = 2**15
@@ -25,7 +25,7 @@ def from_model(context: Context, screen: Screen, roles: Roles, key: str, extrapo
             f"extrapolates is for models from ve.models.wrap: a {inputs.model.name} says what it can decode."
         )
     spelled = design.perturbations.labels.codes
-    obstacles = _obstacles(conditioning(inputs.model, key), screen, roles, extrapolates)
+    obstacles = _obstacles(inputs.model, key, screen, roles, extrapolates)
     decodable = np.append(obstacles == "", False)[spelled] & inputs.readable
     found.obstacles[design.codes[design.codes >= 0]] = obstacles[spelled[design.codes >= 0]]
 
@@ -60,13 +60,15 @@ def from_model(context: Context, screen: Screen, roles: Roles, key: str, extrapo
     return found
 
 
-def _obstacles(covariate: Covariate, screen: Screen, roles: Roles, extrapolates: bool) -> np.ndarray:
+def _obstacles(model: Adapter, key: str, screen: Screen, roles: Roles, extrapolates: bool) -> np.ndarray:
     """Say for each label, as it is spelled, why the decoder cannot take it."""
-    perturbations = screen.design.perturbations
+    covariate, perturbations = conditioning(model, key), screen.design.perturbations
     if isinstance(covariate, TargetSets):
         return np.array([covariate.obstacle(targets) for targets in perturbations.targets], object)
     names = perturbations.labels.names
     listed = set(names if covariate.categories is None else encode(covariate.categories).names)
     usable = listed if extrapolates else listed & roles.spellings
     untrained = "the decoder was never trained on this label and cannot represent it"
+    if isinstance(model, Wrapped) and not extrapolates:
+        untrained += ", unless it builds labels from parts: then pass extrapolates=True to ve.tl.perturb_response"
     return np.array(["" if name in usable else untrained for name in names], object)

@@ -229,7 +229,8 @@ def _why_nothing_decides(design: Design, roles: Roles, remarks: np.ndarray) -> s
         return f"No held-out condition can be scored ({_explained(design, np.flatnonzero(roles.held_out), remarks)})."
     if roles.leaked.any():
         return f"Every condition that was called held out was trained on. {_REMEDY}"
-    return f"No condition is held out, so only the fit to seen ones was scored. {_REMEDY}"
+    within = " If they were left out in some cell types only, pass that column as groupby." * (design.groups is None)
+    return f"No condition is held out, so only the fit to seen ones was scored. {_REMEDY}{within}"
 
 
 def _remark(context: Context, screen: Screen, predicted: Predictions, roles: Roles, result: Result) -> None:
