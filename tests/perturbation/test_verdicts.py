@@ -170,3 +170,21 @@ def test_the_additive_baseline_on_real_screens(real, judge, name, expected):
 
 def test_the_verdict_asks_about_responses(screen, truth, judge):
     assert "Are unseen responses predicted? PASS" in repr(judge(screen, truth))
+
+
+def test_one_response_for_a_few_conditions_does_not_pass(simulate, judge):
+    adata, held_out = simulate(n_doubles=0, n_singles=5), ["G0", "G1"]
+    adata.var_names = "gene" + adata.var_names
+    truth = adata.varm["shifts"].T.loc[held_out]
+    assert judge(adata, truth, held_out=held_out).status == "pass"
+    verdict = judge(adata, 0 * truth + truth.mean(), held_out=held_out)
+    assert verdict.intervals["low"]["skill"] > 0.05
+    assert verdict.status == "inconclusive" and "mode_collapse" in set(verdict.flags["flag"])
+
+
+def test_one_response_is_right_where_the_groups_respond_alike(simulate, judge):
+    adata = simulate(n_doubles=0, n_singles=5, n_cells=200, n_genes=400)
+    adata.obs["site"] = np.resize(["a", "b"], adata.n_obs)
+    for label in ("G0", "G1", "G2"):
+        verdict = judge(adata, adata.varm["shifts"].T, held_out=[label], groupby="site")
+        assert verdict.status == "pass" and verdict.flags.empty

@@ -21,10 +21,13 @@ def checks(judge: Judge, result: Result) -> list[Check]:
     found.append(
         _skill(judge, result, scores["skill"], scores["ceiling_skill"].value, baselines, result.params["n_deciding"])
     )
-    if math.isnan(scores["discrimination_p"].value):
-        found.append(judge.skip("discrimination", result.notes["discrimination_p"]))
-    else:
+    if not math.isnan(scores["discrimination_p"].value):
         found.append(_discrimination(judge, scores["discrimination"].value, scores["discrimination_p"].value))
+    elif judge.side("response_variety", scores["variety"]) == "fail":
+        reason = f"The predictions are nearly alike, and the true responses are not. {result.notes['discrimination_p']}"
+        found.append(judge.decide("discrimination", "inconclusive", reason))
+    else:
+        found.append(judge.skip("discrimination", result.notes["discrimination_p"]))
     for kind in kinds[kinds["discrimination_p"].notna() & (len(kinds) > 1)].itertuples():
         skill = Estimate(kind.skill, kind.skill_low, kind.skill_high)
         own = _skill(judge, result, skill, kind.ceiling_skill, kind.baseline.replace("_", " "), kind.n)

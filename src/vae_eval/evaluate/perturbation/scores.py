@@ -14,7 +14,7 @@ from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.screen import Screen
 from vae_eval.evaluate.perturbation.skill import FEWEST_CONDITIONS, Contest, Skills, mean_of, training_shifts
 from vae_eval.metrics import shifts as metrics
-from vae_eval.metrics.response_baselines import fit_baselines
+from vae_eval.metrics.response_baselines import LEAST_SIGNAL, fit_baselines
 from vae_eval.results import Result
 
 MEANS = ("r2", "pearson", "top_de_overlap", "top_de_jaccard", "discrimination")
@@ -149,7 +149,7 @@ def score_held_out(
     few = f"Testing discrimination takes {FEWEST_CONDITIONS} held-out conditions with an effect, not {len(rows)}."
     result.record("discrimination_p", scorer.p_value(pairings), or_else=few)
     result.record("chance_discrimination", 0.5)
-    result.record("variety", _variety(scorer, rows), or_else="Variety needs conditions whose true shifts differ.")
+    result.record("variety", _variety(scorer, rows), or_else="Variety needs true shifts that differ beyond noise.")
 
     everything = np.ones(len(rows), bool)
     result.record("skill", skills.over(everything), "higher")
@@ -207,5 +207,12 @@ def _variety(scorer: Scorer, rows: np.ndarray) -> float:
         len(rows) * (side[rows] * common).var(axis=0, dtype=np.float64).sum()
         for side in (scorer.screen.true, scorer.predictions.shifts)
     )
-    true -= 0 if cells is None else kept * (cells.noise[rows] * common).sum()
-    return max(predicted - kept * scorer.predictions.noise[rows].sum(), 0) / true if true > 0 and kept else np.nan
+    noise = 0.0
+    if cells is not None:
+        # Controls add to the differences between groups, and cancel within one.
+        groups = scorer.screen.design.conditions.groups[rows]
+        elsewhere = 1 - np.bincount(groups)[groups, None] / len(rows)
+        noise = ((kept * cells.noise[rows] + elsewhere * cells.noise[cells.half[groups]]) * common).sum()
+    if not kept or true - noise <= LEAST_SIGNAL * true:
+        return np.nan
+    return max(predicted - kept * scorer.predictions.noise[rows].sum(), 0) / (true - noise)
