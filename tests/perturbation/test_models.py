@@ -155,3 +155,16 @@ def test_a_few_hundred_deep_cells_are_not_trained_until_they_overfit(real):
     model = ve.models.CVAE.train(adata)
     assert len(model.training.history) < 25
     assert ve.tl.gates(adata, model, preset="smoke").gates["status"].iloc[0] == "pass"
+
+
+def test_the_gates_judge_a_model_of_log_values(screen):
+    screen.X = np.log1p(screen.X.toarray() / np.asarray(screen.X.sum(axis=1)) * 1e4)
+    means = screen.to_df().groupby(screen.obs["perturbation"], observed=True).mean()
+    model = ve.models.wrap(
+        lambda x, _: Normal(torch.zeros(len(x), 2), 1.0),
+        lambda z, covariates, _: Normal(torch.tensor(means.to_numpy(np.float32))[covariates["perturbation"]], 1.0),
+        var_names=screen.var_names,
+        covariates={"perturbation": list(means.index)},
+    )
+    part = ve.tl.gates(screen, model, stop_early=False, preset="smoke", **KEY).parts["perturb_response"]
+    assert part.params["values"] == "log" and part.scores["seen_pearson"] > 0.8

@@ -35,7 +35,7 @@ def perturb_response(
     groupby: str | None = None,
     split_key: str | None = None,
     predictions: Any = None,
-    values: Values = "counts",
+    values: Values | None = None,
     prediction_values: Values | None = None,
     layer: str | None = None,
     sep: str | None = None,
@@ -43,8 +43,13 @@ def perturb_response(
     extrapolates: bool = False,
     n_top: int = 20,
 ) -> Result:
-    """Score the context's model, or `predictions`, on the held-out conditions. See `tl.perturb_response`."""
-    values = values or "counts"
+    """Score the context's model, or `predictions`, on the held-out conditions. See `tl.perturb_response`.
+
+    Without `values`, as in the gates, a model is judged on the scale that it reads.
+    """
+    if values is None:
+        logged = context.model is not None and context.inputs.scale(context.model.modalities[0].name) == "log"
+        values = "log" if logged else "counts"
     _check_arguments(context, predictions, values, prediction_values, n_top)
     perturbations, groups = _labels(context, perturbation_key, control, sep, groupby, values != "shifts")
     replicates = None if replicate_key is None else context.labels(replicate_key)
