@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import linalg, sparse
 
 from vae_eval.data.matrix import Matrix, dense
 from vae_eval.data.names import positions
@@ -15,13 +15,14 @@ from vae_eval.data.scale import Scale, log_normalise, scale_of
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.embedding import Embedding
 from vae_eval.kernels import threads
-from vae_eval.metrics.pca import fit_pca
+from vae_eval.metrics.pca import PCA, fit_pca
 
 NO_BASELINE = "There is no PCA to compare with, since X is missing, constant or not finite. Put the counts in X."
 NAMES = {"pca": "PCA", "scaled_pca": "PCA of scaled genes"}
 
 _MAX_COMPONENTS = 512
 _FITTED_CELLS = 20_000
+_STREAMED_GENES = 2_500
 _SCALE_SAMPLE = 500
 _MANY_GENES = 5_000
 _VARIABLE_GENES = 2_000
@@ -79,8 +80,10 @@ def baselines(
 
 def every_gene_pca(context: Context, n_components: int) -> Embedding | None:
     """Return the plain PCA with no choice of genes, or `None` where the reason is `NO_BASELINE`."""
-    cells = np.arange(len(context.cells))
-    return _compute(context, _sources(context), cells, n_components, ("pca",), choose_genes=False).get("pca")
+    sources, cells = _sources(context), np.arange(len(context.cells))
+    if len(cells) > _FITTED_CELLS and 0 < sum(source.matrix.shape[1] for source in sources) <= _STREAMED_GENES:
+        return _streamed_pca(sources, context.cells, n_components)
+    return _compute(context, sources, cells, n_components, ("pca",), choose_genes=False).get("pca")
 
 
 def variable_genes(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
@@ -147,6 +150,37 @@ def _compute(
     if not all(found.size and np.isfinite(found).all() for found in values):
         return {}
     return {key: Embedding(NAMES[key], found) for key, found in zip(keys, values, strict=True)}
+
+
+def _streamed_pca(sources: list[_Source], cells: np.ndarray, n_components: int) -> Embedding | None:
+    """Fit on every cell, by summing the scatter matrix over blocks."""
+    rows, calibrated = np.sort(cells), []
+    for source in sources:
+        source = _calibrate(source, cells[:_SCALE_SAMPLE], choose_genes=False)[0]
+        if source.counts:
+            source = replace(source, total=_median_total(np.concatenate([b.sum(axis=1) for b in source.blocks(rows)])))
+        calibrated.append(source)
+
+    def prepared(some: np.ndarray) -> Any:
+        return _side_by_side([source.prepare(source.raw(some)) for source in calibrated])
+
+    # Sums are taken about a first guess at the mean, so that an offset does not use up the digits.
+    guess = dense(prepared(cells[:_SCALE_SAMPLE])).mean(axis=0, dtype=np.float64).astype(np.float32)
+    if not np.isfinite(guess).all():
+        return None
+    spans = max((source.matrix for source in sources), key=lambda matrix: matrix.source.shape[1]).spans(len(rows))
+    sums, scatter = np.zeros(len(guess)), np.zeros((len(guess), len(guess)))
+    for span in spans:
+        block = dense(prepared(rows[span])) - guess
+        sums += block.sum(axis=0, dtype=np.float64)
+        if not np.isfinite(sums).all():
+            return None
+        scatter += block.T @ block
+    scatter -= np.outer(sums, sums / len(rows))
+    squares, vectors = linalg.eigh(scatter, subset_by_index=(max(0, len(guess) - n_components), len(guess) - 1))
+    fit = PCA(guess + sums / len(rows), vectors[:, ::-1].copy(), squares[::-1] / (len(rows) - 1))
+    values = np.concatenate(threads.run(lambda span: fit.project(prepared(rows[span])), spans, "Computing the PCA"))
+    return Embedding(NAMES["pca"], values[np.searchsorted(rows, cells)])
 
 
 def _calibrate(source: _Source, rows: np.ndarray, choose_genes: bool) -> tuple[_Source, Any]:

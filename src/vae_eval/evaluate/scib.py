@@ -5,7 +5,7 @@ import numpy as np
 from vae_eval.evaluate.baseline import every_gene_pca
 from vae_eval.evaluate.batched import batched
 from vae_eval.evaluate.context import Context
-from vae_eval.metrics.scib_suite import scib_scores
+from vae_eval.metrics.scib_suite import allow_for_sampled_axes, scib_scores
 from vae_eval.results import Result
 
 _COMPONENTS = 50
@@ -27,10 +27,11 @@ def scib(
         )
     else:
         unintegrated = pca.subset(chosen.keep).values
-        if fitted := context.sizes.get("cells that fit the PCA"):
-            result.notes["unintegrated_rep"] = (
-                f"pcr_comparison is against a PCA of X whose axes were fitted on {fitted:,} random cells. "
-                "Pass unintegrated_rep to compare with another."
-            )
     scib_scores(cells, unintegrated, context.rng("scib"), result)
+    if not isinstance(unintegrated, str) and (fitted := context.sizes.get("cells that fit the PCA")):
+        allow_for_sampled_axes(cells, unintegrated, int(chosen.keep[:fitted].sum()), result)
+        result.notes["unintegrated_rep"] = (
+            f"pcr_comparison is against a PCA of X whose axes were fitted on {fitted:,} random cells. That tends "
+            "to raise it a little, and the intervals allow for it. For exact values, pass unintegrated_rep."
+        )
     return result

@@ -20,7 +20,7 @@ from vae_eval.metrics.diffusion import diffusion_map
 from vae_eval.metrics.graph import directed_graph, fuzzy_union, memberships
 from vae_eval.metrics.kmeans import typical_kmeans
 from vae_eval.metrics.silhouettes import cosine_silhouettes, silhouettes
-from vae_eval.results import Result
+from vae_eval.results import Estimate, Result
 
 BIO = ("isolated_labels", "kmeans_nmi", "kmeans_ari", "silhouette_label", "clisi")
 BATCH = ("bras", "ilisi", "kbet_per_label", "graph_connectivity", "pcr_comparison")
@@ -31,6 +31,7 @@ _KBET_ALPHA, _KBET_SMALLEST, _KBET_LARGEST, _KBET_COVERED = 0.05, 10, 70, 0.75
 _KBET_POWERFUL = 2 * (_KBET_SMALLEST + 1)
 _DIFFUSION_DIMS = 100
 _FAR_ORIGIN = 10
+_SAMPLE_PARTS, _STUDENT = 10, 2.262  # the 97.5% point with 9 degrees of freedom
 
 
 def scib_scores(cells: Cells, unintegrated: np.ndarray | str, rng: np.random.Generator, result: Result) -> None:
@@ -254,6 +255,27 @@ class Suite:
         return value
 
 
+def allow_for_sampled_axes(cells: Cells, unintegrated: np.ndarray, n_fitted: int, result: Result) -> None:
+    """Give an interval to each score that rests on a PCA whose axes were fitted on the first `n_fitted` cells.
+
+    The batches' share of the variance is allowed to be off by as much as it differs in those cells alone, which
+    shows their overfitting, and by its sampling error there.
+    """
+    value, codes = result.scores["pcr_comparison"], cells.batches.codes
+    if math.isnan(value):
+        return
+    low, high = 0.0, 1.0
+    if n_fitted >= 2 * _SAMPLE_PARTS:
+        before, after = _explained(unintegrated, codes), _explained(cells.points, codes)
+        parts = [_explained(unintegrated[p], codes[p]) for p in np.array_split(np.arange(n_fitted), _SAMPLE_PARTS)]
+        error = np.std(parts, ddof=1) * math.sqrt((1 - n_fitted / len(cells)) / _SAMPLE_PARTS)
+        reach = abs(_explained(unintegrated[:n_fitted], codes[:n_fitted]) - before) + _STUDENT * error
+        low, high = (max(0.0, 1 - after / max(before + side * reach, 1e-12)) for side in (-1, 1))
+    for name, weight in (("pcr_comparison", len(BATCH)), ("batch_correction", 1), ("total", 1 - _BIO_WEIGHT)):
+        score, share = result.scores[name], weight / len(BATCH)
+        result.estimates[name] = Estimate(score, score + share * (low - value), score + share * (high - value))
+
+
 def _explained(points: np.ndarray, codes: np.ndarray) -> float:
     """Return the share of variance between classes, which is the variance-weighted R² of all principal components."""
     centre, sums, total = points.mean(axis=0, dtype=np.float64), 0.0, 0.0
@@ -261,4 +283,4 @@ def _explained(points: np.ndarray, codes: np.ndarray) -> float:
     for span in threads.spans(len(points), max(1, 2**20 // points.shape[1])):
         centred = points[span] - centre
         sums, total = sums + classes[:, span] @ centred, total + np.vdot(centred, centred)
-    return float(np.sum(np.square(sums) / np.bincount(codes)[:, None]) / total)
+    return float(np.sum(np.square(sums) / np.maximum(np.bincount(codes), 1)[:, None]) / total)
