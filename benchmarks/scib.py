@@ -24,7 +24,7 @@ import numpy as np
 
 from benchmarks.timing import best_of, report
 
-# Our name, the peer's, and how far they may differ. A single k-means start cannot be reproduced.
+# Our name, the peer's, and how far they may differ on the same graph. A single k-means start cannot be reproduced.
 AGREEMENT = (
     ("isolated_labels", "isolated_labels", 1e-5),
     ("kmeans_nmi", "nmi_ari_cluster_labels_kmeans_nmi", 0.05),
@@ -34,9 +34,10 @@ AGREEMENT = (
     ("bras", "bras", 1e-5),
     ("ilisi", "ilisi_knn", 1e-4),
     ("kbet_per_label", "kbet_per_label", 0.02),
-    ("graph_connectivity", "graph_connectivity", 1e-3),
+    ("graph_connectivity", "graph_connectivity", 1e-12),
     ("pcr_comparison", "pcr_comparison", 1e-4),
 )
+FAISS_CONNECTIVITY = 1e-3
 
 
 def latent(n_cells, n_dims=30, n_labels=12, n_batches=4, separation=1.0):
@@ -138,7 +139,9 @@ def compare(n_cells, repeats):
     )
     for name, _, tolerance in AGREEMENT:
         pair = own["scores"][name], peer["scores"][name]
-        assert abs(pair[0] - pair[1]) <= tolerance, f"{name}: {pair}"
+        # faiss rounds distances more coarsely, so its graph can differ where two neighbours nearly tie.
+        allowed = FAISS_CONNECTIVITY if name == "graph_connectivity" else tolerance
+        assert abs(pair[0] - pair[1]) <= allowed, f"{name}: {pair}"
 
 
 if __name__ == "__main__":

@@ -63,6 +63,8 @@ def main():
         gaps[dataset.name] = differences(prepared(adata, latent, **keys))
     table = pd.DataFrame(gaps).abs().assign(tolerance=pd.Series({name: limit for name, _, limit in AGREEMENT}))
     print(table.to_string(float_format="{:.1e}".format), pd.DataFrame(shares).T.round(2).to_string(), sep="\n\n")
+    missed = table.drop(index="total", columns="tolerance").le(table["tolerance"].dropna(), axis=0).eq(False)
+    assert not missed.any(axis=None), f"Beyond the tolerance: {list(missed.index[missed.any(axis=1)])}"
 
 
 if __name__ == "__main__":

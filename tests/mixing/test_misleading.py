@@ -235,8 +235,9 @@ def test_every_kbet_names_a_small_batch_that_it_hides(blobs):
         (ve.metrics.mean_kbet_rejection, [batches, labels]),
         (ve.metrics.kbet_per_label, [batches, labels]),
     ):
-        with pytest.warns(UserWarning, match="unequal batch sizes.*'batch 1'"):
+        with pytest.warns(UserWarning) as caught:
             function(points, *columns)
+        assert any("cells of batch 'batch 1' are rejected" in str(warning.message) for warning in caught)
     assert run(ve.tl.scib, adata).per_batch.loc["batch 1", "kbet_per_label"] < 0.1
     assert "small_batches" not in run(ve.tl.scib, blobs(3000, shares=(0.99, 0.01))).notes
 
