@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from vae_eval._progress import track
-from vae_eval.metrics.curves import rebound
 from vae_eval.models.cvae.network import N_COMPONENTS, Network
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Batch
@@ -49,7 +48,7 @@ def safe_epochs(
     with torch.random.fork_rng([]):
         curves = optimise(copy.deepcopy(network), arguments, inputs, fitted, watched, epochs, rng)
     losses = (curves["validation_reconstruction"] + curves["validation_kl"]).to_numpy()
-    return int(losses.argmin()) + 1 if rebound(losses) > _TRIAL_REBOUND else epochs
+    return int(losses.argmin()) + 1 if losses[-1] > (1 + _TRIAL_REBOUND) * losses.min() else epochs
 
 
 def optimise(
