@@ -273,3 +273,16 @@ def test_copies_of_training_cells_are_not_new(cells, fit):
     model = fit(cells)
     twice = anndata.concat([cells, cells], index_unique="-")
     assert held_out(twice, model) == {f"{name}-{i}" for name in validation(model) for i in "01"}
+
+
+@pytest.mark.parametrize("batch_size", [80, 96, 150])
+def test_saved_run_with_another_batch_size_is_one_run(fit, reload, batch_size):
+    cells = ve.datasets.simulate_counts(1000, 60, n_batches=2, depth=300)
+    model = reload(fit(cells, epochs=3, batch_size=batch_size), cells)
+    assert held_out(cells, model) == validation(model)
+
+
+def test_user_can_vouch_for_a_saved_run_that_stopped_within_an_epoch(cells, fit, reload):
+    model = reload(fit(cells, epochs=3, batch_size=16, max_steps=29), cells)
+    assert "max_steps" in remark(cells, model)
+    assert held_out(cells, model, declare(cells, validation(model))) == validation(model)

@@ -25,8 +25,9 @@ _EARLIER = {
     "so the cells that the last call left out may have been trained on before.",
     "pretrained": "It began as an scVI model, which may have been trained on the cells that its own split leaves out. "
     "That model is assumed to have seen no other cells.",
-    "reference": "It was trained before on data that it no longer holds, as a query mapped onto a reference is, "
-    "so only cells of batches that are new since then are known to be new to it.",
+    "reference": "It seems to have been trained before on other data, as a query mapped onto a reference is, "
+    "so only cells of batches that are new since then are known to be new to it. "
+    "An unusual batch size or max_steps leaves the same trace: then mark its validation cells 'test' in a split.",
 }
 
 

@@ -11,7 +11,11 @@ from scvi.nn import FCLayers
 Earlier = Literal["rerun", "pretrained", "reference"]
 
 _DEFAULT_BATCH_SIZE = 128
-_USUAL_BATCH_SIZES = np.union1d(2 ** np.arange(3, 17), [10, 20, 25, 50, 100, 200, 250, 500, 1000, 2000, 5000, 10_000])
+_BINARY_BATCH_SIZES = 2 ** np.arange(3, 17)
+# Not every size, since some size would explain nearly any count of steps.
+_ROUND_BATCH_SIZES = np.union1d(
+    np.outer([1, 3, 5], _BINARY_BATCH_SIZES), np.outer([10, 15, 20, 25, 30, 40, 50, 60, 75, 80], [1, 10, 100, 1000])
+)
 
 
 def earlier_training(model: Any) -> set[Earlier]:
@@ -140,11 +144,14 @@ def _odd_steps(model: Any) -> Earlier | None:
         for name, curve in model.history_.items()
         if "validation" in name
     ]
-    batches = len(model.train_indices_) / _USUAL_BATCH_SIZES
+    usual = np.ceil(len(model.train_indices_) / _DEFAULT_BATCH_SIZE)
+    # A second run would have shown in the warm-up, where one is logged.
+    warms_up = "kl_weight" in model.history_ and model.history_["kl_weight"].iloc[:, 0].nunique() > 1
+    fits_rerun = steps < epochs * usual and steps % usual == 0
+    batches = len(model.train_indices_) / (_BINARY_BATCH_SIZES if fits_rerun and not warms_up else _ROUND_BATCH_SIZES)
     if steps in np.outer([epochs, *best], np.union1d(np.floor(batches), np.ceil(batches))):
         return None
-    usual = np.ceil(len(model.train_indices_) / _DEFAULT_BATCH_SIZE)
-    return "rerun" if steps < epochs * usual and steps % usual == 0 else "reference"
+    return "rerun" if fits_rerun else "reference"
 
 
 def _trained_absent_batch(model: Any) -> bool:
