@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import scanpy as sc
 import scvi
+from lightning.pytorch.loggers import CSVLogger
 from scvi.model import PEAKVI, SCANVI, SCVI, CondSCVI
 
 import vae_eval as ve
@@ -286,3 +287,15 @@ def test_user_can_vouch_for_a_saved_run_that_stopped_within_an_epoch(cells, fit,
     model = reload(fit(cells, epochs=3, batch_size=16, max_steps=29), cells)
     assert "max_steps" in remark(cells, model)
     assert held_out(cells, model, declare(cells, validation(model))) == validation(model)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "epochs"), [(True, True, 1), (True, True, 3), (True, False, 2), (False, True, 2)]
+)
+def test_second_run_under_another_logger(cells, fit, train, tmp_path, first, second, epochs):
+    def options(elsewhere):
+        return {"logger": CSVLogger(tmp_path)} if elsewhere else {}
+
+    model = fit(cells, **options(first))
+    assert held_out(cells, model) == validation(model)
+    assert held_out(cells, train(model, epochs, **options(second))) == set()

@@ -83,9 +83,13 @@ def _n_epochs(history: Any) -> int:
 
 def _was_rerun(model: Any) -> bool:
     """Compare the history with the latest run's own or, once that is gone, look for a warm-up that starts again."""
-    latest = _n_epochs(getattr(getattr(getattr(model, "trainer", None), "logger", None), "history", None))
-    if latest:
-        return _n_epochs(model.history_) > latest
+    trainer: Any = getattr(model, "trainer", None)
+    logger = getattr(trainer, "logger", None)
+    if hasattr(trainer, "fit_loop") and not hasattr(logger, "history"):  # TensorBoard and the like add no history
+        steps = 0 if _is_fresh_query(model) or trainer.checkpoint_callbacks else _steps_of_first_run(model)
+        return bool(_n_epochs(model.history_)) or steps not in (0, trainer.fit_loop.total_batch_idx + 1)
+    if latest := _n_epochs(getattr(logger, "history", None)):
+        return _n_epochs(model.history_) != latest
     weight = model.history_.get("kl_weight") if isinstance(model.history_, dict) else None
     if weight is None:
         return False
@@ -100,6 +104,16 @@ def _steps(module: torch.nn.Module) -> int:
     """Count the training steps that every batch normalisation in use has seen; 0 without any."""
     counts = [int(count) for name, count in module.named_buffers() if name.endswith("num_batches_tracked")]
     return min(filter(None, counts), default=0)
+
+
+def _steps_of_first_run(model: Any) -> int:
+    """Count the steps of the first run; 0 if unknown.
+
+    Later runs, and a query's, find the module in evaluation mode and leave it so, and their steps are not counted.
+    """
+    # Other modules may run a layer several times in a step.
+    once_a_step = isinstance(model.module, BaseModuleClass) and type(model.module).__module__.startswith("scvi.module")
+    return _steps(model.module) if once_a_step else 0
 
 
 def _was_pretrained(model: Any) -> bool:
@@ -127,14 +141,9 @@ def _loaded_with_others(model: Any) -> bool:
 
 
 def _odd_steps(model: Any) -> Earlier | None:
-    """Hold the steps that the weights have seen against the history.
-
-    Only a first run counts its steps: later ones, and a query's, find the module in evaluation mode and leave it so.
-    """
-    steps, epochs = _steps(model.module), _n_epochs(model.history_)
-    # Other modules may run a layer several times in a step.
-    once_a_step = isinstance(model.module, BaseModuleClass) and type(model.module).__module__.startswith("scvi.module")
-    if not steps or not epochs or model.train_indices_ is None or not once_a_step:
+    """Hold the steps that the weights have seen against the history."""
+    steps, epochs = _steps_of_first_run(model), _n_epochs(model.history_)
+    if not steps or not epochs or model.train_indices_ is None:
         return None
     if (trainer := getattr(model, "trainer", None)) is not None:
         return "reference" if steps > trainer.fit_loop.total_batch_idx + 1 else None
