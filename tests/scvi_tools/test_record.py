@@ -299,3 +299,18 @@ def test_second_run_under_another_logger(cells, fit, train, tmp_path, first, sec
     model = fit(cells, **options(first))
     assert held_out(cells, model) == validation(model)
     assert held_out(cells, train(model, epochs, **options(second))) == set()
+
+
+def test_batch_filtered_out_after_training_makes_no_query(cells, fit):
+    model, kept = fit(cells, epochs=10, plan_kwargs={"lr": 0.02}), (cells.obs["batch"] != "batch_2").to_numpy()
+    expected = validation(model) & set(cells.obs_names[kept])
+    cells._inplace_subset_obs(kept)
+    assert held_out(cells, model) == expected != set()
+
+
+def test_scanvis_label_weights_are_not_taken_for_those_of_an_absent_batch(cells, fit, reload):
+    own = cells[cells.obs["batch"] != "batch_2"].copy()
+    own.obs["batch"] = pd.Categorical(own.obs["batch"], cells.obs["batch"].cat.categories)
+    model = reload(fit(own, SCANVI, SOME_LABELS, epochs=10, plan_kwargs={"lr": 0.02}), own)
+    assert model.module.n_labels == model.module.n_batch
+    assert held_out(own, model) == validation(model)

@@ -29,7 +29,9 @@ def earlier_training(model: Any) -> set[Earlier]:
         found.add("rerun")
     if _was_pretrained(model):
         found.add("pretrained")
-    if _is_fresh_query(model) or _trained_absent_batch(model) or ("rerun" in found and _loaded_with_others(model)):
+    # After a single run in this process, a trained batch without cells was only filtered out since.
+    other_batches = (found or getattr(model, "trainer", None) is None) and _trained_absent_batch(model)
+    if _is_fresh_query(model) or other_batches or ("rerun" in found and _loaded_with_others(model)):
         found.add("reference")
     elif "rerun" not in found and (cause := _odd_steps(model)):
         found.add(cause)
@@ -173,8 +175,9 @@ def _trained_absent_batch(model: Any) -> bool:
     ):
         return False
     absent = np.flatnonzero(~np.isin(known, model.adata.obs[column].unique()))
-    for layers in model.module.modules():
-        if type(layers) is FCLayers and layers.n_cat_list[:1] == [len(known)]:
+    for name, layers in model.module.named_modules():
+        takes_labels = name.startswith(("encoder_z2_z1", "decoder_z1_z2"))  # of which scANVI may have just as many
+        if type(layers) is FCLayers and layers.n_cat_list[:1] == [len(known)] and not takes_labels:
             weight = layers.fc_layers[0][0].weight
             columns = weight.detach()[:, weight.shape[1] - sum(layers.n_cat_list) + absent]
             if (columns.abs() > 1.001 * weight.shape[1] ** -0.5).any():
