@@ -55,6 +55,14 @@ def test_class_with_a_latent_of_its_own_making(cells, train):
     assert_latent(cells, model, model.get_latent_representation())
 
 
+def test_mrvi_is_not_assumed_to_have_scvis_posterior_or_prior(cells, train):
+    family = getattr(scvi.external, "TorchMRVI", None) or scvi.external.MRVI
+    family.setup_anndata(cells, sample_key="donor", batch_key="batch")
+    model = train(family(cells), epochs=1)
+    assert_latent(cells, model, model.get_latent_representation())
+    assert ve.tl.intrinsic(cells, model).scores[[*NEED_LIKELIHOOD, "kl"]].isna().all()
+
+
 def test_shares_are_not_mistaken_for_a_collapsed_latent(cells, fit):
     model = fit(
         cells, Subclass, model={"latent_distribution": "ln", "n_latent": 10}, epochs=5, plan_kwargs={"lr": 0.01}
