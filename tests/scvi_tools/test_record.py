@@ -79,7 +79,7 @@ def test_second_run_without_a_warm_up_curve_shows_in_the_step_count(cells, fit, 
 
 def test_restored_checkpoint_is_no_second_run(cells, fit, reload, tmp_path):
     checkpoint = scvi.train.SaveCheckpoint(str(tmp_path / "best"), monitor="kl_local_validation", load_best_on_end=True)
-    model = reload(fit(cells, epochs=5, callbacks=[checkpoint]), cells)
+    model = reload(fit(cells, epochs=5, callbacks=[checkpoint], plan_kwargs={"lr": 0.02}), cells)
     assert model.history["kl_local_validation"].to_numpy().argmin() < 4
     assert held_out(cells, model) == validation(model)
 
