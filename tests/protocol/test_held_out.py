@@ -63,3 +63,18 @@ def test_a_split_may_be_spelled_freely_but_not_ambiguously(adata, trained):
     adata.obs["fold"] = adata.obs["split"] == "test"
     with pytest.raises(ValueError, match="'train' and 'test'"):
         counts(adata, model, split_key="fold")
+
+
+def test_a_subset_does_not_shift_the_codes_of_a_covariate(adata, trained):
+    codes = set()
+
+    def encode(x, covariates):
+        codes.update(covariates["site"].tolist())
+        return trained.net.encode(x, covariates)
+
+    adata.obs["site"] = np.where(np.arange(adata.n_obs) % 2, "a", "b")
+    model = trained.wrap(encode=encode, covariates=["site"])
+    counts(adata, model)
+    codes.clear()
+    counts(adata[adata.obs["site"] == "b"].copy(), model)
+    assert codes == {1}

@@ -55,6 +55,11 @@ def test_a_prior_that_real_cells_do_not_fill(adata, trained):
     assert outcome(ve.tl.gates(adata, trained.wrap(prior=Normal(3.0, 1.0)))) == ("fail", "prior_mismatch")
 
 
+def test_a_type_without_training_cells_is_flagged(adata, model):
+    verdict = ve.tl.gates(adata[(adata.obs["split"] == "test") | (adata.obs["cell_type"] != "type_1")].copy(), model)
+    assert "'type_1'" in verdict.flags.set_index("flag").loc["mode_collapse", "evidence"]
+
+
 def test_a_model_that_gives_nan_fails_gate_0(adata, trained):
     model = trained.wrap(encode=lambda x, _: Normal(x[:, :6] * np.nan, 1.0))
     verdict = ve.tl.gates(adata, model, stop_early=False)

@@ -39,7 +39,7 @@ def test_faults_on_simulated_counts(recipe):
 
 
 @pytest.mark.skipif(not real_data.FOLDER.exists(), reason="the public data sets are absent")
-@pytest.mark.parametrize("recipe", ["nb", "collapsed", "short", "few_cells"])
+@pytest.mark.parametrize("recipe", ["nb", "collapsed", "short", "few_cells", "no_batch"])
 def test_real_counts(recipe):
     fault, verdict = verdict_on("kang2018_ifnb", recipe)
     expected = ("pass", []) if fault == "none" else ("fail", [fault])

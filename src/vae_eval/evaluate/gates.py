@@ -32,11 +32,16 @@ class Keys:
     control: Any
     held_out: Any
     groupby: str | None
+    sep: str | None
+    extrapolates: bool
 
     @property
     def screen(self) -> dict[str, Any]:
         """The arguments that describe a perturbation screen."""
-        return {name: value for name, value in vars(self).items() if name not in ("label_key", "batch_key")}
+        return {
+            name: getattr(self, name)
+            for name in ("perturbation_key", "control", "held_out", "groupby", "sep", "split_key")
+        }
 
 
 def gates(context: Context, keys: Keys, judge: Judge, *, stop_early: bool) -> Verdict:
@@ -140,7 +145,7 @@ class _Run:
         if "perturb_response" in self.tasks:
             from vae_eval.evaluate.perturbation import perturb_response
 
-            parts["perturb_response"] = perturb_response(context, **keys.screen)
+            parts["perturb_response"] = perturb_response(context, **keys.screen, extrapolates=keys.extrapolates)
             checks += perturbation_checks.checks(judge, parts["perturb_response"])
         if "align" in self.tasks:
             from vae_eval.evaluate.alignment import align

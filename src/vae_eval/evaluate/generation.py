@@ -33,7 +33,7 @@ _PCA_CELLS = 2_000
 _PCA_FEATURES = 2_000
 _JACKKNIFE_GROUPS = 20
 _MOST_REPLICATES = 4
-_FEWEST_OF_A_LABEL = 20
+FEWEST_OF_A_LABEL = 20
 
 
 @dataclass(frozen=True)
@@ -213,9 +213,9 @@ def _record_labels(
         pd.Index(labels.names, name="label"),
     )
     result.tables["per_label"] = table
-    common = np.flatnonzero(real_counts >= _FEWEST_OF_A_LABEL)
+    common = np.flatnonzero(real_counts >= FEWEST_OF_A_LABEL)
     if len(common) < 2:
-        reason = f"To check that each cell type is generated, two of them need {_FEWEST_OF_A_LABEL} held-out cells."
+        reason = f"To check that each cell type is generated, two of them need {FEWEST_OF_A_LABEL} held-out cells."
         return result.undefined(["rarest_label_share"], reason)
     # Half a cell keeps the logarithm finite for a label that is never generated.
     ratios = (made_counts[common] + 0.5) / len(everything) / table["real_share"].to_numpy()[common]

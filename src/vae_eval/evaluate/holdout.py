@@ -112,7 +112,7 @@ def _trained_on(context: Context) -> tuple[np.ndarray, np.ndarray]:
     if held is not None:
         same = with_values_of(held.fingerprints[training.rows])
         # Under a training cell's name but with other values, a cell may be either an edit of it or a namesake.
-        return same & (named | distinctive), ~named & ~(same & distinctive)
+        return same & (named | distinctive), ~named & ~same
     trained = named | (with_values_of(inputs.fingerprints[named]) & distinctive)
     if training.data is not None:
         return trained, ~trained & names.isin(training.data.obs_names)

@@ -54,6 +54,14 @@ def intrinsic(context: Context, *, split_key: str | None, label_key: str | None,
     result.record("n_train", (split.train & usable).sum())
     result.record("n_test", (split.test & usable).sum())
     result.record("n_leaked", split.leaked.sum())
+    if labels is not None and (labels.codes[split.train] >= 0).any():
+        trained, tested = (
+            np.bincount(labels.codes[cells] + 1, minlength=len(labels.names) + 1)[1:]
+            for cells in (split.train, split.test)
+        )
+        result.params["untrained_labels"] = list(
+            labels.names[(trained == 0) & (tested >= generation.FEWEST_OF_A_LABEL)]
+        )
     if model.training.history is not None:
         result.tables["history"] = model.training.history
 

@@ -4,6 +4,7 @@ import contextlib
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,12 +124,22 @@ def _parts_by_modality(encode: Mapping[str, Encoder], decode: Any, var_names: An
     return [_part(mod, encode[mod], decode[mod], var_names[mod], layers.get(mod)) for mod in encode]
 
 
+@dataclass(frozen=True)
 class _Column(Covariate):
-    """A covariate whose categories, if it has any, are the data's own."""
+    """A covariate whose categories, if it has any, are those of the fullest data that it has met.
+
+    Subsetting drops unused categories, which would otherwise shift the codes of the rest.
+    """
+
+    met: list[Any] = field(default_factory=list, compare=False)
 
     def values(self, column: pd.Series) -> np.ndarray:
-        known = None if pd.api.types.is_numeric_dtype(column) else column.astype("category").cat.categories
-        return Covariate(self.key, known).values(column)
+        if pd.api.types.is_numeric_dtype(column):
+            return super().values(column)
+        own = column.astype("category").cat.categories
+        if not own.isin(self.met).all():
+            self.met[:] = own
+        return Covariate(self.key, pd.Index(self.met)).values(column)
 
 
 class Wrapped(Multimodal):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vae_eval.data.names import listing
 from vae_eval.protocol.judge import Check, Judge
 from vae_eval.results import Estimate, Result
 from vae_eval.results.display import number
@@ -36,6 +37,10 @@ def checks(judge: Judge, result: Result) -> list[Check]:
     prior_fits = judge.side("prior_misfit", result.estimates["prior_misfit"]) == "pass"
     for subject, part in (result.parts or {"": result}).items():
         found += [replace(check, subject=subject) for check in _modality(judge, part, prior_fits)]
+    if untrained := result.params.get("untrained_labels"):
+        count = Estimate(len(untrained))
+        reason = f"None of the training cells here is of type {listing(untrained)}, so the model cannot know that type."
+        found.append(judge.decide("every_type_trained", judge.side("every_type_trained", count), reason, count))
     return [replace(check, remedy=_MORE_CELLS) if check.status == "inconclusive" else check for check in found]
 
 

@@ -114,6 +114,12 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "above", 0.15, "mode_collapse",
         ),
         Rule(
+            "every_type_trained", 1, "informs", "Every cell type was trained on",
+            "The common types among the held-out cells of which the data hold no training cell. Cells that fall "
+            "between the known types can pass for such a type, so generated cells alone may not show the gap.",
+            "below", 0, "mode_collapse",
+        ),
+        Rule(
             "reconstructed_cells", 1, "setting", "Reconstructed cells look real",
             "The position of reconstructed cells on the scale of generated_cells. Sound decoders lie under 0.05 and "
             "barely trained ones above 0.45. It tells a poor decoder from a poor prior when choosing the flag.",

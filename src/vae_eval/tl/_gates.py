@@ -21,6 +21,8 @@ def gates(
     control: str | None = None,
     held_out: Sequence[Any] | None = None,
     groupby: str | None = None,
+    sep: str | None = None,
+    extrapolates: bool = False,
     preset: str = "default",
     thresholds: Mapping[str, float] | None = None,
     stop_early: bool = True,
@@ -44,7 +46,7 @@ def gates(
     split_key
         The `obs` column that marks `train` and `test` cells. By default the model's own record decides.
         Cells that the model was trained on never count as held out.
-    perturbation_key, control, held_out, groupby
+    perturbation_key, control, held_out, groupby, sep, extrapolates
         Also judge predicted responses to perturbations, as in :func:`vae_eval.tl.perturb_response`.
     preset
         `"smoke"` computes everything on few cells and cannot give a pass. `"default"` caps each costly check
@@ -71,5 +73,7 @@ def gates(
     """
     judge = Judge(thresholds)
     context = Context(adata, model, key_added=key_added, rng=rng, preset=preset_named(preset))
-    keys = evaluation.Keys(label_key, batch_key, split_key, perturbation_key, control, held_out, groupby)
+    keys = evaluation.Keys(
+        label_key, batch_key, split_key, perturbation_key, control, held_out, groupby, sep, extrapolates
+    )
     return context.store(evaluation.gates(context, keys, judge, stop_early=stop_early))

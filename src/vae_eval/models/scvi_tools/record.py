@@ -18,6 +18,7 @@ from vae_eval.models.interface import Adapter, Training
 from vae_eval.models.scvi_tools import order, traces
 
 _ASSUMED_ORDER = "scvi-tools records its split by row position, so model.adata is assumed to be in its training order."
+_KNOWN_ORDER = "scvi-tools records its split by row position; its data loader still shows which cells those were."
 _RELOAD = "Load it with the data that it was trained on, in their original order."
 _LOST = "Some of its training cells were dropped from model.adata, so cells outside it may be those."
 _EARLIER = {
@@ -54,7 +55,7 @@ def read_record(model: Any, adapter: Adapter, field: str, *, logs_terms: bool, l
         return replace(unknown, remark=remark)
 
     controlled = traces.split_is_controlled(model, repeatable="pretrained" not in earlier)
-    training = replace(unknown, data=None if held is None else data, trusts_split=controlled)
+    training = replace(unknown, data=None if held is None else data, trusts_split=controlled, remark=_KNOWN_ORDER)
     if places is None and (sign := order.sign_of_reordering(model, held if logs_exact_kl else None)):
         remark = f"model.adata no longer fits the model's record of its training: {sign}. {_RELOAD}"
         names, nobody = data.obs_names, np.empty(0, int)
