@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 # No assumption of finiteness: a NaN from the model must reach the result.
 _FAST = {"contract", "reassoc", "arcp", "nsz"}
+_intrinsic: Any = intrinsic  # its callers omit the typing context
 _inline = njit(inline="always", error_model="numpy")
 # Reassociation is kept out of the elementary functions, whose accuracy depends on the order of their steps.
 _elementwise = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
@@ -22,14 +23,14 @@ f32 = np.float32
 LARGEST_WALKED_MEAN = 30.0
 
 
-@intrinsic
+@_intrinsic
 def _bits(typing_context: Any, value: Any) -> Any:
     return types.int32(types.float32), lambda c, builder, s, args: builder.bitcast(
         args[0], c.get_value_type(types.int32)
     )
 
 
-@intrinsic
+@_intrinsic
 def _float(typing_context: Any, bits: Any) -> Any:
     return types.float32(types.int32), lambda c, builder, s, args: builder.bitcast(
         args[0], c.get_value_type(types.float32)

@@ -20,7 +20,8 @@ def frechet(real: Any, generated: Any) -> float:
     --------
     >>> ve.metrics.frechet(real_pcs, generated_pcs)
     """
-    return float(frechet_jackknife(*_samples(real, generated, 2), 1)[0])
+    real, generated = _samples(real, generated, 2)
+    return float(frechet_jackknife(real, generated, 1)[0])
 
 
 def mmd(real: Any, generated: Any, *, bandwidth: float | None = None) -> float:
@@ -51,7 +52,8 @@ def precision_recall(real: Any, generated: Any, *, k: int = NEIGHBOURS) -> dict[
     --------
     >>> ve.metrics.precision_recall(real_pcs, generated_pcs)["recall"]
     """
-    return {name: float(found.mean()) for name, found in in_balls(*_samples(real, generated, k + 1), k).items()}
+    real, generated = _samples(real, generated, k + 1)
+    return {name: float(found.mean()) for name, found in in_balls(real, generated, k).items()}
 
 
 def median_distance(points: np.ndarray) -> float:

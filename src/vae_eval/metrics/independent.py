@@ -26,7 +26,7 @@ def fit_negative_binomial(counts: Any, batches: np.ndarray, n_batches: int) -> t
     overall = (counts.sum(axis=0, dtype=np.float64) + 0.5) / totals.sum()
     shares, log_thetas = np.tile(overall, (n_batches, 1)), np.empty((n_batches, counts.shape[1]))
     fits = {b: _profile(counts[batches == b], totals[batches == b], overall) for b in np.unique(batches)}
-    pooled = sum(profile for profile, _ in fits.values()) * (_BORROWED_CELLS / len(totals))
+    pooled = np.sum([profile for profile, _ in fits.values()], axis=0) * (_BORROWED_CELLS / len(totals))
     log_thetas[:] = np.interp(_peak(pooled), np.arange(len(_LOG_THETAS)), _LOG_THETAS)
     for batch, (profile, by_theta) in fits.items():
         peak = _peak(profile + pooled)

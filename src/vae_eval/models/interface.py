@@ -198,8 +198,7 @@ class Adapter(ABC):
     @property
     def placement(self) -> dict[str, Any]:
         """The `device` and `dtype` that inputs need."""
-        weight = next(self.module.parameters(), None) if self.module is not None else None
-        weight = torch.empty(0) if weight is None else weight
+        weight = torch.empty(0) if self.module is None else next(self.module.parameters(), torch.empty(0))
         return {"device": weight.device, "dtype": weight.dtype}
 
     @contextlib.contextmanager

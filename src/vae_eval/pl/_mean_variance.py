@@ -70,5 +70,5 @@ def mean_variance(adata: Any, key: str | None = None, *, modality: str | None = 
 def _trend(ax: Axes, genes: pd.DataFrame, source: str, colour: str, dashes: str) -> None:
     points = genes[[f"{source}_mean", f"{source}_variance"]].sort_values(f"{source}_mean").to_numpy()
     medians = np.array([np.median(part, axis=0) for part in np.array_split(points, min(_TREND_BINS, len(points)))])
-    ax.scatter(*points.T, s=5, color=colour, alpha=0.18, linewidths=0, rasterized=True)
+    ax.scatter(points[:, 0], points[:, 1], s=5, color=colour, alpha=0.18, linewidths=0, rasterized=True)
     ax.plot(*medians.T, dashes, color=colour, label=source)
