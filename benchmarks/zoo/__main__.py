@@ -8,13 +8,14 @@ import functools
 import logging
 import warnings
 
+import numpy as np
 import pandas as pd
 import scvi
 from scipy.stats import binomtest
 
 import vae_eval as ve
 from benchmarks.zoo import faults, training
-from benchmarks.zoo.recipes import DATASETS, RECIPES, applies
+from benchmarks.zoo.recipes import DATASETS, RECIPES, SIMULATED, applies
 from benchmarks.zoo.truth import Case, condition
 
 
@@ -24,7 +25,10 @@ def case_of(dataset, recipe):
     truth = condition(dataset, recipe)
     options = {"label_key": dataset.label, "batch_key": dataset.batch}
     if recipe.leak:
-        ve.pp.split(adata)
+        n_test = len(model.validation_indices)
+        n_leaked = round(recipe.leak * n_test)
+        test = np.concatenate([model.train_indices[:n_leaked], model.validation_indices[n_leaked:]])
+        adata.obs["split"] = np.where(np.isin(np.arange(adata.n_obs), test), "test", "train")
         options["split_key"] = "split"
     if recipe.twist:
         model = faults.twisted(adata, model, recipe.twist)
@@ -114,8 +118,12 @@ def main():
             rows = [row for case in cases for row in judge(name, tuning, case, arguments.seeds)]
             pd.DataFrame(rows).to_csv(training.CACHE / f"{name}.csv", index=False)
     runs = pd.concat(pd.read_csv(path, keep_default_na=False) for path in sorted(training.CACHE.glob("*.csv")))
-    for tuning, part in runs.groupby("tuning"):
-        print(f"\n## {'Data used to choose thresholds' if tuning else 'Other data'}\n")
+    simulated = runs["dataset"].isin([SIMULATED, *faults.GROUPS])
+    kinds = np.select(
+        [runs["tuning"], simulated], ["Data used to choose thresholds", "Simulated data"], "Other real data"
+    )
+    for kind, part in runs.groupby(kinds):
+        print(f"\n## {kind}\n")
         print(rates(part).to_markdown(), faults_against_flags(part).to_markdown(), sep="\n\n")
 
 

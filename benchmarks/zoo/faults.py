@@ -59,6 +59,15 @@ def screens():
         for name, (fault, spoil) in spoilers.items():
             with model.module.response.register_forward_hook(lambda _, __, effects, spoil=spoil: spoil(effects)):
                 yield Case(f"{name}_{seed}", Condition(fault, True), adata, model, options, "perturb_response")
+        with model.module.response.register_forward_hook(lambda _, __, effects: effects / 2):
+            yield Case(
+                f"half_response_{seed}",
+                Condition("no_better_than_baseline", False),
+                adata,
+                model,
+                options,
+                "perturb_response",
+            )
         ve.pp.hold_out_perturbations(adata, scheme="doubles", rng=1, **options)
         yield Case(f"chosen_afterwards_{seed}", Condition("leakage", True), adata, model, options, "perturb_response")
 

@@ -21,7 +21,9 @@ class Recipe:
 
     `length` is the number of epochs for 2,000 training cells. Larger sets get fewer epochs and
     smaller ones more, so that every run of a recipe takes a similar number of steps.
-    A `leak` or a `twist` is applied to the first recipe's model after training.
+    `omit_type` is the share of one type that is left out of training. A "half" batch column is shuffled among half
+    of the cells. A `leak` (the share of test cells that were trained on) or a `twist` is applied to the first
+    recipe's model after training.
     """
 
     name: str
@@ -33,8 +35,8 @@ class Recipe:
     kl_weight: float = 1.0
     train_cells: int | None = None
     batch: str = "batch"
-    omit_type: bool = False
-    leak: bool = False
+    omit_type: float = 0.0
+    leak: float = 0.0
     twist: float = 0.0
 
 
@@ -63,10 +65,15 @@ RECIPES = (
     Recipe("short", "undertrained", length=6),
     Recipe("few_cells", "overfitting", severe=True, epochs=500, train_cells=150),
     Recipe("no_kl", "prior_mismatch", severe=True, length=60, kl_weight=0),
-    Recipe("missing_type", "mode_collapse", severe=True, omit_type=True),
+    Recipe("low_kl", "prior_mismatch", length=60, kl_weight=0.1),
+    Recipe("scarce_type", "mode_collapse", length=60, omit_type=0.9),
+    Recipe("missing_type", "mode_collapse", severe=True, omit_type=1),
     Recipe("no_batch", "batch_effect", severe=True, batch="none"),
+    Recipe("half_batch", "batch_effect", length=60, batch="half_batch"),
+    Recipe("half_type_as_batch", "overcorrection", length=60, batch="half_label"),
     Recipe("type_as_batch", "overcorrection", severe=True, batch="label"),
-    Recipe("split_afterwards", "leakage", severe=True, leak=True),
+    Recipe("few_leaked", "leakage", leak=0.05),
+    Recipe("split_afterwards", "leakage", severe=True, leak=0.8),
     Recipe("twisted_a_little", "uninformative_latent", twist=0.5),
     Recipe("twisted", "uninformative_latent", severe=True, twist=8),
     Recipe("defaults", length=None, model={}),
@@ -75,6 +82,6 @@ RECIPES = (
 
 def applies(dataset, recipe):
     """Say whether the data set has the columns that the recipe needs."""
-    if recipe.batch == "none":
+    if recipe.batch in ("none", "half_batch"):
         return bool(dataset.batch and dataset.label)
-    return bool(dataset.label) or not (recipe.omit_type or recipe.twist or recipe.batch == "label")
+    return bool(dataset.label) or not (recipe.omit_type or recipe.twist or recipe.batch in ("label", "half_label"))

@@ -29,6 +29,11 @@ def split(dataset):
     """Return the cells that the model and the protocol get, and the audit cells that label the run."""
     data = simulated() if dataset.name == SIMULATED else real_data.read(dataset.name)
     adata = real_data.variable_genes(data if isinstance(data, ad.AnnData) else data["rna"])
+    rng = np.random.default_rng(2)
+    for name, key in (("half_batch", dataset.batch), ("half_label", dataset.label)):
+        if key is not None:
+            values = adata.obs[key].to_numpy(str)
+            adata.obs[name] = np.where(rng.random(adata.n_obs) < 0.5, rng.permutation(values), values)
     audit = np.random.default_rng(0).random(adata.n_obs) < AUDIT_SHARE
     return adata[~audit].copy(), adata[audit].copy()
 
@@ -56,7 +61,7 @@ def train(dataset, recipe, folder):
     """Train one model and save it, with its audit, in `folder`."""
     adata, audit_cells = (part.copy() for part in split(dataset))
     scvi.settings.seed = 0
-    batch_key = {"batch": dataset.batch, "label": dataset.label, "none": None}[recipe.batch]
+    batch_key = {"batch": dataset.batch, "label": dataset.label, "none": None}.get(recipe.batch, recipe.batch)
     scvi.model.SCVI.setup_anndata(adata, batch_key=batch_key)
     model = scvi.model.SCVI(adata, **recipe.model)
     audit = Audit(model, model._validate_anndata(audit_cells))
@@ -66,7 +71,8 @@ def train(dataset, recipe, folder):
         trained = rows[: recipe.train_cells or int(0.8 * adata.n_obs)]
         if recipe.omit_type:
             labels = adata.obs[dataset.label]
-            trained = trained[labels.to_numpy()[trained] != most_distinct_type(adata, labels)]
+            of_type = trained[labels.to_numpy()[trained] == most_distinct_type(adata, labels)]
+            trained = trained[~np.isin(trained, of_type[: round(recipe.omit_type * len(of_type))])]
         held_out = np.setdiff1d(rows, trained)
         epochs = recipe.epochs or max(2, round(recipe.length * (2000 / len(trained)) ** 0.75))
         options = {
