@@ -169,3 +169,13 @@ def test_a_failed_write_leaves_every_output_as_it_was(command, data, monkeypatch
     code, _, err = command("probe", data, "--use-rep", "noise", "-o", "out.json", "-o", "out.h5ad", "--overwrite")
     assert code == 2 and "No space" in err
     assert os.listdir() == ["out.h5ad"] and Path("out.h5ad").read_text() == "mine"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows reports a closed pipe differently")
+def test_a_closed_pipe_changes_neither_the_exit_code_nor_the_outputs(data, tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    arguments = [sys.executable, "-m", "vae_eval.cli", "probe", data, "--use-rep", "noise", "-o", "out.json"]
+    done = subprocess.run(arguments, cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, "Wrote out.json\n")

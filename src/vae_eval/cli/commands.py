@@ -19,9 +19,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit."""
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # a terminal that lacks a label's letters must not change the exit code
+    # A terminal that lacks a label's letters must not change the exit code.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     ve.settings.progress = sys.stderr.isatty()
     with exits.explained(), exits.quiet():
@@ -50,7 +49,7 @@ def _start(
 
 
 def _finish(job: "Job", result: Any, model: Any = None) -> NoReturn:
-    typer.echo(repr(result))
+    exits.show(repr(result))
     job.write(result.tool, model)
     raise typer.Exit(exits.BY_STATUS[getattr(result, "status", "pass")])
 
@@ -62,7 +61,7 @@ def demo() -> None:
 
     typer.echo("Training two scVI models on 700 real blood cells. This takes under a minute.", err=True)
     for description, verdict in verdicts():
-        typer.echo(f"\n{description}\n{'=' * len(description)}\n\n{verdict!r}")
+        exits.show(f"\n{description}\n{'=' * len(description)}\n\n{verdict!r}")
 
 
 @app.command()
@@ -294,5 +293,5 @@ def report(
 
     job = _start(data, outputs, overwrite)
     key = default_key(job.data) if key is None else key
-    typer.echo(repr(ve.get.result(job.data, key)))
+    exits.show(repr(ve.get.result(job.data, key)))
     job.write(key)

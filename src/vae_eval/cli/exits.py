@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import sys
 import traceback
@@ -21,6 +22,14 @@ _ARGUMENT = re.compile(
     r"""(?<!\w)'[^']*'|\bve\.[\w.]+\([^)]*\)"""
     r"|\b((?:label|batch|split|group|perturbation|replicate)_key|use_rep|held_out|groupby|(?:control|values)(?==))\b"
 )
+
+
+def show(text: str) -> None:
+    """Print to standard output. A reader that has gone, such as `head`, changes neither outputs nor exit code."""
+    try:
+        typer.echo(text)
+    except BrokenPipeError:  # Typer would exit with 1, which means fail
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextlib.contextmanager
