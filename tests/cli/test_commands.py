@@ -179,3 +179,10 @@ def test_a_closed_pipe_changes_neither_the_exit_code_nor_the_outputs(data, tmp_p
     done = subprocess.run(arguments, cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE, text=True)
     os.close(writing)
     assert (done.returncode, done.stderr) == (0, "Wrote out.json\n")
+
+
+def test_the_data_saved_beside_a_model_file_are_an_input(command, data):
+    Path("run1_model.pt").touch()
+    Path("run1_adata.h5ad").write_text("mine")
+    code, _, err = command("gates", data, "--model", "run1_model.pt", "-o", "run1_adata.h5ad", "--overwrite")
+    assert code == 2 and "would change the input" in err

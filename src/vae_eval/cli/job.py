@@ -26,8 +26,7 @@ class Job:
         model_folder: Path | None,
     ) -> None:
         self._outputs, self._model_folder = list(dict.fromkeys(outputs or ())), model_folder
-        file = data.parent if data.parent.is_file() else data  # one modality of an h5mu file
-        sources = [path for path in (file, *reads) if path is not None and path.exists()]
+        sources = [source for path in (data, *reads) if path is not None for source in _sources(path)]
         for path in self._outputs:
             files.check_destination(path, (*SUFFIXES, ".h5mu" if data.suffix.lower() == ".h5mu" else ".h5ad"))
         if model_folder is not None:
@@ -68,6 +67,12 @@ class Job:
                     ve.report(self.data, draft, key=key)
         for path in filter(None, (*self._outputs, self._model_folder)):
             typer.echo(f"Wrote {path}", err=True)
+
+
+def _sources(path: Path) -> list[Path]:
+    """List what may be read under this name: a modality's h5mu file, and the data saved beside a model file."""
+    path = path.parent if path.parent.is_file() else path.expanduser()
+    return [source for source in (path, *files.data_beside(path)) if source.exists()]
 
 
 def _protect(sources: Sequence[Path], path: Path) -> None:

@@ -15,6 +15,7 @@ from vae_eval.data.names import listing, lookup
 
 DATA_SUFFIXES = (".h5ad", ".h5mu")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+SCVI_FILE = "model.pt"
 
 _DELIMITERS = ",;\t"
 
@@ -40,6 +41,14 @@ def read_data(path: Path) -> Any:
         raise
     except Exception as error:  # the readers raise a dozen kinds
         raise ValueError(f"{str(path)!r} is damaged, or is no {suffix} file ({error}). Save it again.") from error
+
+
+def data_beside(model_file: Path) -> list[Path]:
+    """List the data files that scvi-tools saved with `<prefix>model.pt`. Any other file has none."""
+    if not model_file.name.endswith(SCVI_FILE):
+        return []
+    prefix = model_file.name.removesuffix(SCVI_FILE)
+    return [path for name in ("adata.h5ad", "mdata.h5mu") if (path := model_file.with_name(prefix + name)).exists()]
 
 
 def write_data(data: Any, path: Path) -> None:

@@ -14,11 +14,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from vae_eval.data.files import read_data
+from vae_eval.data.files import SCVI_FILE, data_beside, read_data
 from vae_eval.data.names import listing, positions
 from vae_eval.models.cvae.model import CVAE, DESCRIPTION_FILE
 
-_SCVI_FILE = "model.pt"
 _SETUP_METHODS = ("setup_anndata", "setup_mudata")
 # What an ordinary scvi-tools save holds beside tensors: arrays of names and positions, and the history's tables.
 _ORDINARY = frozenset({
@@ -61,9 +60,9 @@ def load(folder: str | os.PathLike[str], adata: Any = None, *, trust: bool = Fal
     path = Path(folder).expanduser()
     if (path / DESCRIPTION_FILE).exists():
         return CVAE.load(path)
-    file = path / _SCVI_FILE if path.is_dir() else path
-    if not file.is_file() or not file.name.endswith(_SCVI_FILE):
-        others = f", or one of its files {listing(found)}" if (found := sorted(path.glob(f"*{_SCVI_FILE}"))) else ""
+    file = path / SCVI_FILE if path.is_dir() else path
+    if not file.is_file() or not file.name.endswith(SCVI_FILE):
+        others = f", or one of its files {listing(found)}" if (found := sorted(path.glob(f"*{SCVI_FILE}"))) else ""
         raise ValueError(f"{str(path)!r} holds no saved model. Pass the folder that model.save() wrote{others}.")
     saved = _read(file, trust)
     try:
@@ -72,9 +71,8 @@ def load(folder: str | os.PathLike[str], adata: Any = None, *, trust: bool = Fal
     except (KeyError, TypeError, IndexError) as error:
         raise ValueError(f"{str(file)!r} is no scvi-tools model. Give your own VAE to ve.models.wrap.") from error
     family = _family(name, setup)
-    for own_name in ("adata.h5ad", "mdata.h5mu"):
-        if (own := file.with_name(file.name.removesuffix(_SCVI_FILE) + own_name)).exists():
-            adata = read_data(own)
+    for own in data_beside(file):
+        adata = read_data(own)
     wanted = "MuData" if setup == "setup_mudata" else "AnnData"
     if type(adata).__name__ != wanted:
         raise TypeError(f"This {name} model was trained on a {wanted}, and was saved without it. Pass that {wanted}.")
@@ -161,7 +159,7 @@ def _build(family: Any, saved: Mapping[str, Any], data: Any) -> Any:
     state = np.random.get_state()
     try:
         with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
-            torch.save(saved, Path(folder) / _SCVI_FILE)
+            torch.save(saved, Path(folder) / SCVI_FILE)
             return family.load(folder, data, accelerator="cpu")
     except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
         raise ValueError(
