@@ -186,3 +186,10 @@ def test_the_data_saved_beside_a_model_file_are_an_input(command, data):
     Path("run1_adata.h5ad").write_text("mine")
     code, _, err = command("gates", data, "--model", "run1_model.pt", "-o", "run1_adata.h5ad", "--overwrite")
     assert code == 2 and "would change the input" in err
+
+
+def test_a_file_that_appears_during_the_run_is_not_replaced(command, data, monkeypatch):
+    probe = ve.tl.probe
+    monkeypatch.setattr(ve.tl, "probe", lambda *a, **k: Path("out.json").write_text("theirs") and probe(*a, **k))
+    code, _, err = command("probe", data, "--use-rep", "noise", "-o", "out.json")
+    assert code == 2 and "--overwrite" in err and Path("out.json").read_text() == "theirs"

@@ -26,16 +26,15 @@ class Job:
         model_folder: Path | None,
     ) -> None:
         self._outputs, self._model_folder = list(dict.fromkeys(outputs or ())), model_folder
+        self._destinations, self._overwrite = list(filter(None, (*self._outputs, model_folder))), overwrite
         sources = [source for path in (data, *reads) if path is not None for source in _sources(path)]
         for path in self._outputs:
             files.check_destination(path, (*SUFFIXES, ".h5mu" if data.suffix.lower() == ".h5mu" else ".h5ad"))
         if model_folder is not None:
             files.check_folder(model_folder if model_folder.exists() else model_folder.parent)
-        for path in filter(None, (*self._outputs, model_folder)):
+        for path in self._destinations:
             _protect(sources, path)
-            # Snakemake, for one, makes an output's folder before it runs the command.
-            if not overwrite and (any(path.iterdir()) if path.is_dir() else path.exists()):
-                raise ValueError(f"{str(path)!r} exists. Pass --overwrite to replace it, or choose another name.")
+        self._refuse_existing()
         self.data = files.read_data(data)
 
     def require_columns(self, *keys: str | None) -> None:
@@ -56,6 +55,7 @@ class Job:
 
     def write(self, key: str, model: Any = None) -> None:
         """Draft every output, and put them in place only when all are complete."""
+        self._refuse_existing()  # another job may have taken a name during the run
         with contextlib.ExitStack() as stack:
             if self._model_folder is not None:
                 model.save(stack.enter_context(files.replacing(self._model_folder)))
@@ -65,8 +65,14 @@ class Job:
                     files.write_data(self.data, draft)
                 else:
                     ve.report(self.data, draft, key=key)
-        for path in filter(None, (*self._outputs, self._model_folder)):
+        for path in self._destinations:
             typer.echo(f"Wrote {path}", err=True)
+
+    def _refuse_existing(self) -> None:
+        for path in self._destinations:
+            # Snakemake, for one, makes an output's folder before it runs the command.
+            if not self._overwrite and (any(path.iterdir()) if path.is_dir() else path.exists()):
+                raise ValueError(f"{str(path)!r} exists. Pass --overwrite to replace it, or choose another name.")
 
 
 def _sources(path: Path) -> list[Path]:
