@@ -193,3 +193,12 @@ def test_a_file_that_appears_during_the_run_is_not_replaced(command, data, monke
     monkeypatch.setattr(ve.tl, "probe", lambda *a, **k: Path("out.json").write_text("theirs") and probe(*a, **k))
     code, _, err = command("probe", data, "--use-rep", "noise", "-o", "out.json")
     assert code == 2 and "--overwrite" in err and Path("out.json").read_text() == "theirs"
+
+
+def test_a_model_is_drafted_inside_a_folder_that_exists(command, data, monkeypatch):
+    save, drafts = ve.models.CVAE.save, []
+    monkeypatch.setattr(ve.models.CVAE, "save", lambda model, folder: drafts.append(folder) or save(model, folder))
+    Path("mounted").mkdir()
+    command("run", data, "--epochs", 1, "--preset", "smoke", "--save-model", "mounted")
+    assert drafts[0].resolve().is_relative_to(Path("mounted").resolve())
+    assert sorted(os.listdir("mounted")) == ["cvae.json", "weights.safetensors"]

@@ -122,7 +122,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
     Where that is a folder and `path` is one already, its files are moved in, and the other files there stay.
     """
-    with tempfile.TemporaryDirectory(prefix=".vae-eval-", dir=path.resolve().parent) as folder:
+    place = path if path.is_dir() else path.resolve().parent  # a folder may be a mount, or its parent read-only
+    with tempfile.TemporaryDirectory(prefix=".vae-eval-", dir=place) as folder:
         draft = Path(folder) / f"draft{path.suffix}"
         yield draft
         if path.is_dir():
