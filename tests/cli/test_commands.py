@@ -130,6 +130,8 @@ def test_run_holds_out_conditions_and_judges_their_responses(command, screen):
         ("run DATA --threshold generalisation", "NAME=VALUE"),
         ("run DATA --threshold generalization=0.3", "Did you mean 'generalisation'"),
         ("run DATA --save-model table.csv --overwrite", "folder"),
+        ("run DATA --scheme doubles", "pass --perturbation-key"),
+        ("perturb DATA --perturbation-key batch", "--predictions"),
         ("report DATA -o out.html", "no results"),
     ],
 )

@@ -129,6 +129,8 @@ def run(
 ) -> None:
     """Split the cells, train the reference CVAE on their 2,000 most variable genes, and judge it."""
     changed, held = options.thresholds(thresholds), options.held_out(held_out, groupby)
+    if perturbation_key is None and (control or held or groupby or scheme != "singles"):
+        raise ValueError("Only a screen has a control, held-out labels, groups or a scheme: pass perturbation_key too.")
     job = _start(data, outputs, overwrite, model_folder=save_model)
     if mods := getattr(job.data, "mod", None):
         raise TypeError(f"The CVAE trains on one modality. Name it after the file, as in {data / next(iter(mods))}")

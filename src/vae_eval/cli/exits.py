@@ -20,7 +20,7 @@ SUMMARY = "Exit codes: 0 pass (or no verdict to give), 1 fail, 2 bad input, 3 in
 # Quoted text is the user's and calls are Python's, so both are matched only to be left alone.
 _ARGUMENT = re.compile(
     r"""(?<!\w)'[^']*'|\bve\.[\w.]+\([^)]*\)"""
-    r"|\b((?:label|batch|split|group|perturbation|replicate)_key|use_rep|held_out|groupby|(?:control|values)(?==))\b"
+    r"|\b((?:label|batch|split|group|perturbation|replicate)_key|use_rep|held_out|groupby|(?:control|values|predictions)(?==))\b"
 )
 
 
