@@ -160,3 +160,12 @@ def test_importing_the_package_is_light_and_report_stays_a_function():
         "assert callable(ve.report)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_comparison_leads_with_its_finding(tmp_path):
+    adata = ve.datasets.simulate_counts(200, 40, n_types=2, n_batches=1)
+    adata.obsm["noise"] = np.random.default_rng(0).normal(size=(adata.n_obs, 3))
+    finding = ve.tl.compare(adata, {"<b>": "X", "noise": "noise"}).notes["summary"]
+    ve.report(adata, tmp_path / "page.html")
+    header = (tmp_path / "page.html").read_text(encoding="utf-8").partition("</header>")[0]
+    assert finding in html.unescape(header) and "<b>" in finding and "<b>" not in header

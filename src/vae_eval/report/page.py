@@ -58,6 +58,7 @@ def as_html(adata: Any, key: str) -> str:
         title=_TITLES.get(result.tool, result.tool),
         key=key,
         verdict=result if isinstance(result, Verdict) else None,
+        finding=result.notes.get("summary"),
         provenance=result.provenance,
         mark=display.mark,
         images=list(images(adata, key)),
