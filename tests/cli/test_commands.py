@@ -178,9 +178,9 @@ def test_a_closed_pipe_changes_neither_the_exit_code_nor_the_outputs(data, tmp_p
     reading, writing = os.pipe()
     os.close(reading)
     arguments = [sys.executable, "-m", "vae_eval.cli", "probe", data, "--use-rep", "noise", "-o", "out.json"]
-    done = subprocess.run(arguments, cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE, text=True)
+    codes = [subprocess.run(arguments, cwd=tmp_path, stdout=writing, stderr=writing).returncode for _ in range(2)]
     os.close(writing)
-    assert (done.returncode, done.stderr) == (0, "Wrote out.json\n")
+    assert codes == [0, 2] and record(tmp_path / "out.json")["tool"] == "probe"  # the second run finds the file
 
 
 def test_the_data_saved_beside_a_model_file_are_an_input(command, data):

@@ -24,12 +24,12 @@ _ARGUMENT = re.compile(
 )
 
 
-def show(text: str) -> None:
-    """Print to standard output. A reader that has gone, such as `head`, changes neither outputs nor exit code."""
+def show(text: str, *, err: bool = False) -> None:
+    """Print text. A reader that has gone, such as `head`, changes neither outputs nor exit code."""
     try:
-        typer.echo(text)
+        typer.echo(text, err=err)
     except BrokenPipeError:  # Typer would exit with 1, which means fail
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if err else sys.stdout).fileno())
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def explained() -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, OSError, ModuleNotFoundError) as error:
-        typer.echo(f"Error: {_with_options(str(error))}", err=True)
+        show(f"Error: {_with_options(str(error))}", err=True)
         sys.exit(BAD_INPUT)
     except Exception:  # noqa: BLE001
         traceback.print_exc()

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import typer
-
 import vae_eval as ve
+from vae_eval.cli import exits
 from vae_eval.data import files
 from vae_eval.data.names import obs_column
 from vae_eval.report.writing import SUFFIXES
@@ -66,7 +65,7 @@ class Job:
                 else:
                     ve.report(self.data, draft, key=key)
         for path in self._destinations:
-            typer.echo(f"Wrote {path}", err=True)
+            exits.show(f"Wrote {path}", err=True)
 
     def _refuse_existing(self) -> None:
         for path in self._destinations:
