@@ -28,6 +28,7 @@ def test_equals_are_tied_and_a_worse_candidate_is_named(adata):
     result = ve.tl.compare(adata, EMBEDDINGS)
     assert set(result.table["standing"][:2]) == {"best, but not clearly", "cannot be told apart from the best"}
     assert result.table.loc["noise", "standing"] == "worse" and "Clearly behind: 'noise'" in result.notes["summary"]
+    assert "blurs everything" in result.notes["summary"]
 
 
 def test_pairing_shows_a_difference_that_separate_intervals_hide(adata):
@@ -74,6 +75,7 @@ def test_labels_that_one_model_trained_on_are_scored_for_none(adata, linear_mode
     result = ve.tl.compare(adata, {"embedding": "fair", "some": some, "every": every})
     assert result.params["n_scored"] == 600
     assert result.table["macro_f1"].isna().tolist() == [False, False, True]
+    assert result.per_score.loc["label_conservation", "standing"].tolist() == ["no rival", *["not comparable"] * 2]
 
 
 def test_stored_results_compare_and_their_differences_are_named(adata):
@@ -133,3 +135,14 @@ def test_a_saved_comparison_is_read_back_and_drawn(adata, tmp_path):
 @pytest.mark.parametrize(("key", "said"), [("noise", True), ("perfect", False)])
 def test_the_summary_says_when_none_beats_pca(adata, key, said):
     assert ("above that of PCA" in ve.tl.compare(adata, {"only": key}).notes["summary"]) == said
+
+
+def test_a_candidate_may_be_named_like_a_column(adata):
+    assert "macro_f1" in repr(ve.tl.compare(adata, {"score": "fair"}))
+
+
+def test_a_stored_model_of_other_genes_is_named(adata, linear_model):
+    whole, half = (linear_model(adata, adata.obs_names[:600], genes=genes) for genes in (slice(None), slice(60)))
+    stored = {"same": ve.tl.probe(adata, whole), "half": ve.tl.probe(adata, half)}
+    for candidates in (stored, {"now": whole, **stored}):
+        assert ve.tl.compare(adata, candidates).notes["differences"].endswith(": half had other input values.")

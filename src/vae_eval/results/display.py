@@ -58,7 +58,7 @@ def scores_page(result: Any) -> Page:
     header = ["score", "value", "95% interval", *(REFERENCES[prefix] for prefix in references), "better if"]
     page = [Section(f"vae-eval {result.tool}", rows, header)]
     if "table" in result.tables:
-        table = result.tables["table"].T.reset_index(names="score")
+        table = result.tables["table"].T.reset_index(names="score", allow_duplicates=True)
         cells = [[number(v) if isinstance(v, float) else str(v) for v in row] for row in table.to_numpy(object)]
         page.append(Section("", cells, [str(column) for column in table.columns]))
     return [*page, _notes(result), Section(f"Tables: {', '.join(result.tables) or 'none'}", [])]

@@ -101,7 +101,7 @@ def _tabulate(candidates: list[Candidate], result: Result) -> None:
     gains = [c.found.estimates.get("macro_f1_gain", Estimate(math.nan)).low for c in candidates]
     if not any(gain > 0 for gain in gains) and any(gain <= 0 for gain in gains):
         finding += " No candidate's macro_f1 is clearly above that of PCA with as many dimensions."
-    if lead in SCORES["mixing"]:
+    if told.keys() & SCORES["mixing"]:
         finding += " Mixing alone also rewards an embedding that blurs everything."
     result.params["ranked_by"] = lead
     result.notes = {"summary": finding, **result.notes}

@@ -87,6 +87,11 @@ def compare_mixing(live: Live, batch_key: str, label_key: str | None) -> None:
             changes, groups = np.zeros(len(chosen.keep)), np.zeros(len(chosen.keep), np.intp)
             changes[chosen.keep], groups[chosen.keep] = found.overall.changes, regions
             candidate.paired[name] = Paired(Jackknifed(found.overall.value, changes, found.overall.other), groups)
+        if label_key is not None and revealed_cells(context, label_key).any():
+            candidate.unlike.add("label_conservation")
+            remarks.notes["labels_seen"] = (
+                f"{candidate.name!r} trained on some of these labels, so its label_conservation is not ranked."
+            )
         candidate.found.notes |= remarks.notes
 
 

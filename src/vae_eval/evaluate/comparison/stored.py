@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from vae_eval.evaluate import provenance
 from vae_eval.evaluate.comparison.candidates import SCORES, Candidate, undefined_for
 from vae_eval.results import Result
 
@@ -16,6 +17,7 @@ _DEFINING = {
     "mixing": ("cells", "n_cells", "batch_key", "label_key", "k", "alpha"),
 }
 _INCIDENTAL = ("seed", "preset")
+_DIGESTS = {"cells": "other cells", "fingerprint": "other input values"}
 _NO_LIKELIHOOD = "A stored likelihood is not known to be of the same cells and genes as the rest. Pass the model."
 
 
@@ -30,7 +32,7 @@ def adopt_stored(candidates: list[Candidate], present: Settings | None) -> pd.Da
     Where nothing is scored afresh, the first stored result of each tool sets the standard.
     """
     standards = {} if present is None else dict.fromkeys(_DEFINING, present)
-    differences = []
+    differences = _other_values(candidates)
     for candidate in candidates:
         if candidate.stored is None:
             continue
@@ -68,11 +70,22 @@ def describe_differences(differences: pd.DataFrame) -> str:
     """Put the table of differences into a sentence."""
 
     def phrase(row: Any) -> str:
-        return "other cells" if row.setting == "cells" else f"{row.setting} {row.value} instead of {row.standard}"
+        return _DIGESTS.get(row.setting, f"{row.setting} {row.value} instead of {row.standard}")
 
     by_name = differences.groupby("name", sort=False)
     phrases = [f"{name} had {', '.join(map(phrase, rows.itertuples()))}" for name, rows in by_name]
     return f"Stored results were made differently: {'; '.join(phrases)}."
+
+
+def _other_values(candidates: list[Candidate]) -> list[tuple[str, str, str, str]]:
+    """List the stored results whose model read values that no live model reads, or else not those of the first."""
+    stored = {c.name: settings_of(c.stored) for c in candidates if c.stored is not None}
+    digests = {name: own["fingerprint"] for name, own in stored.items() if own.get("model")}
+    if not digests:
+        return []
+    models = [c.context for c in candidates if c.context is not None and c.context.model is not None]
+    known = [provenance.describe(context)["data"]["fingerprint"] for context in models] or [*digests.values()][:1]
+    return [(name, "fingerprint", str(own), str(known[0])) for name, own in digests.items() if own not in known]
 
 
 def _parts(result: Result) -> dict[str, Result]:
