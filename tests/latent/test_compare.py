@@ -146,3 +146,10 @@ def test_a_stored_model_of_other_genes_is_named(adata, linear_model):
     stored = {"same": ve.tl.probe(adata, whole), "half": ve.tl.probe(adata, half)}
     for candidates in (stored, {"now": whole, **stored}):
         assert ve.tl.compare(adata, candidates).notes["differences"].endswith(": half had other input values.")
+
+
+def test_conservation_of_labels_that_were_trained_on_is_marked(adata, linear_model):
+    model = linear_model(adata, adata.obs_names[:600])
+    assert "revealed" not in ve.tl.mixing(adata, model).notes
+    model.training = replace(model.training, labelled={"cell_type": adata.obs_names[:300]})
+    assert "300 of these cells" in ve.tl.mixing(adata, model).notes["revealed"]

@@ -8,6 +8,7 @@ import numpy as np
 from vae_eval.data.labels import Labels
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.embedding import Embedding
+from vae_eval.evaluate.targets import revealed_cells
 from vae_eval.metrics.cells import Cells, collapse, screen, unlabelled
 from vae_eval.results import Result
 
@@ -41,6 +42,11 @@ def batched(
     labels = unlabelled(len(context.cells))
     if label_key is not None:
         labels = context.labels(label_key, cell_types=True).take(context.cells)
+        if revealed := int(revealed_cells(context, label_key).sum()):
+            result.notes["revealed"] = (
+                f"The model trained on the labels of {revealed:,} of these cells, so scores of label conservation "
+                "flatter it. ve.tl.probe scores only the other cells."
+            )
     keep, notes = screen(context.embedding.values, batches, labels, need_labels)
     result.params |= {"use_rep": context.use_rep, "n_cells": int(keep.sum())}
     result.notes |= notes | _layout_note(context)
