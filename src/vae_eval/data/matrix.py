@@ -51,6 +51,8 @@ class Matrix:
         """Read rows, in the order given."""
         ordered, back = np.unique(rows, return_inverse=True)
         consecutive = len(ordered) > 0 and ordered[-1] - ordered[0] == len(ordered) - 1
+        if not consecutive and sparse.issparse(self.source):  # in memory, rows can be gathered in any order
+            ordered = rows
         block: Any = self.source[slice(ordered[0], ordered[-1] + 1) if consecutive else ordered]
         if hasattr(block, "compute"):
             block = block.compute()

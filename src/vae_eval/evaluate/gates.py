@@ -6,6 +6,7 @@ from typing import Any
 
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.holdout import holdout
+from vae_eval.kernels.threads import serial_blas
 from vae_eval.metrics.predictability import predictability
 from vae_eval.protocol import alignment as alignment_checks
 from vae_eval.protocol import intrinsic as intrinsic_checks
@@ -59,7 +60,8 @@ def gates(context: Context, keys: Keys, judge: Judge, *, stop_early: bool) -> Ve
             rules = [rule for topic in topics for rule in TABLE[topic] if rule.role != "setting"]
             checks += [judge.skip(rule.name, f"Not run, because Gate {failed} failed.") for rule in rules]
             continue
-        found = step()
+        with serial_blas():
+            found = step()
         checks += found
         broken = any(check.rule.name == "model_runs" and check.status == "fail" for check in found)
         if broken or (stop_early and gate_status(found) == "fail"):

@@ -22,6 +22,9 @@ _reduction = njit(nogil=True, cache=True, error_model="numpy", fastmath=_FAST)
 f32 = np.float32
 LARGEST_WALKED_MEAN = 30.0
 
+_LARGEST_EXPONENT = f32(80)
+_SHORT_PRODUCT = 12
+
 
 @_intrinsic
 def _bits(typing_context: Any, value: Any) -> Any:
@@ -39,8 +42,8 @@ def _float(typing_context: Any, bits: Any) -> Any:
 
 @_inline
 def _exp(x: Any) -> Any:
-    x = f32(-80) if x < f32(-80) else x
-    x = f32(80) if x > f32(80) else x
+    x = -_LARGEST_EXPONENT if x < -_LARGEST_EXPONENT else x
+    x = _LARGEST_EXPONENT if x > _LARGEST_EXPONENT else x
     shifted = x * f32(1 / math.log(2)) + f32(1.5 * 2**23)  # rounds to a whole number, held in the low bits
     n = shifted - f32(1.5 * 2**23)
     r = x - n * f32(355 / 512) - n * f32(math.log(2) - 355 / 512)
@@ -92,17 +95,45 @@ def _log_zero(means: np.ndarray, scale: Any, theta: np.ndarray, inverse_theta: n
 
 
 @_elementwise
-def _inflate(log_zero: np.ndarray, zero_logits: np.ndarray, out: np.ndarray) -> None:
-    # log(p + (1 - p) exp(log_zero)) with p = sigmoid(zero_logits), as -log1p of a ratio that is never negative.
+def _inflate(counts: np.ndarray, log_zero: np.ndarray, zero_logits: np.ndarray, out: np.ndarray) -> None:
+    # With p = sigmoid(zero_logits): log(p + (1 - p) exp(log_zero)) for a zero, else log_zero + log(1 - p).
+    # Both are -log1p of something that is never negative.
     for g in range(len(out)):
-        zero = _exp(log_zero[g])
-        out[g] = -_log1p((f32(1) - zero) / (_exp(zero_logits[g]) + zero))
+        zero, odds = _exp(log_zero[g]), _exp(zero_logits[g])
+        inner = _log1p((f32(1) - zero) / (odds + zero) if counts[g] == 0 else odds)
+        out[g] = (f32(0) if counts[g] == 0 else log_zero[g] - max(zero_logits[g] - _LARGEST_EXPONENT, f32(0))) - inner
+
+
+@_reduction
+def _score(
+    counts: np.ndarray, logits: np.ndarray, shift: Any, log_zero: np.ndarray, inverse_theta: np.ndarray
+) -> float:
+    total = 0.0
+    for g in range(len(counts)):
+        total += np.float64(counts[g]) * (np.float64(logits[g]) - shift + np.float64(log_zero[g] * inverse_theta[g]))
+    return total
 
 
 @_elementwise
-def _softplus(values: np.ndarray, n: int) -> None:
-    for i in range(n):
-        values[i] = max(values[i], f32(0)) + _log1p(_exp(-abs(values[i])))
+def _constant(counts: np.ndarray, theta: np.ndarray) -> float:
+    """Sum log(Γ(x + θ) / (Γ(θ) θ^x x!)), or -log(x!) if `theta` is empty: the terms that the mean has no part in."""
+    total, product = 0.0, 1.0
+    for g in range(len(counts)):
+        x = np.float64(counts[g])
+        if x == 0 or x == 1:
+            continue
+        spread = 1 / np.float64(theta[g]) if len(theta) else 0.0
+        if 1 < x <= _SHORT_PRODUCT and x == int(x) and spread < 1e9:
+            above = below = 1.0
+            for j in range(1, int(x)):
+                above, below = above * (1 + j * spread), below * (j + 1)
+            product *= above / below
+            if not 1e-100 < product < 1e100:
+                total, product = total + math.log(product), 1.0
+        else:
+            total -= math.lgamma(x + 1)
+            total += math.lgamma(x + 1 / spread) - math.lgamma(1 / spread) + x * math.log(spread) if spread else 0.0
+    return total + math.log(product)
 
 
 @njit(nogil=True, cache=True, error_model="numpy", fastmath=_FAST)
@@ -118,57 +149,35 @@ def log_likelihood(
 
     The mean is `library` × softmax(`logits`), or exp(`logits`) if `library` is empty. Row i has the inverse
     dispersions `theta[theta_rows[i]]`; an empty `theta` is Poisson, and empty `zero_logits` no inflation.
-    Every gene is first scored as a zero, and only the non-zero counts are then corrected.
+    Columns of the logits beyond the genes are ignored.
     """
-    n_rows, n_genes = logits.shape
-    n_samples = n_rows // len(counts)
-    result = np.empty(n_rows)
+    n_samples, n_genes = len(logits) // len(counts), counts.shape[1]
+    result = np.empty(len(logits))
     means, log_zero, inflated = np.empty(n_genes, f32), np.empty(n_genes, f32), np.empty(n_genes, f32)
-    inverse_theta, dropout = np.empty(n_genes, f32), np.empty(n_genes, f32)
-    found, amounts = np.empty(n_genes, np.uint32), np.empty(n_genes)
+    inverse_theta = np.zeros(n_genes, f32)
     poisson, current, constant = len(theta) == 0, -1, 0.0
-    for cell in range(len(counts)):
-        n_found = 0
-        for g in range(n_genes):
-            found[n_found], amounts[n_found] = g, counts[cell, g]
-            n_found += counts[cell, g] != 0
-        for row in range(cell * n_samples, (cell + 1) * n_samples):
-            which = 0 if poisson else theta_rows[row]
-            if which != current or row == cell * n_samples:
-                constant = 0.0
-                for i in range(n_found):
-                    constant -= math.lgamma(amounts[i] + 1) if amounts[i] != 1 else 0.0
-                    if not poisson and amounts[i] != 1:
-                        r = np.float64(theta[which, found[i]])
-                        constant += math.lgamma(amounts[i] + r) - math.lgamma(r) - amounts[i] * math.log(r)
-            if which != current and not poisson:
-                for g in range(n_genes):
-                    inverse_theta[g] = f32(1) / theta[which, g]
-            current = which
+    for row in range(len(logits)):
+        x, own, which = counts[row // n_samples], logits[row, :n_genes], 0 if poisson else theta_rows[row]
+        if which != current or row % n_samples == 0:
+            constant = _constant(x, means[:0] if poisson else theta[which])
+        if which != current and not poisson:
+            for g in range(n_genes):
+                inverse_theta[g] = f32(1) / theta[which, g]
+        current = which
 
-            shift = _largest(logits[row]) if len(library) else f32(0)
-            _exponentiate(logits[row], shift, means)
-            scale = library[row] / _total(means) if len(library) else f32(1)
-            offset = math.log(np.float64(scale)) - shift
-            if poisson:
-                for g in range(n_genes):
-                    log_zero[g] = -means[g] * scale
-            else:
-                _log_zero(means, scale, theta[which], inverse_theta, log_zero)
-            total = constant
-            for i in range(n_found):
-                g = found[i]
-                total += amounts[i] * (offset + logits[row, g] + (0.0 if poisson else log_zero[g] * inverse_theta[g]))
-            if len(zero_logits):
-                _inflate(log_zero, zero_logits[row], inflated)
-                for i in range(n_found):
-                    g = found[i]
-                    inflated[g], dropout[i] = log_zero[g], zero_logits[row, g]
-                _softplus(dropout, n_found)
-                total += _total(inflated) - _total(dropout[:n_found])
-            else:
-                total += _total(log_zero)
-            result[row] = total
+        shift = _largest(own) if len(library) else f32(0)
+        _exponentiate(own, shift, means)
+        scale = library[row] / _total(means) if len(library) else f32(1)
+        if poisson:
+            for g in range(n_genes):
+                log_zero[g] = -means[g] * scale
+        else:
+            _log_zero(means, scale, theta[which], inverse_theta, log_zero)
+        if len(zero_logits):
+            _inflate(x, log_zero, zero_logits[row], inflated)
+        offset = shift - math.log(max(np.float64(scale), 1e-300))
+        result[row] = constant + _score(x, own, offset, log_zero, inverse_theta)
+        result[row] += _total(inflated if len(zero_logits) else log_zero)
     return result
 
 

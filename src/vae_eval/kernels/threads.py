@@ -8,7 +8,8 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
@@ -38,7 +39,7 @@ def run(work: Callable[[T], R], items: Sequence[T], description: str | None = No
     """
     if getattr(_worker, "busy", False):
         return [work(item) for item in items]
-    with _blas(len(sys.modules)).limit(limits=1):
+    with serial_blas():
         if len(items) < 2:
             return [work(item) for item in items]
         pool = ThreadPoolExecutor(n_threads(), initializer=setattr, initargs=(_worker, "busy", True))
@@ -46,6 +47,11 @@ def run(work: Callable[[T], R], items: Sequence[T], description: str | None = No
             return list(track(pool.map(work, items), description, len(items)))
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def serial_blas() -> AbstractContextManager[Any]:
+    """Keep BLAS to one thread. Between small products its idle threads spin, and slow ours and torch's."""
+    return _blas(len(sys.modules)).limit(limits=1)
 
 
 @functools.cache

@@ -10,9 +10,12 @@ import numpy as np
 from scipy import sparse
 from scipy.special import gammaln
 
+from vae_eval.metrics.pca import moments
+
 _BORROWED_CELLS = 20
 _DEPTH_BINS = 12
 _CELLS_PER_BIN = 40
+_SMALL_COUNTS = 16
 _LOG_THETAS = np.linspace(np.log(1e-3), np.log(1e3), 19)
 
 
@@ -22,8 +25,8 @@ def fit_negative_binomial(counts: Any, batches: np.ndarray, n_batches: int) -> t
     This is the maximum likelihood fit, but for cells of similar depth being pooled and θ being interpolated on a grid.
     """
     counts = sparse.csr_array(counts)
-    totals = counts.sum(axis=1, dtype=np.float64)
-    overall = (counts.sum(axis=0, dtype=np.float64) + 0.5) / totals.sum()
+    totals = counts.sum(axis=1).astype(np.float64)
+    overall = (moments(counts)[0] * len(totals) + 0.5) / totals.sum()
     shares, log_thetas = np.tile(overall, (n_batches, 1)), np.empty((n_batches, counts.shape[1]))
     fits = {b: _profile(counts[batches == b], totals[batches == b], overall) for b in np.unique(batches)}
     pooled = np.sum([profile for profile, _ in fits.values()], axis=0) * (_BORROWED_CELLS / len(totals))
@@ -64,7 +67,12 @@ def _batch_means(values: Any, batches: np.ndarray, n_batches: int) -> np.ndarray
 
 
 def _sums(values: Any, groups: np.ndarray, n_groups: int) -> np.ndarray:
-    sums = sparse.csr_array((np.ones(len(groups)), (groups, np.arange(len(groups)))), (n_groups, len(groups))) @ values
+    sums = (
+        sparse.csr_array(
+            (np.ones(len(groups), values.dtype), (groups, np.arange(len(groups)))), (n_groups, len(groups))
+        )
+        @ values
+    )
     return sums.toarray() if sparse.issparse(sums) else sums
 
 
@@ -76,8 +84,7 @@ def _profile(counts: Any, totals: np.ndarray, overall: np.ndarray) -> tuple[np.n
     sums, sizes = _sums(counts, bins, n_bins), np.bincount(bins)[:, None]
     depths = np.bincount(bins, totals)[:, None] / sizes
     # The gamma terms need only how often each gene takes each value.
-    levels, level = np.unique(counts.data, return_inverse=True)
-    tally = sparse.csr_array((np.ones(counts.nnz), (counts.indices, level)), (n_genes, len(levels)))
+    levels, tally = _tally(counts)
     profile, best = np.empty((2, len(_LOG_THETAS), n_genes))
     shares = (sums.sum(axis=0) + 0.5) / (totals.sum() + 0.5 / overall)
     for i, theta in reversed(list(enumerate(np.exp(_LOG_THETAS)))):
@@ -85,9 +92,21 @@ def _profile(counts: Any, totals: np.ndarray, overall: np.ndarray) -> tuple[np.n
         shares = ((weights * sums).sum(axis=0) + 0.5) / ((weights * sizes * depths).sum(axis=0) + 0.5 / overall)
         odds = depths * shares / theta
         profile[i] = (sums * np.log(odds) - (sums + sizes * theta) * np.log1p(odds)).sum(axis=0)
-        profile[i] += tally @ (gammaln(levels.astype(np.float64) + theta) - gammaln(theta))
+        profile[i] += tally @ (gammaln(levels + theta) - gammaln(theta))
         best[i] = shares
     return profile, best
+
+
+def _tally(counts: Any) -> tuple[np.ndarray, Any]:
+    """Return the values that occur, and how often each gene takes each. Only the uncommon ones need sorting."""
+    whole = np.minimum(counts.data, _SMALL_COUNTS - 1).astype(np.int32)
+    other = np.flatnonzero(whole != counts.data)
+    whole[other] = 0  # a zero adds nothing to the gamma terms
+    small = np.bincount(counts.indices * _SMALL_COUNTS + whole, minlength=counts.shape[1] * _SMALL_COUNTS)
+    levels, level = np.unique(counts.data[other], return_inverse=True)
+    rest = sparse.csr_array((np.ones(len(other)), (counts.indices[other], level)), (counts.shape[1], len(levels)))
+    tally = sparse.hstack([sparse.csr_array(small.reshape(-1, _SMALL_COUNTS)), rest], format="csr")
+    return np.concatenate([np.arange(_SMALL_COUNTS), levels], dtype=np.float64), tally
 
 
 def _peak(profile: np.ndarray) -> np.ndarray:

@@ -7,10 +7,11 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, eigsh
 
+from vae_eval.kernels.products import column_sums, gram
 from vae_eval.kernels.threads import spans
 
 _TILE_VALUES = 2**21
-_CACHED_VALUES = 2**15
+_LARGEST_OFFSET = 10.0  # standard deviations
 _MAX_COVARIANCE_FEATURES = 2_500
 _MAX_SCALED = 10.0  # standard deviations, as in scanpy's tutorials
 _NO_VARIANCE = 1e-6  # of the first component's: what single precision cannot tell from zero
@@ -51,7 +52,9 @@ def fit_pca(block: Any, n_components: int, *, scale: bool = False) -> PCA:
     n_components = min(n_components, int(varies.sum()), block.shape[0] - 1)
     if n_components < 1:
         return PCA(mean, np.zeros((len(mean), 0)), np.zeros(0), ceiling)
-    squares, vectors = _leading(block, mean, weights, n_components)
+    # Centring last keeps the zeros, but would cancel the digits of a feature that lies far from zero.
+    centre_last = bool((np.abs(mean) <= _LARGEST_OFFSET * deviation)[varies].all())
+    squares, vectors = _leading(block, mean, weights, n_components, centre_last)
     order = np.argsort(-squares)[: np.count_nonzero(squares > _NO_VARIANCE * squares.max())]
     vectors = vectors[:, order]
     vectors *= np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(len(order))])
@@ -62,12 +65,8 @@ def moments(block: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return each column's mean and standard deviation, in double precision."""
     n_rows, n_columns = block.shape
     if sparse.issparse(block):
-        mean, squares = np.zeros(n_columns), np.zeros(n_columns)
-        for run in spans(block.nnz, max(_CACHED_VALUES, n_columns)):
-            values, columns = block.data[run].astype(np.float64), block.indices[run].astype(np.intp)
-            mean += np.bincount(columns, values, n_columns)
-            squares += np.bincount(columns, values * values, n_columns)
-        mean /= n_rows
+        sums, squares = column_sums(block.indices.astype(np.int32, copy=False), block.data, n_columns).T
+        mean = sums / n_rows
         squares = np.maximum(squares - n_rows * mean**2, 0)
     else:
         mean = block.mean(axis=0, dtype=np.float64)
@@ -75,7 +74,9 @@ def moments(block: Any) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.sqrt(squares / max(1, n_rows - 1))
 
 
-def _leading(block: Any, mean: np.ndarray, weights: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+def _leading(
+    block: Any, mean: np.ndarray, weights: np.ndarray, k: int, centre_last: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the `k` largest eigenpairs of the scatter matrix of the centred and weighted features."""
     n_features = block.shape[1]
     few_components = 10 * k < n_features
@@ -87,6 +88,11 @@ def _leading(block: Any, mean: np.ndarray, weights: np.ndarray, k: int) -> tuple
             return (block.T @ scores.astype(block.dtype) - mean * scores.sum()) * weights
 
         scatter = LinearOperator((n_features, n_features), times, dtype=np.float32)
+    elif sparse.issparse(block) and centre_last:
+        scatter, centre = gram(block), (mean * np.sqrt(block.shape[0])).astype(np.float32)
+        scatter -= centre[:, None] * centre
+        scatter *= weights.astype(np.float32)
+        scatter *= weights.astype(np.float32)[:, None]
     else:
         scatter = np.zeros((n_features, n_features), np.float32)
         centre, factors = mean.astype(block.dtype), weights.astype(np.float32)

@@ -11,6 +11,8 @@ from torch.distributions import Distribution
 
 from vae_eval.kernels import counts as kernel
 from vae_eval.kernels import threads
+from vae_eval.kernels.distances import pack
+from vae_eval.kernels.products import times_packed
 
 Kind = Literal["counts", "binary", "continuous"]
 
@@ -121,15 +123,20 @@ class Counts:
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """Draw counts."""
         rate, (theta, theta_rows) = array(self._rate), self._dispersions
-        counts = kernel.quantiles(rng.random(rate.shape, np.float32), rate, theta, theta_rows)
-        rows, genes = np.nonzero((rate > kernel.LARGEST_WALKED_MEAN) & (rate < 1e12))
+        uniforms = rng.random(rate.shape, np.float32)
+        if self._zero_share is not None:  # the lowest draws are the extra zeros, and the others are spread out again
+            share = array(self._zero_share)
+            uniforms = (uniforms - share) / np.maximum(1 - share, np.float32(1e-30))
+        tiles = threads.spans(len(rate), max(1, _TILE_VALUES // 4 // rate.shape[1]))
+        counts = np.concatenate(
+            threads.run(lambda t: kernel.quantiles(uniforms[t], rate[t], theta, theta_rows[t]), tiles)
+        )
+        rows, genes = np.divmod(np.flatnonzero((rate > kernel.LARGEST_WALKED_MEAN) & (rate < 1e12)), rate.shape[1])
         large = rate[rows, genes].astype(np.float64)
         if len(theta):
             shape = theta[theta_rows[rows], genes]
             large = rng.gamma(shape, large / shape)
-        counts[rows, genes] = rng.poisson(large)
-        if self._zero_share is not None:
-            counts *= rng.random(rate.shape, np.float32) >= array(self._zero_share)
+        counts[rows, genes] = rng.poisson(large) * (uniforms[rows, genes] >= 0)
         return counts
 
     @functools.cached_property
@@ -152,17 +159,17 @@ class Counts:
 
 
 class _Tiles:
-    """Rows of `head(inputs)`, computed when asked for. The bias rides along as one more input."""
+    """Rows of `head(inputs)`, computed when asked for, with spare columns. The bias rides along as one more input."""
 
     def __init__(self, inputs: Tensor | None, head: torch.nn.Linear | None) -> None:
         self.inputs = np.empty((0, 0), np.float32) if inputs is None else array(inputs)
         self.weights = None
         if head is not None:
             self.inputs = np.column_stack([self.inputs, np.ones(len(self.inputs), np.float32)])
-            self.weights = np.vstack([array(head.weight).T, array(head.bias)])
+            self.weights = pack(np.column_stack([array(head.weight), array(head.bias)]))
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        return self.inputs[rows] if self.weights is None else self.inputs[rows] @ self.weights
+        return self.inputs[rows] if self.weights is None else times_packed(self.inputs[rows], self.weights)
 
 
 def likelihood_of(distribution: Distribution) -> Likelihood:

@@ -1,0 +1,120 @@
+"""Matrix products that skip the zeros of their left factor, as in counts or a layer of rectified units."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from vae_eval.kernels import threads
+from vae_eval.kernels.distances import PANEL, aligned
+from vae_eval.kernels.lanes import LANES, add_scaled, load, splat, store
+
+_CHUNK = 128  # rows of the right factor, such that a panel of them stays in the first cache
+_BANDS = 2
+
+
+@njit(nogil=True, cache=True, inline="always")
+def _accumulate(
+    start: int,
+    stop: int,
+    places: np.ndarray,
+    values: np.ndarray,
+    panel: np.ndarray,
+    out: np.ndarray,
+    at: int,
+    add: bool,
+) -> None:
+    """Weigh the rows `places[start:stop]` of a panel by `values`, and write or add their sum to `out` from `at` on."""
+    for lane in range(0, PANEL, LANES):
+        even, odd = load(out, at + lane) if add else splat(np.float32(0)), splat(np.float32(0))
+        i, last = np.uint64(start), np.uint64(stop)
+        while i + np.uint64(1) < last:  # two sums, so that neither waits for its own last step
+            even = add_scaled(even, load(panel, places[i] + lane), values[i])
+            odd = add_scaled(odd, load(panel, places[i + np.uint64(1)] + lane), values[i + np.uint64(1)])
+            i += np.uint64(2)
+        if i < last:
+            even = add_scaled(even, load(panel, places[i] + lane), values[i])
+        store(out, at + lane, add_scaled(even, odd, np.float32(1)))
+
+
+@njit(nogil=True, cache=True)
+def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
+    """Multiply float32 `rows` by the transpose of what `distances.pack` laid out. The padding's columns are junk."""
+    places, values = np.empty(rows.size + 1, np.uint32), np.empty(rows.size + 1, np.float32)
+    ends = np.zeros(len(rows) + 1, np.int64)
+    n = 0
+    for row in range(len(rows)):
+        for column in range(rows.shape[1]):
+            places[n], values[n] = column * PANEL, rows[row, column]
+            n += rows[row, column] != 0
+        ends[row + 1] = n
+    out = np.empty((len(rows), len(panels) * PANEL), np.float32)
+    for panel in range(len(panels)):
+        weights = panels[panel]
+        for row in range(len(rows)):
+            _accumulate(
+                ends[row], ends[row + 1], places, values, weights, out, row * out.shape[1] + panel * PANEL, False
+            )
+    return out
+
+
+def gram(block: Any) -> np.ndarray:
+    """Return `block.T @ block` of a CSR block, dense and in single precision."""
+    n_rows, n_columns = block.shape
+    n_panels = -(-n_columns // PANEL)
+    indptr, indices = block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False)
+    data = block.data.astype(np.float32, copy=False)
+
+    def band(rows: slice) -> np.ndarray:
+        sums = aligned(n_panels, n_panels * PANEL, PANEL)
+        _add_gram(indptr[rows.start : rows.stop + 1], indices, data, aligned(n_panels, _CHUNK, PANEL), sums)
+        return sums
+
+    return _symmetric(sum(threads.run(band, threads.spans(n_rows, -(-n_rows // _BANDS)))), n_columns)
+
+
+@njit(nogil=True, cache=True)
+def _add_gram(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, panels: np.ndarray, sums: np.ndarray) -> None:
+    """Add to `sums[panel, i, j]` the product of columns i and `panel * PANEL + j`, for the upper triangle of panels."""
+    width = sums.shape[1]
+    places, values = np.empty(_CHUNK * width, np.uint32), np.empty(_CHUNK * width, np.float32)
+    ends = np.empty(width + 2, np.int64)
+    for first in range(0, len(indptr) - 1, _CHUNK):
+        last = min(first + _CHUNK, len(indptr) - 1)
+        panels[:], ends[:] = 0, 0
+        for i in range(np.uint64(indptr[first]), np.uint64(indptr[last])):
+            ends[np.uint32(indices[i] + 2)] += 1
+        for column in range(width):
+            ends[column + 2] += ends[column + 1]
+        for row in range(last - first):  # a counting sort by column, and a dense copy
+            for i in range(np.uint64(indptr[first + row]), np.uint64(indptr[first + row + 1])):
+                column = np.uint32(indices[i])
+                place = np.uint64(ends[column + 1])
+                places[place], values[place] = row * PANEL, data[i]
+                ends[column + 1] += 1
+                panels[column // PANEL, row, column % PANEL] += data[i]
+        for panel in range(len(panels)):
+            right, out = panels[panel], sums[panel]
+            for left in range((panel + 1) * PANEL):
+                _accumulate(ends[left], ends[left + 1], places, values, right, out, left * PANEL, True)
+
+
+@njit(nogil=True, cache=True)
+def _symmetric(sums: np.ndarray, n: int) -> np.ndarray:
+    out = np.empty((n, n), np.float32)
+    for panel in range(len(sums)):
+        for i in range(min(n, (panel + 1) * PANEL)):
+            for j in range(max(i, panel * PANEL), min(n, (panel + 1) * PANEL)):
+                out[i, j] = out[j, i] = sums[panel, i, j - panel * PANEL]
+    return out
+
+
+@njit(nogil=True, cache=True)
+def column_sums(indices: np.ndarray, data: np.ndarray, n_columns: int) -> np.ndarray:
+    """Return, for CSR values, each column's sum and sum of squares (columns × 2)."""
+    sums = np.zeros((n_columns, 2))
+    for i in range(len(data)):
+        column, value = np.uint32(indices[i]), np.float64(data[i])
+        sums[column, 0] += value
+        sums[column, 1] += value * value
+    return sums
