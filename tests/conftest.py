@@ -1,4 +1,8 @@
+import itertools
+import sys
+
 import matplotlib
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -17,6 +21,25 @@ def real():
     if not real_data.FOLDER.exists():
         pytest.skip("the public data sets are absent")
     return real_data.read
+
+
+class FreshSeeds:
+    """scvi-tools' settings, but where it has no seed, each split gets the next of a fixed series."""
+
+    def __init__(self, settings):
+        self.settings, self.seeds = settings, itertools.count()
+
+    def __getattr__(self, name):
+        value = getattr(self.settings, name)
+        return next(self.seeds) if name == "seed" and value is None else value
+
+
+@pytest.fixture(autouse=True)
+def repeatable_training(monkeypatch):
+    np.random.seed(0)
+    if "scvi" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
+        monkeypatch.setattr("scvi.dataloaders._data_splitting.settings", FreshSeeds(sys.modules["scvi"].settings))
 
 
 @pytest.fixture(autouse=True)
