@@ -192,11 +192,13 @@ def _calibrate(source: _Source, rows: np.ndarray, choose_genes: bool) -> tuple[_
     if choose_genes and source.matrix.shape[1] > _MANY_GENES and not _nearly_binary(sample, source.scale):
         source = _with_variable_genes(source, ordered)
         block = _stack([source.prepare(block) for block in source.blocks(ordered)])
+        return source, block[np.searchsorted(ordered, rows)]
+    if sparse.issparse(source.matrix.source):  # in memory, so blocks would only add copies
+        block = source.raw(rows)
     else:
-        block = _stack(list(source.blocks(ordered)))
-        source = replace(source, total=_median_total(block.sum(axis=1)))
-        block = source.prepare(block)
-    return source, block[np.searchsorted(ordered, rows)]
+        block = _stack(list(source.blocks(ordered)))[np.searchsorted(ordered, rows)]
+    source = replace(source, total=_median_total(block.sum(axis=1)))
+    return source, source.prepare(block)
 
 
 def _nearly_binary(sample: Any, scale: Scale) -> bool:
