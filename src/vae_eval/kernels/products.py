@@ -70,7 +70,8 @@ def gram(block: Any) -> np.ndarray:
         _add_gram(indptr[rows.start : rows.stop + 1], indices, data, aligned(n_panels, _CHUNK, PANEL), sums)
         return sums
 
-    return _symmetric(sum(threads.run(band, threads.spans(n_rows, -(-n_rows // _BANDS)))), n_columns)
+    bands = threads.run(band, threads.spans(n_rows, -(-n_rows // _BANDS)))
+    return _symmetric(sum(bands[1:], bands[0]), n_columns)
 
 
 @njit(nogil=True, cache=True)
@@ -84,8 +85,8 @@ def _add_gram(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, panels:
         panels[:], ends[:] = 0, 0
         for i in range(np.uint64(indptr[first]), np.uint64(indptr[last])):
             ends[np.uint32(indices[i] + 2)] += 1
-        for column in range(width):
-            ends[column + 2] += ends[column + 1]
+        for j in range(width):
+            ends[j + 2] += ends[j + 1]
         for row in range(last - first):  # a counting sort by column, and a dense copy
             for i in range(np.uint64(indptr[first + row]), np.uint64(indptr[first + row + 1])):
                 column = np.uint32(indices[i])
