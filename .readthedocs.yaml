@@ -3,10 +3,6 @@ build:
   os: ubuntu-24.04
   tools:
     python: "3.13"
-  jobs:
-    pre_install:
-      # The default build of torch brings several gigabytes of CUDA libraries.
-      - pip install torch --index-url https://download.pytorch.org/whl/cpu
 python:
   install:
     - method: pip

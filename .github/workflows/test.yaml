@@ -12,10 +12,6 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: true
 
-env:
-  # The default build of torch for Linux brings several gigabytes of CUDA libraries.
-  CPU_TORCH: torch --index-url https://download.pytorch.org/whl/cpu
-
 jobs:
   test:
     strategy:
@@ -32,8 +28,6 @@ jobs:
         with: { persist-credentials: false }
       - uses: actions/setup-python@v5
         with: { python-version: "${{ matrix.python }}", cache: pip }
-      - if: runner.os == 'Linux'
-        run: pip install ${{ env.CPU_TORCH }}
       - run: pip install ".[test]"
       - run: pytest
       - run: vae-eval demo
@@ -45,7 +39,6 @@ jobs:
         with: { persist-credentials: false }
       - uses: actions/setup-python@v5
         with: { python-version: "3.11", cache: pip }
-      - run: pip install ${{ env.CPU_TORCH }}
       - run: pip install -e ".[docs]" build import-linter mypy ruff twine
       - run: ruff check && ruff format --check && mypy && lint-imports
       - run: sphinx-build -W docs docs/_build/html
