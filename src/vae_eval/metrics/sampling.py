@@ -23,7 +23,7 @@ _PER_GROUP = 200
 
 @dataclass(frozen=True)
 class Sample:
-    """Ascending `rows` among `total` cells, each standing for `weights` cells. The first `core` are a uniform sample."""
+    """Ascending `rows` among `total` cells, each standing for `weights` cells. The first `core` are uniform."""
 
     rows: np.ndarray
     weights: np.ndarray
