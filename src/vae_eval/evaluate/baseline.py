@@ -67,7 +67,8 @@ def baselines(
     """
     sources = _sources(context)
     wanted = min(n_components or context.embedding.values.shape[1], _MAX_COMPONENTS)
-    fit_on = np.ones(len(context.cells), bool) if fit_on is None else fit_on
+    uniform = np.arange(len(context.cells)) < context.drawn.core
+    fit_on = uniform if fit_on is None else fit_on & uniform
     inputs = tuple((source.matrix.where, *source.matrix.features) for source in sources)
     known: dict[int, dict[str, Embedding]] = context.once(("pca", inputs, np.packbits(fit_on).tobytes()), dict)
     if wanted > max(known, default=0):

@@ -66,10 +66,11 @@ def cluster(
 def clustered_cells(context: Context, targets: Targets, result: Result) -> np.ndarray:
     """Mark the cells to cluster: a random sample where there are very many."""
     cells = targets.usable & ~targets.revealed
+    cells[context.drawn.core :] = False  # NMI and ARI weigh every cell alike
     most = _MAX_CELLS_BY_DEFAULT if context.preset.name == "default" else _MAX_CELLS
     if cells.sum() > most:
         context.sizes["clustered cells"] = most
-        result.notes["clustered"] = f"Clustering took a random {most:,} of the {cells.sum():,} cells."
+        result.notes["clustered"] = f"Clustering took {most:,} cells at random."
     return cells & (np.cumsum(cells) <= most)
 
 

@@ -16,6 +16,7 @@ from vae_eval.data.splits import SPLIT_COLUMN, read_split
 from vae_eval.evaluate import provenance
 from vae_eval.evaluate.embedding import Embedding
 from vae_eval.evaluate.presets import DIRECT, Preset
+from vae_eval.metrics.sampling import Sample, everyone, stratified
 from vae_eval.results import Result, store
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class Context:
         The size of every subsample taken, for the provenance.
     reserved
         Columns that have another role in this call, and so are never chosen as labels or batches.
+    strata
+        Labels and batches whose small groups a capped sample must hold. Set them before any cell is embedded.
     """
 
     def __init__(
@@ -70,7 +73,9 @@ class Context:
             self.model = adapter_for(model, data)
         self.sizes: dict[str, int] = {}
         self.reserved: set[str] = set()
+        self.strata: list[labels.Labels] = []
         self.shared: dict[Hashable, Any] = {}
+        self._drawn: Sample | None = None
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Compute something the first time that any evaluation asks for it."""
@@ -110,11 +115,24 @@ class Context:
 
     @functools.cached_property
     def cells(self) -> np.ndarray:
-        """The rows that embeddings cover, in a random order."""
+        """The rows that embeddings cover, in a random order. Under the preset's cap they are the sample `drawn`."""
         rows = np.arange(self.data.n_obs)
         if self.model is not None:
             rows = rows[self.inputs.readable | ~self.ood]
-        return self.sample(rows, self.preset.embedding_cells, "embedded cells")
+        rows, cap = self.sample(rows, len(rows), "embedded cells"), self.preset.embedding_cells
+        if len(rows) <= cap:
+            return rows
+        self._drawn = stratified(len(rows), cap, [groups.codes[rows] for groups in self.strata])
+        self.sizes["embedded cells"] = cap
+        if len(self._drawn) > cap:
+            self.sizes["embedded cells added for small groups"] = len(self._drawn) - cap
+        return rows[self._drawn.rows]
+
+    @property
+    def drawn(self) -> Sample:
+        """How many of the data's cells each of `cells` stands for, and which of them are a uniform sample."""
+        n_cells = len(self.cells)
+        return self._drawn or everyone(n_cells)
 
     @functools.cached_property
     def default_split(self) -> np.ndarray | None:

@@ -91,6 +91,11 @@ class _Run:
             raise ValueError(
                 f"obs[{self.label_key!r}] has one class only, so there is nothing to tell apart. Pass other labels."
             )
+        context.strata = [
+            context.labels(key, cell_types=cell_types)
+            for key, cell_types in ((self.label_key, True), (self.batch_key, False))
+            if key is not None
+        ]
         for key in (keys.perturbation_key, keys.groupby):
             if key is not None:
                 context.column(key)

@@ -49,18 +49,25 @@ def probe(
     embeddings = {OWN: embedding, **baselines(context, fit_on=~targets.ood)}
     names, truth = targets.labels.names, targets.labels.codes[folds.scored]
     predicted = dict(zip(embeddings, predict([e.values for e in embeddings.values()], targets, folds), strict=True))
-    scores = {key: classification_scores(truth, found, len(names)) for key, found in predicted.items()}
+    weights = None if targets.drawn.whole else targets.drawn.weights[folds.scored]
+    scores = {key: classification_scores(truth, found, len(names), weights) for key, found in predicted.items()}
     stronger = record_beside_pca(result, SCORES, scores, folds.groups)
-    counts = {key: classification.confusion(truth, found, len(names)) for key, found in predicted.items()}
+    counts = {key: classification.confusion(truth, found, len(names), weights) for key, found in predicted.items()}
     sizes = counts[OWN].sum(axis=1)
     result.record("chance_macro_f1", 1 / np.count_nonzero(sizes))
     result.record("chance_accuracy", sizes.max() / sizes.sum())
 
     per_class = classification.per_class(counts[OWN], names)
     per_class["pca_f1"] = classification.f1_scores(counts[stronger]) if stronger else np.nan
+    per_class["n_cells"] = targets.sizes(folds.scored)
     taking_part = targets.sizes(targets.usable) > 0
-    table = classification.confusion_table(counts[OWN], names)
+    table = classification.confusion_table(np.rint(counts[OWN]).astype(int), names)
     result.tables |= {"per_class": per_class[sizes > 0], "confusion": table.loc[taking_part, taking_part]}
+    if weights is not None:
+        result.notes["sampled"] = (
+            f"The probe scored {len(truth):,} cells, with more than their share from any rare type or small batch. "
+            f"Its scores and confusion matrix are weighted to stand for all {weights.sum():,.0f}."
+        )
     if stronger:
         result.params["n_components"] = embeddings[stronger].values.shape[1]
         if result.params["n_components"] < result.params["n_dimensions"]:
@@ -91,13 +98,16 @@ def predict(embeddings: list[np.ndarray], targets: Targets, folds: Folds) -> lis
     """Predict the class of each scored cell from each embedding."""
     codes, numbers = targets.labels.codes, folds.numbers
     predicted = np.full((len(embeddings), len(codes)), -1)
+    even, weights = targets.drawn.even_within(codes)
+    thinning = np.ones(len(targets.labels.names))
+    thinning[codes[folds.trainers]] = weights[folds.trainers]
     starts: Sequence[Logistic | None] = [None] * len(embeddings)
 
     def fit(job: tuple[int, int]) -> Logistic:
         place, number = job
-        train, test = folds.trainers & (folds.fold != number), folds.scored & (folds.fold == number)
+        train, test = folds.trainers & even & (folds.fold != number), folds.scored & (folds.fold == number)
         model = fit_logistic(embeddings[place][train], codes[train], starts[place])
-        predicted[place, test] = model.predict(embeddings[place][test])
+        predicted[place, test] = model.predict(embeddings[place][test], thinning)
         return model
 
     places = range(len(embeddings))

@@ -9,6 +9,7 @@ from vae_eval.data.names import listing
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.holdout import holdout, trained_on
 from vae_eval.metrics.agreement import nmi
+from vae_eval.metrics.sampling import Sample
 from vae_eval.results import Result
 
 _NO_LABELS = "No column of cell types was found. Pass label_key, the obs column that names each cell's type."
@@ -27,7 +28,7 @@ class Targets:
     """Labels and masks over `context.cells`.
 
     `usable` cells take part. Of them, the model was trained on the labels of the `revealed`, so they are never scored.
-    `left_out` counts the others by the reason.
+    `left_out` counts the others by the reason. `drawn` says how many of the data's cells each stands for.
     """
 
     key: str
@@ -35,6 +36,7 @@ class Targets:
     usable: np.ndarray
     revealed: np.ndarray
     ood: np.ndarray
+    drawn: Sample
     left_out: dict[str, int] = field(default_factory=dict)
 
     def drop(self, cells: np.ndarray, reason: str) -> None:
@@ -75,7 +77,7 @@ def read_targets(context: Context, label_key: str | None, split_key: str | None,
         raise ValueError(f"obs[{key!r}] holds {held}. Pass a label_key with at least two classes.")
     context.ood = holdout(context, split_key).ood
     labels, ood = Labels(everywhere.codes[context.cells], everywhere.names), context.ood[context.cells]
-    targets = Targets(key, labels, np.ones(len(ood), bool), revealed_cells(context, key), ood)
+    targets = Targets(key, labels, np.ones(len(ood), bool), revealed_cells(context, key), ood, context.drawn)
     targets.drop(ood, "marked 'ood'")
     targets.drop(labels.codes < 0, "unlabelled")
     small = targets.sizes(targets.usable) < MIN_CLASS_SIZE

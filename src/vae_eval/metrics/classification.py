@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 
 
-def confusion(truth: np.ndarray, predicted: np.ndarray, n_classes: int) -> np.ndarray:
-    """Count cells by true class (rows) and predicted class (columns)."""
+def confusion(
+    truth: np.ndarray, predicted: np.ndarray, n_classes: int, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Count cells, or sum their weights, by true class (rows) and predicted class (columns)."""
     pairs = truth.astype(np.int64) * n_classes + predicted
-    return np.bincount(pairs, minlength=n_classes**2).reshape(n_classes, n_classes)
+    return np.bincount(pairs, weights, minlength=n_classes**2).reshape(n_classes, n_classes)
 
 
 def accuracy(counts: np.ndarray) -> float:

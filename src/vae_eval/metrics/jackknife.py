@@ -41,21 +41,24 @@ class Jackknifed:
         return Estimate(self.value, max(low, min(lowest, self.value)), min(high, max(highest, self.value)))
 
 
-def classification_scores(truth: np.ndarray, predicted: np.ndarray, n_classes: int) -> dict[str, Jackknifed]:
-    """Return `accuracy` and `macro_f1`.
+def classification_scores(
+    truth: np.ndarray, predicted: np.ndarray, n_classes: int, weights: np.ndarray | None = None
+) -> dict[str, Jackknifed]:
+    """Return `accuracy` and `macro_f1`, where each cell may stand for `weights` cells.
 
     Each is given the variance of one more error (per class for macro-F1): a few cells without an error prove little.
     """
-    counts, right = classification.confusion(truth, predicted, n_classes), truth == predicted
-    scored = counts.sum(axis=1) > 0
+    weights = np.ones(len(truth)) if weights is None else weights
+    counts, right = classification.confusion(truth, predicted, n_classes, weights), truth == predicted
+    scored, accuracy, heaviest = counts.sum(axis=1) > 0, classification.accuracy(counts), weights.max()
     f1, sizes = np.nan_to_num(classification.f1_scores(counts)), counts.sum(axis=0) + counts.sum(axis=1)
-    without_hit = 2 * (f1 - 1) / np.maximum(sizes - 2, 1)
-    without_miss = f1 / np.maximum(sizes - 1, 1)
-    changes = np.where(right, without_hit[truth], without_miss[truth] + without_miss[predicted]) / scored.sum()
-    one_error = 1 / (scored.sum() * (sizes[scored] + 1.0))
+    without_hit = 2 * (f1[truth] - 1) / np.maximum(sizes[truth] / weights - 2, 1)
+    without_miss = sum(f1[side] / np.maximum(sizes[side] / weights - 1, 1) for side in (truth, predicted))
+    changes = np.where(right, without_hit, without_miss) / scored.sum()
+    one_error = 1 / (scored.sum() * (sizes[scored] / heaviest + 1))
     return {
         "accuracy": Jackknifed(
-            classification.accuracy(counts), (right.mean() - right) / max(1, len(right) - 1), 1 / len(right) ** 2
+            accuracy, (accuracy - right) / np.maximum(weights.sum() / weights - 1, 1), (heaviest / weights.sum()) ** 2
         ),
         "macro_f1": Jackknifed(classification.macro_f1(counts), changes, float(np.sum(one_error**2))),
     }

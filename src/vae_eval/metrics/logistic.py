@@ -33,9 +33,15 @@ class Logistic:
     weights: np.ndarray
     solve: Solve
 
-    def predict(self, values: np.ndarray) -> np.ndarray:
-        """Return the likeliest class of each row."""
+    def predict(self, values: np.ndarray, thinning: np.ndarray | None = None) -> np.ndarray:
+        """Return the likeliest class of each row.
+
+        Where the fit saw only one in `thinning[code]` cells of each class, the intercepts are put back to the
+        true sizes of the classes, which is all that such sampling changes in a logistic model.
+        """
         slopes, intercepts = self.weights[:, :-1] / self.deviation, self.weights[:, -1]
+        if thinning is not None:
+            intercepts = intercepts + np.log(thinning[self.classes])
         tiles = spans(len(values), 4096)
         best = [((values[rows] - self.mean) @ slopes.T + intercepts).argmax(axis=1) for rows in tiles]
         return self.classes[np.concatenate(best)]

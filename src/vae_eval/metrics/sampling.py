@@ -36,7 +36,17 @@ class Sample:
     @property
     def whole(self) -> bool:
         """Whether every cell is in it."""
-        return len(self.rows) == self.total
+        return bool((self.weights == 1).all())
+
+    def take(self, keep: np.ndarray) -> "Sample":
+        """Keep the cells of a mask."""
+        return Sample(self.rows[keep], self.weights[keep], int(keep[: self.core].sum()), self.total)
+
+    def even_within(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Mark a sample that is uniform within each group of these codes, and give each cell its group's weight."""
+        weights = np.ones(codes.max(initial=0) + 2)
+        np.maximum.at(weights, codes + 1, self.weights)
+        return self.rows < np.rint(self.total / weights[codes + 1]), weights[codes + 1]
 
     def error(self, influence: np.ndarray) -> float:
         """Return the standard error, from sampling alone, of a score to which each cell adds its `influence`.
@@ -51,6 +61,11 @@ class Sample:
         return around(mean, self.error((values - mean) * self.weights / self.weights.sum()))
 
 
+def everyone(total: int) -> Sample:
+    """Return the sample that holds every cell."""
+    return Sample(np.arange(total), np.ones(total), total, total)
+
+
 def stratified(total: int, size: int, groupings: Sequence[np.ndarray] = ()) -> Sample:
     """From cells in random order take the first `size`, and more of each group that would have few among them.
 
@@ -58,7 +73,7 @@ def stratified(total: int, size: int, groupings: Sequence[np.ndarray] = ()) -> S
     fewer where the groups are so many that they would outnumber `size`.
     """
     if size >= total:
-        return Sample(np.arange(total), np.ones(total), total, total)
+        return everyone(total)
     reach = np.full(total, size)
     for codes in groupings:
         sizes = np.bincount(codes + 1)[1:]
