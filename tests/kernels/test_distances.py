@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 import vae_eval as ve
 from vae_eval.kernels import distances
-from vae_eval.kernels.neighbors import nearest
+from vae_eval.kernels.neighbors import nearest, nearest_others, roughly_nearest
 from vae_eval.kernels.sums import distance_sums
 
 seeds = st.integers(0, 2**32 - 1)
@@ -58,6 +58,30 @@ def test_queries_search_another_set(seed, n_queries, n):
     points, queries, k = lattice(seed, n, 4), lattice(seed + 1, n_queries, 4), min(n, 20)
     expected = np.argsort(cdist(queries, points), axis=1, kind="stable")[:, :k]
     np.testing.assert_array_equal(nearest(points, k, queries)[0], expected)
+
+
+@given(seeds, st.integers(1, 600))
+def test_some_rows_get_the_neighbours_that_they_have_among_all(seed, n_rows):
+    points, rows = lattice(seed, 500, 3), np.random.default_rng(seed).integers(500, size=n_rows)
+    for found, whole in zip(nearest_others(points, 20, rows), nearest(points, 20), strict=True):
+        np.testing.assert_array_equal(found, whole[rows])
+
+
+def test_a_rough_search_finds_real_distances_and_more_neighbours_with_more_candidates():
+    points = np.random.default_rng(0).normal(size=(5000, 8)).astype(np.float32)
+    exact, recalls = nearest(points, 10)[1], []
+    for candidates in (200, 1500, 5000):
+        indices, found = roughly_nearest(points, 10, candidates)
+        np.testing.assert_allclose(found, np.linalg.norm(points[indices] - points[:, None], axis=2), rtol=1e-5)
+        assert (found >= exact).all()
+        recalls.append(np.mean(found <= exact[:, -1:]))
+    assert 0.3 < recalls[0] < 0.9 < recalls[1] < recalls[2] == 1
+
+
+def test_clusters_that_only_just_keep_apart_lose_no_neighbour():
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(2500, 60)) + 0.8 * rng.normal(size=(20, 60))[rng.integers(20, size=2500)]
+    np.testing.assert_allclose(nearest(points, 110)[1], np.sort(cdist(points, points), axis=1)[:, 1:111], rtol=1e-5)
 
 
 @pytest.mark.parametrize("n_dims", [2, 10, 100])

@@ -82,6 +82,16 @@ def root(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def lesser(typing: Any, first: Any, second: Any) -> Any:
+    """Take the smaller value in each lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *args), *args)
+
+    return _lanes(_lanes, _lanes), emit
+
+
+@intrinsic
 def at_most(typing: Any, vector: Any, limit: Any) -> Any:
     """Return an integer with a bit set for each lane that does not exceed the limit."""
 

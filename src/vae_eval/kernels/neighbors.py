@@ -1,8 +1,8 @@
 """Exact nearest neighbours.
 
 Points are sorted into compact panels. A block of queries visits the panels nearest first, and each query skips
-those that the triangle inequality rules out. A candidate is one integer, its squared distance's bits above its
-index, so that comparing candidates also settles ties.
+those that the triangle inequality rules out, or that were found to be far when they searched its own panel.
+A candidate is one integer, its squared distance's bits above its index, so that comparing two also settles ties.
 """
 
 from typing import Any
@@ -12,13 +12,15 @@ from numba import njit
 
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import PANEL, aligned, fill, pack, single_precision, to_packed
-from vae_eval.kernels.lanes import LANES, at_most, lowest_bit, squared_distances, store
+from vae_eval.kernels.lanes import LANES, at_most, lesser, lowest_bit, splat, squared_distances, store
 
 _INDEX = 2**32 - 1
 _NO_CANDIDATE = 2**63 - 1
 _SPLIT_SAMPLE = 96
 _SLACK = 1.001  # on a bound, for the rounding of the distances that it is made of
 _BLOCKS_PER_TASK = 8
+_ROUTED_PANELS = 256
+_MOST_MUTUAL_PANELS = 4096
 
 
 def nearest(points: np.ndarray, k: int, queries: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -27,45 +29,30 @@ def nearest(points: np.ndarray, k: int, queries: np.ndarray | None = None) -> tu
     Without `queries`, each point is one, and is left out of its own neighbours.
     Among points at the same distance the lower index comes first, so shuffle points that are sorted by a label.
     """
-    available = len(points) - (queries is None)
-    if not 1 <= k <= available:
-        raise ValueError(f"Cannot find {k} neighbours among {available} other points. Ask for fewer.")
     if queries is None:
-        targets = asking = _Panels(*single_precision(points))
-    elif queries.shape[1:] != points.shape[1:]:
+        return roughly_nearest(points, k, len(points))
+    if queries.shape[1:] != points.shape[1:]:
         raise ValueError(f"Points of shapes {queries.shape} and {points.shape} do not lie in one space.")
-    else:
-        targets, asking = map(_Panels, single_precision(points, queries))
-    indices, distances = (np.empty((len(asking.order), k), kind) for kind in (np.int32, np.float32))
-    centres = pack(targets.centres)
+    _check_count(k, len(points))
+    targets, asking = map(_Panels, single_precision(points, queries))
+    return _find(targets, asking, np.full(len(queries), -1), k, len(points))
 
-    def work(blocks: slice) -> None:
-        routes = np.argsort(to_packed(asking.centres[blocks], centres)[:, : len(targets.centres)], axis=1)
-        to_centres, scratch = aligned(len(targets.centres), PANEL), aligned(4, LANES)
-        kept = np.empty((PANEL, 2 * k + PANEL + 8), np.int64)
-        for block, route in enumerate(routes, blocks.start):
-            span = slice(block * PANEL, (block + 1) * PANEL)
-            places = asking.order[span]
-            own = places if queries is None else np.full_like(places, -1)
-            fill(targets.centres, asking.panels[block : block + 1], to_centres)
-            _search(
-                asking.points[span],
-                own,
-                targets.panels,
-                targets.order,
-                targets.radii,
-                to_centres,
-                route,
-                k,
-                kept,
-                scratch,
-            )
-            best = np.sort(kept[: len(places), :k], axis=1)
-            indices[places] = best & _INDEX
-            distances[places] = np.sqrt((best >> 32).astype(np.int32).view(np.float32))
 
-    threads.run(work, threads.spans(len(asking.centres), _BLOCKS_PER_TASK), "Finding neighbours")
-    return indices, distances
+def nearest_others(points: np.ndarray, k: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return these rows of `nearest(points, k)`, at the cost of their share of the search."""
+    if 2 * len(rows) > len(points):
+        indices, distances = nearest(points, k)
+        return indices[rows], distances[rows]
+    _check_count(k, len(points) - 1)
+    (points,) = single_precision(points)
+    return _find(_Panels(points), _Panels(points[rows]), rows.astype(np.int64), k, len(points))
+
+
+def roughly_nearest(points: np.ndarray, k: int, candidates: int) -> tuple[np.ndarray, np.ndarray]:
+    """Find each point's `k` nearest others among about `candidates` that lie around it, in near-linear time."""
+    _check_count(k, min(len(points), candidates) - 1)
+    targets = _Panels(*single_precision(points))
+    return _find(targets, targets, np.arange(len(points)), k, candidates)
 
 
 def compact_order(points: np.ndarray) -> np.ndarray:
@@ -81,6 +68,45 @@ def compact_order(points: np.ndarray) -> np.ndarray:
     return order
 
 
+def _check_count(k: int, available: int) -> None:
+    if not 1 <= k <= available:
+        raise ValueError(f"Cannot find {k} neighbours among {available} other points. Ask for fewer.")
+
+
+def _find(
+    targets: "_Panels", asking: "_Panels", own: np.ndarray, k: int, candidates: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Search the panels that hold the nearest `candidates`. `own` is each query's index among the targets, or -1."""
+    indices, distances = (np.empty((len(own), k), kind) for kind in (np.int32, np.float32))
+    centres, n_panels = pack(targets.centres), len(targets.centres)
+    n_visits = min(n_panels, -(-candidates // PANEL) + 1)
+    mutual = asking is targets and n_visits == n_panels <= _MOST_MUTUAL_PANELS
+    # Threads race on these bounds, but a stale 0 is a bound too.
+    apart = np.zeros((n_panels, n_panels), np.float32) if mutual else None
+
+    def work(blocks: slice) -> None:
+        to_centres, scratch = aligned(n_visits, PANEL), aligned(4, LANES)
+        kept, floors = np.empty((PANEL, 2 * k + PANEL + 8), np.int64), np.empty(n_panels, np.float32)
+        for block, gaps in enumerate(to_packed(asking.centres[blocks], centres)[:, :n_panels], blocks.start):
+            span = slice(block * PANEL, (block + 1) * PANEL)
+            places = asking.order[span]
+            route = np.argpartition(gaps, n_visits - 1)[:n_visits] if n_visits < n_panels else np.arange(n_panels)
+            route = route[np.argsort(gaps[route])]
+            route[max(_ROUTED_PANELS, n_panels // 16) :].sort()  # far panels load fastest in their stored order
+            fill(targets.centres.take(route, axis=0), asking.panels[block : block + 1], to_centres)
+            floors[:] = 0 if apart is None else apart[block]
+            panels = targets.panels, targets.order, targets.radii
+            _search(asking.points[span], own[places], *panels, route, to_centres, floors, k, kept, scratch)
+            if apart is not None:
+                apart[block:, block] = floors[block:]
+            best = np.sort(kept[: len(places), :k], axis=1)
+            indices[places] = best & _INDEX
+            distances[places] = np.sqrt((best >> 32).astype(np.int32).view(np.float32))
+
+    threads.run(work, threads.spans(len(asking.centres), _BLOCKS_PER_TASK), "Finding neighbours")
+    return indices, distances
+
+
 class _Panels:
     """Points in compact order, packed, with a ball around each panel."""
 
@@ -92,9 +118,11 @@ class _Panels:
         rest = len(points) % PANEL
         if rest:
             self.centres[-1] = self.points[-rest:].mean(axis=0)
-        offsets = self.panels - self.centres[:, :, None]
-        reach = np.einsum("pdl,pdl->pl", offsets, offsets)
-        self.radii = np.sqrt(reach.max(axis=1, where=np.isfinite(reach), initial=0))
+        self.radii = np.empty(len(self.panels), np.float32)
+        for span in threads.spans(len(self.panels), PANEL):
+            offsets = self.panels[span] - self.centres[span, :, None]
+            reach = np.einsum("pdl,pdl->pl", offsets, offsets)
+            self.radii[span] = np.sqrt(reach.max(axis=1, where=np.isfinite(reach), initial=0))
 
 
 @njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
@@ -164,35 +192,44 @@ def _search(
     panels: np.ndarray,
     order: np.ndarray,
     radii: np.ndarray,
-    to_centres: np.ndarray,
     route: np.ndarray,
+    to_centres: np.ndarray,
+    floors: np.ndarray,
     k: int,
     kept: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    """Leave each query's `k` best candidates, unsorted, at the start of its row of `kept`."""
+    """Leave each query's `k` best candidates, unsorted, at the start of its row of `kept`.
+
+    `to_centres` follows the route. `floors` bounds from below the squared distances between these queries and each
+    panel, and is raised where all of them were computed.
+    """
     n, room = len(queries), kept.shape[1]
-    flat, bits = kept.reshape(-1), scratch.view(np.int32)
+    flat, bits, floor_bits = kept.reshape(-1), scratch.view(np.int32), floors.view(np.int32)
     books, limits = np.empty((4, PANEL + 4), np.int64), np.empty((2, PANEL), np.float32)
     counts, worst, active, hits = books[0], books[1], books[2], books[3]
     limit, reach, limit_bits = limits[0], limits[1], limits.view(np.int32)
     for query in range(n):
         counts[query], worst[query], limit[query], reach[query] = 0, _NO_CANDIDATE, 3e38, np.inf
-    for panel in route:
-        radius, n_active = radii[panel], 0
+    for visit in range(len(route)):
+        panel = route[visit]
+        radius, floor, n_active = radii[panel], floors[panel], 0
         for query in range(n):
-            n_active += to_centres[panel, query] <= np.float32(_SLACK) * (radius + reach[query]) ** 2
+            near = to_centres[visit, query] <= np.float32(_SLACK) * (radius + reach[query]) ** 2
+            n_active += near & (floor <= limit[query])
         if n_active == 0:
             continue
-        n_active = 0
+        n_active, least = 0, splat(np.inf)
         for query in range(n):
             active[np.uint64(n_active)] = query
-            n_active += to_centres[panel, query] <= np.float32(_SLACK) * (radius + reach[query]) ** 2
+            near = to_centres[visit, query] <= np.float32(_SLACK) * (radius + reach[query]) ** 2
+            n_active += near & (floor <= limit[query])
         active[n_active] = active[n_active + 1] = active[n_active + 2] = active[n_active - 1]
         for first in range(0, n_active, 4):
             four = (active[first], active[first + 1], active[first + 2], active[first + 3])
             for lane in range(0, PANEL, LANES):
                 a, b, c, d = squared_distances(queries, four, panels, panel, lane)
+                least = lesser(least, lesser(lesser(a, b), lesser(c, d)))
                 hits[0], hits[1] = at_most(a, limit[four[0]]), at_most(b, limit[four[1]])
                 hits[2], hits[3] = at_most(c, limit[four[2]]), at_most(d, limit[four[3]])
                 if hits[0] | hits[1] | hits[2] | hits[3] == 0:
@@ -219,5 +256,11 @@ def _search(
                         limit_bits[0, query] = worst[query] >> 32
                         reach[query] = np.sqrt(limit[query])
                     counts[query] = end - start
+        if n_active == n:
+            store(scratch, 0, least)
+            smallest = bits[0, 0]
+            for lane in range(LANES):
+                smallest = min(smallest, bits[0, lane])
+            floor_bits[panel] = smallest
     for query in range(n):
         _select(flat, query * room, query * room + counts[query], query * room + k - 1)
