@@ -5,8 +5,6 @@ python -m benchmarks.alignment --pairs 20000 --large 200000
 
 import argparse
 import multiprocessing
-import resource
-import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -17,16 +15,16 @@ import numpy as np
 import pandas as pd
 
 import vae_eval as ve
-from benchmarks.timing import best_of, report
+from benchmarks.timing import best_of, peak_megabytes, report
 
 KS = (1, 10, 50)
 
 
-def paired_blobs(n, dims, spread):
-    """Make two noisy views of cells from 15 types whose centres lie `spread` apart, each also as its own X."""
+def paired_blobs(n, dims, spread, n_types=15):
+    """Make two noisy views of cells from types whose centres lie `spread` apart, each also as its own X."""
     rng = np.random.default_rng(0)
-    types = rng.integers(15, size=n)
-    cells = rng.normal(0, spread, (15, dims))[types] + rng.normal(size=(n, dims))
+    types = rng.integers(n_types, size=n)
+    cells = rng.normal(0, spread, (n_types, dims))[types] + rng.normal(size=(n, dims))
     obs = pd.DataFrame({"cell_type": pd.Categorical(types.astype(str))}, [f"cell{i}" for i in range(n)])
     views = {name: (cells + rng.normal(0, 0.7, (n, dims))).astype(np.float32) for name in ("rna", "atac")}
     with warnings.catch_warnings(action="ignore"):
@@ -38,25 +36,37 @@ def ours(mdata, baseline):
     return ve.tl.align(mdata, use_rep="X_z", label_key="cell_type", recall_ks=KS, baseline=baseline)
 
 
-def beside_univi(n, dims, spread):
-    """Time both on one input, and check that they agree."""
+def shared_scores(result):
+    """Pick the scores that UniVI computes too, some of them in one direction only."""
+    one_way = ["foscttm", *(f"recall_at_{k}" for k in KS), "label_transfer_accuracy"]
+    both_ways = ["modality_mixing", "modality_entropy", "worst_direction_macro_f1"]
+    return result.per_direction.loc["rna", "atac"][one_way].to_dict() | result.scores[both_ways].to_dict()
+
+
+def univi(mdata):
+    """Return UniVI's time, and its scores under our names."""
     from univi.evaluation import evaluate_alignment
 
-    mdata = paired_blobs(n, dims, spread)
     labels = mdata["rna"].obs["cell_type"].to_numpy(str)
     arguments = {"Z1": mdata["rna"].X, "Z2": mdata["atac"].X, "labels_source": labels, "labels_target": labels}
-    theirs, peer = best_of(lambda: evaluate_alignment(**arguments, recall_ks=KS, json_safe=False), 1)
+    seconds, peer = best_of(lambda: evaluate_alignment(**arguments, recall_ks=KS, json_safe=False), 1)
+    return seconds, {
+        "foscttm": peer["foscttm_mean"],
+        **{f"recall_at_{k}": peer["recall_at_k"][k]["mean"] for k in KS},
+        "label_transfer_accuracy": peer["label_transfer_acc"],
+        "modality_mixing": peer["modality_mixing_mean"],
+        "modality_entropy": peer["modality_entropy_mean"],
+        "worst_direction_macro_f1": peer["worst_direction_macro_f1"],
+    }
+
+
+def beside_univi(n, dims, spread):
+    """Time both on one input, and check that they agree."""
+    mdata = paired_blobs(n, dims, spread)
+    theirs, expected = univi(mdata)
     plain, result = best_of(lambda: ours(mdata, False))
-    forward = result.per_direction.loc["rna", "atac"]
-    for found, expected in (
-        (forward["foscttm"], peer["foscttm_mean"]),
-        *((forward[f"recall_at_{k}"], peer["recall_at_k"][k]["mean"]) for k in KS),
-        (forward["label_transfer_accuracy"], peer["label_transfer_acc"]),
-        (result.scores["modality_mixing"], peer["modality_mixing_mean"]),
-        (result.scores["modality_entropy"], peer["modality_entropy_mean"]),
-        (result.scores["worst_direction_macro_f1"], peer["worst_direction_macro_f1"]),
-    ):
-        assert abs(found - expected) <= 2 / n, (found, expected)
+    for name, found in shared_scores(result).items():
+        assert abs(found - expected[name]) <= 2 / n, (name, found, expected[name])
     task = f"{n:,} pairs x {dims}, types {spread:g} sd apart"
     report(f"{task}, UniVI's scores", plain, theirs, 15)
     report(f"{task}, with the CCA baseline too", best_of(lambda: ours(mdata, True))[0], theirs, 15)
@@ -70,7 +80,7 @@ def large(n, dims):
     result = ours(mdata, True)
     seconds = time.perf_counter() - start
     assert result.scores["n_pairs"] == n
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    peak = peak_megabytes() / 1024
     print(f"{n:,} pairs x {dims}: {seconds:.1f} s, peak {peak:.2f} GB (target 2, {'met' if peak < 2 else 'MISSED'})")
 
 

@@ -6,8 +6,6 @@ Run as `python -m benchmarks.atlas --cells 1000000`. The file is generated in a 
 import argparse
 import logging
 import multiprocessing
-import resource
-import sys
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -20,7 +18,7 @@ import pandas as pd
 import scvi
 
 import vae_eval as ve
-from benchmarks.timing import best_of, report
+from benchmarks.timing import best_of, peak_megabytes, report
 
 BLOCK = 20_000
 
@@ -54,7 +52,7 @@ def measure(folder):
     scvi.settings.verbosity, ve.settings.progress = logging.ERROR, False
     model, adata = scvi.model.SCVI.load(folder / "model"), ad.read_h5ad(folder / "atlas.h5ad", backed="r")
     ours, verdict = best_of(lambda: ve.tl.gates(adata, model, stop_early=False), 1)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    peak = peak_megabytes() / 1024
     assert {"intrinsic", "probe", "mixing"} <= verdict.parts.keys()
     print(f"Peak memory of the process: {peak:.2f} GB (target 3)")
     theirs, _ = best_of(lambda: model.get_latent_representation(adata), 1)

@@ -37,7 +37,7 @@ def scores(adata, model):
         indices=test, n_mc_samples=SAMPLES, batch_size=16, n_mc_samples_per_pass=10, return_mean=False
     )
     latent, labels = model.get_latent_representation(), adata.obs["cell_type"].cat.codes.to_numpy()
-    embeddings = [latent, *pcas(adata)]
+    embeddings = [latent, *pcas(adata, latent.shape[1])]
     f1, nmi = ([measure(values, labels) for values in embeddings] for measure in (probe, clusters))
     distances = generated(adata, model, train, test)
     sampling = 0.015 * nll_test  # the two sides draw different cells where there are more than the cap
@@ -56,12 +56,12 @@ def scores(adata, model):
     }
 
 
-def pcas(adata):
+def pcas(adata, n_dims=10):
     """Return PCA of the log-normalised counts, plain and with scaled genes."""
     data = AnnData(adata.X.copy())
     sc.pp.normalize_total(data)
     sc.pp.log1p(data)
-    return [sc.pp.pca(data.X, 10), sc.pp.pca(sc.pp.scale(data.X, max_value=10), 10)]
+    return [sc.pp.pca(data.X, n_dims), sc.pp.pca(sc.pp.scale(data.X, max_value=10), n_dims)]
 
 
 def probe(values, labels):
@@ -89,8 +89,9 @@ def generated(adata, model, train, test):
 
     real, others = adata.X[test].toarray(), adata.X[model.train_indices[-len(test) :]].toarray()
     with torch.no_grad():
-        library, batch = torch.tensor(real).sum(1, keepdim=True).log(), torch.zeros(len(test), 1, dtype=torch.long)
-        drawn = model.module.generative(torch.randn(len(test), 10), library, batch)["px"].sample().numpy()
+        library, prior = torch.tensor(real).sum(1, keepdim=True).log(), torch.randn(len(test), model.module.n_latent)
+        batch = torch.tensor(model.get_from_registry(adata, "batch")[test], dtype=torch.long)
+        drawn = model.module.generative(prior, library, batch)["px"].sample().numpy()
     samples = {
         "generated": logged(drawn),
         "reconstructed": logged(model.posterior_predictive_sample(indices=test).todense()),

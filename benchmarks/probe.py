@@ -34,24 +34,37 @@ def ours(adata):
     return scores, probed.params["n_folds"], clustered.params["n_scored"]
 
 
-def theirs(adata, n_folds, n_clustered):
-    """Gather the same four numbers with the peers."""
-    labels, logged = adata.obs["cell_type"].cat.codes.to_numpy(), ad.AnnData(adata.X.copy())
+def embeddings(adata):
+    """Return the latent and the two PCAs of as many dimensions."""
+    latent, logged = adata.obsm["latent"], ad.AnnData(adata.X.copy())
     sc.pp.normalize_total(logged)
     sc.pp.log1p(logged)
-    plain = sc.pp.pca(logged.X, 10)
+    plain = sc.pp.pca(logged.X, latent.shape[1])
     sc.pp.scale(logged, max_value=10)
-    f1, nmi = [], []
-    for values in (adata.obsm["latent"], plain, sc.pp.pca(logged.X, 10, svd_solver="covariance_eigh")):
-        model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
-        predicted = cross_val_predict(model, values, labels, cv=StratifiedKFold(n_folds))
-        f1.append(f1_score(labels, predicted, average="macro"))
-        cells, found = ad.AnnData(np.array(values[:n_clustered])), []
-        sc.pp.neighbors(cells, use_rep="X", transformer="sklearn")
-        for resolution in (0.1, 0.25, 0.5, 1, 2):
-            sc.tl.leiden(cells, resolution=resolution, flavor="igraph", n_iterations=2)
-            found.append(normalized_mutual_info_score(labels[:n_clustered], cells.obs["leiden"]))
-        nmi.append(max(found))
+    return latent, plain, sc.pp.pca(logged.X, latent.shape[1], svd_solver="covariance_eigh")
+
+
+def macro_f1(values, labels, n_folds):
+    """Cross-validate a logistic regression."""
+    model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    return f1_score(labels, cross_val_predict(model, values, labels, cv=StratifiedKFold(n_folds)), average="macro")
+
+
+def best_nmi(values, labels, n_clustered):
+    """Cluster the first cells at five resolutions."""
+    cells, found = ad.AnnData(np.array(values[:n_clustered])), []
+    sc.pp.neighbors(cells, use_rep="X", transformer="sklearn")
+    for resolution in (0.1, 0.25, 0.5, 1, 2):
+        sc.tl.leiden(cells, resolution=resolution, flavor="igraph", n_iterations=2)
+        found.append(normalized_mutual_info_score(labels[:n_clustered], cells.obs["leiden"]))
+    return max(found)
+
+
+def theirs(adata, n_folds, n_clustered):
+    """Gather the same four numbers with the peers."""
+    labels, rivals = adata.obs["cell_type"].cat.codes.to_numpy(), embeddings(adata)
+    f1 = [macro_f1(values, labels, n_folds) for values in rivals]
+    nmi = [best_nmi(values, labels, n_clustered) for values in rivals]
     return [f1[0], max(f1[1:]), nmi[0], max(nmi[1:])]
 
 

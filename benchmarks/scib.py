@@ -12,7 +12,6 @@ import functools
 import json
 import logging
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,7 @@ import warnings
 import anndata as ad
 import numpy as np
 
-from benchmarks.timing import best_of, report
+from benchmarks.timing import best_of, peak_megabytes, report
 
 # Our name, the peer's, and how far they may differ on the same graph. A single k-means start cannot be reproduced.
 AGREEMENT = (
@@ -51,6 +50,11 @@ def latent(n_cells, n_dims=30, n_labels=12, n_batches=4, separation=1.0):
     adata.obs["label"], adata.obs["batch"] = np.char.mod("type %02d", labels), np.char.mod("batch %d", batches)
     adata.obsm["latent"], adata.obsm["before"] = np.float32(values + 0.1 * shifts), adata.X.copy()
     return adata
+
+
+def allowed_with_faiss():
+    """Return the tolerances. faiss rounds more coarsely, so its graph can differ where neighbours nearly tie."""
+    return {name: tolerance for name, _, tolerance in AGREEMENT} | {"graph_connectivity": FAISS_CONNECTIVITY}
 
 
 def faiss_neighbours(points, k):
@@ -102,7 +106,7 @@ def measure(side, n_cells, repeats):
     start = time.perf_counter()
     scores = SIDES[side](adata)
     first = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    peak = peak_megabytes()
     warm = best_of(lambda: SIDES[side](adata), repeats)[0] if repeats else None
     saved = 0
     if side == "peer":
@@ -137,10 +141,8 @@ def compare(n_cells, repeats):
     print(
         f"  peak memory of the process: {own['megabytes']:.0f} MB against {peer['megabytes']:.0f} MB (half: {verdict})"
     )
-    for name, _, tolerance in AGREEMENT:
+    for name, allowed in allowed_with_faiss().items():
         pair = own["scores"][name], peer["scores"][name]
-        # faiss rounds distances more coarsely, so its graph can differ where two neighbours nearly tie.
-        allowed = FAISS_CONNECTIVITY if name == "graph_connectivity" else tolerance
         assert abs(pair[0] - pair[1]) <= allowed, f"{name}: {pair}"
 
 

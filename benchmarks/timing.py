@@ -1,5 +1,7 @@
 """Time two ways of getting the same numbers, and report their ratio."""
 
+import resource
+import sys
 import time
 
 
@@ -11,6 +13,11 @@ def best_of(work, repeats=3):
         result = work()
         times.append(time.perf_counter() - start)
     return min(times), result
+
+
+def peak_megabytes():
+    """Return the most memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def report(task, ours, theirs, target):

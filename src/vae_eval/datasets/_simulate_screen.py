@@ -1,7 +1,5 @@
 """`datasets.simulate_screen`."""
 
-import itertools
-
 import anndata
 import numpy as np
 import pandas as pd
@@ -127,7 +125,7 @@ def _planted(
     activity = embedding[:n_singles]
     singles = activity @ patterns(_PROGRAMMES, _RESPONSIVE_SHARE) + patterns(n_singles, _PRIVATE_SHARE) / 2
     singles = singles / 2 + _KNOCKDOWN * effect * np.eye(n_singles, n_genes)
-    pairs = np.array(list(itertools.combinations(range(n_singles), 2)), int).reshape(-1, 2)
+    pairs = np.column_stack(np.triu_indices(n_singles, 1))
     first, second = pairs[np.sort(rng.choice(len(pairs), n_doubles, replace=False))].T
     joint = interaction * activity[first] * activity[second]
     gain = 1 + np.tanh(joint[:, :1]) / 2

@@ -1,0 +1,103 @@
+"""Take the measurements, each of ours in a process of its own.
+
+Those processes are forked from a server that has imported the libraries but nothing of `vae_eval`.
+"""
+
+import contextlib
+import gc
+import io
+import logging
+import multiprocessing
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import matplotlib
+from numba.core import event
+
+import vae_eval as ve
+from benchmarks.sweep import inputs
+from benchmarks.sweep.jobs import JOBS, SOURCES
+from benchmarks.sweep.peers import PEERS
+from benchmarks.timing import best_of, peak_megabytes
+
+LONG_SECONDS = 8
+_REPEATED_UNDER_SECONDS = 0.3
+_LIBRARIES = [
+    *("anndata", "mudata", "numba", "igraph", "joblib", "jinja2", "typer", "threadpoolctl"),
+    *("scipy.linalg", "scipy.special", "scipy.sparse.csgraph", "scipy.sparse.linalg"),
+    *("matplotlib.pyplot", "matplotlib.backends.backend_agg"),
+]
+_IMPORTS = """
+from time import perf_counter as now
+start = now(); import anndata; middle = now(); import vae_eval
+print(middle - start, now() - middle)
+"""
+
+
+def preload(with_scvi):
+    """Choose the libraries that the server imports."""
+    multiprocessing.set_forkserver_preload(_LIBRARIES + ["scvi"] * with_scvi)
+
+
+def process():
+    """Return a fresh process, as an executor."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), _quieten)
+
+
+def _quieten():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    matplotlib.use("Agg")
+    ve.settings.progress = False
+
+
+def ours(name, case):
+    """Return a job's times and memory, and its result. A run that made its input or compiled a kernel is repeated."""
+    source = JOBS[name].source
+    if source and not inputs.results_file(case, source).exists():
+        ours(source, case)
+    for _ in range(3):
+        with process() as fresh:
+            if measured := fresh.submit(_measure, name, case).result():
+                return measured
+    raise RuntimeError(f"{name} compiles a kernel in every process.")
+
+
+def _measure(name, case):
+    job, cached = JOBS[name], set(inputs.CACHE.glob("*"))
+    with contextlib.redirect_stdout(io.StringIO()):
+        arguments = job.load(case)
+    if set(inputs.CACHE.glob(f"{case.cells}-*")) - cached:
+        return None
+    gc.collect()
+    before = peak_megabytes()
+    with event.install_recorder("numba:compile") as compiled:
+        first, result = best_of(lambda: job.call(*arguments), 1)
+    if compiled.buffer:
+        return None
+    row = {"first": first, "warm": None, "megabytes": peak_megabytes() - before}
+    if first < LONG_SECONDS:
+        row["warm"] = best_of(lambda: job.call(*arguments), 1)[0]
+        if row["warm"] < _REPEATED_UNDER_SECONDS:
+            row["warm"] = min(row["warm"], best_of(lambda: job.call(*arguments), 2)[0])
+    if name in SOURCES:
+        inputs.keep_results(case, name, arguments[0])
+    return row, result if name in PEERS else None
+
+
+def theirs(name, case, result):
+    """Return the peer's time, and the scores in which it differs from our result by more than is allowed."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        seconds, scores = PEERS[name].run(case, result)
+    apart = {score: (own, other) for score, (own, other, allowed) in scores.items() if not abs(own - other) <= allowed}
+    return {"peer": seconds, "disagree": apart}
+
+
+def imports(repeats=3):
+    """Return the seconds that a new interpreter takes to import anndata, and then vae_eval."""
+    runs = [subprocess.check_output([sys.executable, "-c", _IMPORTS]).split() for _ in range(repeats)]
+    return dict(
+        zip(("anndata", "vae_eval"), (min(map(float, times)) for times in zip(*runs, strict=True)), strict=True)
+    )

@@ -1,0 +1,97 @@
+"""The peers, from the other benchmarks: where each is run, how it is checked, and the ratio to reach.
+
+Each function takes a case and our result, and returns the peer's warm time and, by name, each of our scores with
+the peer's value and the difference allowed.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks import alignment, perturbation, scib
+from benchmarks.sweep import inputs
+from benchmarks.sweep.cases import SIZES, Case
+from benchmarks.timing import best_of
+
+
+class Peer(NamedTuple):
+    """A peer, which is not run on the cases named in `too_slow`: it would take over a minute."""
+
+    name: str
+    run: Callable
+    target: float | None
+    too_slow: tuple[str, ...] = ()
+
+
+def _beside(scores, expected):
+    return {name: (float(scores[name]), float(value), allowed) for name, (value, allowed) in expected.items()}
+
+
+@functools.cache
+def _warm_scanpy():
+    from benchmarks import by_hand
+
+    by_hand.warm_up(inputs.counts(Case(SIZES[0])))
+
+
+def _by_hand(case, verdict):
+    from benchmarks import by_hand
+
+    _warm_scanpy()
+    adata, model = inputs.trained(case)
+    seconds, expected = best_of(lambda: by_hand.scores(adata, model), 1)
+    return seconds, _beside(verdict.scores, expected)
+
+
+def _beside_pca(case, result, name, score, allowed):
+    """Time the two PCAs, and `score(values, labels)` on them and on the latent."""
+    from benchmarks import probe
+
+    _warm_scanpy()
+    adata = inputs.counts(case)
+    labels = adata.obs["cell_type"].cat.codes.to_numpy()
+    seconds, (own, *pcas) = best_of(lambda: [score(values, labels) for values in probe.embeddings(adata)], 1)
+    return seconds, _beside(result.scores, {name: (own, allowed), f"pca_{name}": (max(pcas), allowed)})
+
+
+def _scikit_learn(case, result):
+    from benchmarks.probe import macro_f1
+
+    return _beside_pca(case, result, "macro_f1", functools.partial(macro_f1, n_folds=result.params["n_folds"]), 0.02)
+
+
+def _scanpy(case, result):
+    from benchmarks.probe import best_nmi
+
+    return _beside_pca(case, result, "nmi", functools.partial(best_nmi, n_clustered=result.params["n_scored"]), 0.05)
+
+
+def _scib_metrics(case, scores):
+    adata = inputs.integrated(case)
+    seconds, values = best_of(lambda: scib.theirs(adata, scib.faiss_neighbours), 2)  # jax compiles for each shape
+    return seconds, _beside(scores, {name: (values[name], gap) for name, gap in scib.allowed_with_faiss().items()})
+
+
+def _univi(case, result):
+    seconds, values = alignment.univi(inputs.paired(case))
+    return seconds, _beside(alignment.shared_scores(result), {name: (v, 2 / case.cells) for name, v in values.items()})
+
+
+def _self_checking(timed):
+    return lambda case, _: (timed(*inputs.screens(case)), {})
+
+
+_LARGEST = str(SIZES[2])
+_DENSE = (_LARGEST, "genes=30000")
+
+PEERS = {
+    "tl.gates": Peer("by hand", _by_hand, 5, (*_DENSE, "types=200")),
+    "tl.probe": Peer("scikit-learn", _scikit_learn, None, _DENSE),
+    "tl.cluster": Peer("scanpy", _scanpy, None, _DENSE),
+    "tl.scib": Peer("scib-metrics", _scib_metrics, 10, (_LARGEST, "types=200")),
+    "tl.perturb_response": Peer(
+        "cell-eval", _self_checking(perturbation.time_cell_eval), 10, (*_DENSE, "perturbations=5000")
+    ),
+    "tl.align": Peer("UniVI", _univi, 15, (_LARGEST,)),
+    "metrics.discrimination": Peer("cell-eval2", _self_checking(perturbation.time_cell_eval2), 2),
+}
