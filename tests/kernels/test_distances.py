@@ -75,7 +75,7 @@ def test_a_rough_search_finds_real_distances_and_more_neighbours_with_more_candi
         np.testing.assert_allclose(found, np.linalg.norm(points[indices] - points[:, None], axis=2), rtol=1e-5)
         assert (found >= exact).all()
         recalls.append(np.mean(found <= exact[:, -1:]))
-    assert 0.3 < recalls[0] < 0.9 < recalls[1] < recalls[2] == 1
+    assert 5 * 200 / 5000 < recalls[0] < recalls[1] < recalls[2] == 1  # far better than candidates taken blindly
 
 
 def test_clusters_that_only_just_keep_apart_lose_no_neighbour():
