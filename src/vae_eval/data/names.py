@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from vae_eval._on_disk import column_of
+
 
 class UnknownKeyError(KeyError):
     """A key that is not there. Unlike a plain `KeyError`, it prints its message unquoted."""
@@ -45,12 +47,14 @@ def lookup(container: Any, key: str, where: str) -> Any:
 def obs_column(data: Any, key: str, where: str = "adata.obs") -> pd.Series:
     """Return an `obs` column. In a MuData it may lie in the modalities' `obs`, and is then matched by cell name."""
     if isinstance(key, str) and key not in data.obs:
-        found = [mod.obs[key] for mod in getattr(data, "mod", {}).values() if key in mod.obs]
+        found = [column_of(mod.obs, key) for mod in getattr(data, "mod", {}).values() if key in mod.obs]
+        if found and found[0].index.equals(data.obs_names) and found[0].notna().all() and data.obs_names.is_unique:
+            return found[0]
         if found:
             merged = pd.concat(found).dropna()
             return merged[~merged.index.duplicated()].reindex(data.obs_names)
-    column = lookup(data.obs, key, where)
-    return column if isinstance(column, pd.Series) else data.obs[[key]].to_memory()[key]  # a lazily read obs
+    lookup(data.obs, key, where)
+    return column_of(data.obs, key)
 
 
 def positions(wanted: pd.Index, present: pd.Index, what: str, where: str) -> np.ndarray:

@@ -8,6 +8,7 @@ from scipy import sparse
 
 from vae_eval.data.labels import encode
 from vae_eval.data.matrix import Matrix
+from vae_eval.data.tasks import Graph
 from vae_eval.kernels import threads
 from vae_eval.kernels.group_sums import PROFILE_TOTAL, GroupSums
 
@@ -16,6 +17,8 @@ MOST_VALUES = 2**28
 _CONSTANT = 1e-10  # a row whose variance is this small a share of its mean square is constant up to rounding
 _TIE_DECIMALS = 10
 _ROWS_PER_TASK = 256
+_CELLS_PER_GROUP = 8  # a Dask task takes so many, so that its sums are smaller than its cells
+_SUMS_AT_ONCE = 4
 
 
 class TopGenes(NamedTuple):
@@ -39,6 +42,8 @@ def group_sums(
     in_place = sparse.issparse(source) and source.format == "csr" and matrix.columns is None and not logged
     if in_place and (not noise or source.has_canonical_format):
         sums.add(source, codes)
+    elif matrix.in_chunks and (codes >= 0).any():
+        sums = _summed_in_tasks(matrix, codes, n_groups, logged, noise)
     else:
         rows = np.flatnonzero(codes >= 0)
         for span, block in matrix.blocks(rows):
@@ -46,6 +51,31 @@ def group_sums(
     if not np.isfinite(sums.cells).all():
         raise ValueError(f"{matrix.where} has NaN or infinite values. Remove those cells or restore their values.")
     return sums
+
+
+def _summed_in_tasks(matrix: Matrix, codes: np.ndarray, n_groups: int, logged: bool, noise: bool) -> GroupSums:
+    """Sum each run of rows where it lies, and add the sums up in a tree, so that few are in memory at once."""
+    graph, rows = Graph(), np.flatnonzero(codes >= 0)
+    spans = matrix.spans(len(rows))
+    parts = []
+    for taken in threads.spans(len(spans), -(-_CELLS_PER_GROUP * n_groups // spans[0].stop)):
+        blocks = [matrix.plan(rows[span], graph) for span in spans[taken]]
+        own = [codes[rows[span]] for span in spans[taken]]
+        parts.append(graph.task(_sum_groups, own, n_groups, logged, noise, *blocks))
+    while len(parts) > 1:
+        parts = [graph.task(_add_sums, *parts[taken]) for taken in threads.spans(len(parts), _SUMS_AT_ONCE)]
+    return _add_sums(*graph.compute(parts))  # a copy, since what a cluster returns may be read-only
+
+
+def _sum_groups(codes: list[np.ndarray], n_groups: int, logged: bool, noise: bool, *blocks: Any) -> GroupSums:
+    sums = GroupSums.zeros(n_groups, blocks[0].shape[1], noise=noise)
+    for block, own in zip(blocks, codes, strict=True):
+        sums.add(unlogged(block) if logged else block, own)
+    return sums
+
+
+def _add_sums(*parts: GroupSums) -> GroupSums:
+    return GroupSums(np.asarray(sum(p.cells for p in parts)), np.asarray(sum(p.genes for p in parts)))
 
 
 def unlogged(block: Any) -> Any:

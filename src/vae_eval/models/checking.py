@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from vae_eval._call import one_call
 from vae_eval.data.names import name_hashes, random_order
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Batch
@@ -26,6 +27,7 @@ _MASS_TOLERANCE = 0.02
 _GRID_VALUES = 2**22
 
 
+@one_call()
 def check(model: Any, adata: Any) -> None:
     """Try a wrapped model on a few cells, and raise an error that lists whatever is wrong with it.
 

@@ -1,8 +1,8 @@
 """Match a data set to a model by name, check its values, and serve it in batches."""
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,28 +10,19 @@ import pandas as pd
 import torch
 from scipy import sparse
 
+from vae_eval._on_disk import column_of, loaded
 from vae_eval._progress import track
 from vae_eval.data import scale
 from vae_eval.data.labels import encode
 from vae_eval.data.matrix import Matrix, dense
 from vae_eval.data.names import listing, lookup, obs_column, positions
+from vae_eval.data.tasks import Graph
 from vae_eval.kernels import threads
-from vae_eval.kernels.rows import summarise
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, NotFiniteError
 from vae_eval.models.likelihood import Kind
+from vae_eval.models.survey import Survey, survey
 
 _SCALE_SAMPLE = 500
-
-
-@dataclass(frozen=True)
-class Survey:
-    """Per cell of one modality: a fingerprint of its values, their total, and how many are not zero."""
-
-    fingerprints: np.ndarray
-    totals: np.ndarray
-    detected: np.ndarray
-    lowest: float
-    fractional: bool
 
 
 class Inputs:
@@ -41,6 +32,7 @@ class Inputs:
         self.model, self.data = model, data
         self.matrices = {modality.name: _matrix(data, modality) for modality in model.modalities}
         self._own_rows = {m.name: _rows_within(data, m.mod) for m in model.modalities if m.mod is not None}
+        self._scales: dict[str, scale.Scale] = {}
 
     @functools.cached_property
     def covariates(self) -> dict[str, np.ndarray]:
@@ -86,7 +78,8 @@ class Inputs:
     @functools.cached_property
     def surveys(self) -> dict[str, Survey]:
         """One pass over every value, by modality."""
-        return {name: self._survey(name) for name in self.matrices}
+        found = {name: survey(matrix) for name, matrix in self.matrices.items()}
+        return found | {name: found[name].take(rows) for name, rows in self._own_rows.items()}
 
     @functools.cached_property
     def fingerprints(self) -> np.ndarray:
@@ -106,20 +99,32 @@ class Inputs:
 
     def scale(self, name: str) -> scale.Scale:
         """Recognise the scale of a modality's values."""
-        survey = self.surveys[name]
-        if survey.lowest < 0 or not survey.fractional:
-            return "signed" if survey.lowest < 0 else "counts"
-        # Picked by fingerprint, so that the order of the cells plays no part.
-        found = scale.scale_of(self.read(name, np.sort(np.argsort(~survey.fingerprints)[:_SCALE_SAMPLE])))
-        return "estimates" if found == "counts" else found
+        surveyed = self.surveys[name]
+        if surveyed.lowest < 0 or not surveyed.fractional:
+            return "signed" if surveyed.lowest < 0 else "counts"
+        if name not in self._scales:
+            # Picked by fingerprint, so that the order of the cells plays no part.
+            found = scale.scale_of(self.read(name, np.sort(np.argsort(~surveyed.fingerprints)[:_SCALE_SAMPLE])))
+            self._scales[name] = "estimates" if found == "counts" else found
+        return self._scales[name]
+
+    def expect(self, *samples: np.ndarray) -> None:
+        """Announce samples of cells that will be read, so that one pass over data on disk can gather them all."""
+        for name, matrix in self.matrices.items():
+            matrix.expect(*(self._rows_of(name, rows) for rows in samples))
+
+    def plan(self, name: str, rows: np.ndarray, graph: Graph) -> Any:
+        """Return what `read` does, or a pending result of `graph` that will be that."""
+        block = self.matrices[name].plan(self._rows_of(name, rows), graph)
+        there = self._own_rows[name][rows] >= 0 if name in self._own_rows else np.True_
+        return block if there.all() else graph.apply(_only, there, block)
 
     def read(self, name: str, rows: np.ndarray) -> Any:
         """Read cells of one modality, with the model's features in the model's order. Absent cells are zero."""
-        if name not in self._own_rows:
+        if not len(rows):
             return self.matrices[name].read(rows)
-        own = self._own_rows[name][rows]
-        block = self.matrices[name].read(np.maximum(own, 0))
-        return block if (own >= 0).all() else sparse.diags_array((own >= 0).astype(np.float32)) @ block
+        graph = Graph()
+        return graph.compute([self.plan(name, rows, graph)])[0]
 
     def batches(self, rows: np.ndarray, size: int, description: str | None = None) -> Iterator[Batch]:
         """Yield these cells in order, `size` at a time, however the data are stored."""
@@ -165,23 +170,8 @@ class Inputs:
                 return f"The layer {layer!r} looks like counts: copy it to {self.matrices[name].where}."
         return "Put the counts there, as they were before any normalisation."
 
-    def _survey(self, name: str) -> Survey:
-        n_cells = self.data.n_obs
-
-        def survey(span: slice) -> tuple[np.ndarray, ...]:
-            block = self.read(name, np.arange(span.start, span.stop))
-            if sparse.issparse(block):
-                return summarise(block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False), block.data)
-            columns = np.tile(np.arange(block.shape[1], dtype=np.int32), len(block))
-            return summarise(np.arange(len(block) + 1) * block.shape[1], columns, dense(block).ravel())
-
-        fingerprints, totals, detected, ranges = zip(
-            *threads.run(survey, self.matrices[name].spans(n_cells), "Checking the data"), strict=True
-        )
-        lowest, fractional = min(r[0] for r in ranges), any(r[1] for r in ranges)
-        return Survey(
-            np.concatenate(fingerprints), np.concatenate(totals), np.concatenate(detected), lowest, fractional
-        )
+    def _rows_of(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return np.maximum(self._own_rows[name][rows], 0) if name in self._own_rows else rows
 
     @functools.cached_property
     def _translated(self) -> dict[str, tuple[np.ndarray, np.ndarray, ValueError | None]]:
@@ -190,23 +180,31 @@ class Inputs:
     def _column(self, covariate: Covariate) -> pd.Series:
         if covariate.mod is None:
             return obs_column(self.data, covariate.key, "adata.obs, where the model needs it")
-        own = lookup(
-            self.data[covariate.mod].obs, covariate.key, f"mdata[{covariate.mod!r}].obs, where the model needs it"
-        )
-        return own.reindex(self.data.obs_names)
+        obs = self.data[covariate.mod].obs
+        lookup(obs, covariate.key, f"mdata[{covariate.mod!r}].obs, where the model needs it")
+        return column_of(obs, covariate.key).reindex(self.data.obs_names)
 
     def _batch(self, values: dict[str, np.ndarray], rows: np.ndarray) -> Batch:
         self.require_readable(rows)
-        placement = self.model.placement
+        covariates = {key: column[rows] for key, column in self.covariates.items()}
+        return replace(batch_of(self.model, values, covariates), data=self.data, rows=rows)
 
-        def tensor(numbers: np.ndarray) -> torch.Tensor:
-            dtype = placement["dtype"] if numbers.dtype.kind == "f" else None
-            return torch.from_numpy(numbers).to(placement["device"], dtype)
 
-        tensors = {name: tensor(block) for name, block in values.items()}
-        library = {name: block.sum(dim=1, keepdim=True) for name, block in tensors.items()}
-        covariates = {key: tensor(column[rows]) for key, column in self.covariates.items()}
-        return Batch(tensors, library, covariates, self.data, rows)
+def batch_of(model: Adapter, values: Mapping[str, np.ndarray], covariates: Mapping[str, np.ndarray]) -> Batch:
+    """Put some cells on the model's device."""
+    placement = model.placement
+
+    def tensor(numbers: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(numbers)
+        return (tensor.to(placement["dtype"]) if numbers.dtype.kind == "f" else tensor).to(placement["device"])
+
+    tensors = {name: tensor(block) for name, block in values.items()}
+    library = {name: block.sum(dim=1, keepdim=True) for name, block in tensors.items()}
+    return Batch(tensors, library, {key: tensor(column) for key, column in covariates.items()})
+
+
+def _only(there: np.ndarray, block: Any) -> Any:
+    return sparse.diags_array(there.astype(np.float32)) @ block
 
 
 def _translate(covariate: Covariate, column: pd.Series) -> tuple[np.ndarray, np.ndarray, ValueError | None]:
@@ -243,12 +241,13 @@ def _matrix(data: Any, modality: Modality) -> Matrix:
     owner = "adata" if modality.mod is None else f"mdata[{modality.mod!r}]"
     adata = data if modality.mod is None else lookup(data.mod, modality.mod, "mdata.mod, where the model needs it")
     if modality.obsm is None:
-        if modality.layer is not None:
+        if modality.layer is not None and modality.layer not in list(adata.layers):
             lookup(adata.layers, modality.layer, f"{owner}.layers, where the model reads its counts")
         matrix = Matrix.of(adata, modality.layer, owner)
     else:
         table, where = lookup(adata.obsm, modality.obsm, f"{owner}.obsm"), f"{owner}.obsm[{modality.obsm!r}]"
-        if isinstance(table, pd.DataFrame):
+        if hasattr(table, "columns"):
+            table = loaded(table)
             matrix = Matrix(table.to_numpy(), table.columns.astype(str), where)
         elif table.shape[1] == len(modality.features):
             matrix = Matrix(table, modality.features, where)

@@ -1,6 +1,7 @@
 """All that the rest of the package knows about a model. A new model family is one subclass of `Adapter`."""
 
 import contextlib
+import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -159,6 +160,8 @@ class Adapter(ABC):
         By `obs` column, the label that the model takes to mean "no label".
     decodes_lazily
         Whether `decode` leaves its last layer to `Counts`, and so can take many rows in little memory.
+    reads_data
+        Whether `encode` needs a batch's `data`, and so cannot run in another process.
     """
 
     name: str
@@ -172,6 +175,7 @@ class Adapter(ABC):
     label_key: str | None = None
     unlabelled: Mapping[str, Any] = {}
     decodes_lazily: bool = False
+    reads_data: bool = False
 
     @abstractmethod
     def encode(self, batch: Batch) -> dict[str, Distribution]:
@@ -194,6 +198,12 @@ class Adapter(ABC):
     def embed(self, posterior: Mapping[str, Distribution]) -> Tensor:
         """Return the latent representation of each cell."""
         return posterior["z"].mean
+
+    def without_data(self) -> "Adapter":
+        """Return a twin that shares the weights, and can encode and decode, but holds no cells and no record."""
+        twin = copy.copy(self)
+        twin.training = Training()
+        return twin
 
     @property
     def placement(self) -> dict[str, Any]:

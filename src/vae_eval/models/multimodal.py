@@ -1,5 +1,6 @@
 """Models of several modalities: the latent that each modality gives alone, and one predicted from another."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +13,7 @@ from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Batch
 from vae_eval.models.likelihood import array
 from vae_eval.models.passes import batch_size
+from vae_eval.models.scheduling import each_batch
 
 
 class Multimodal(Adapter):
@@ -41,14 +43,14 @@ class Multimodal(Adapter):
 
 def modality_latents(inputs: Inputs, rows: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
     """Return the latent representation of these cells from each named modality alone."""
-    model, order = inputs.model, np.argsort(rows)
-    assert isinstance(model, Multimodal)
-    with model.evaluating():
-        parts = [
-            {name: array(model.embed(model.encode_from(name, batch))) for name in names}
-            for batch in inputs.batches(rows[order], batch_size(inputs), "Encoding modalities")
-        ]
+    order, work = np.argsort(rows), functools.partial(_embed_each, names=names)
+    parts = each_batch(work, inputs, rows[order], batch_size(inputs), description="Encoding modalities")
     return {name: np.concatenate([part[name] for part in parts])[np.argsort(order)] for name in names}
+
+
+def _embed_each(model: Adapter, batch: Batch, names: list[str]) -> dict[str, np.ndarray]:
+    assert isinstance(model, Multimodal)
+    return {name: array(model.embed(model.encode_from(name, batch))) for name in names}
 
 
 def cross_predictions(inputs: Inputs, rows: np.ndarray, source: str, target: str) -> Iterator[np.ndarray]:

@@ -4,6 +4,7 @@ Cells go in batches whose size depends on the model alone, and each batch has it
 numbers. Results therefore do not depend on threads or storage.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from vae_eval.kernels.threads import spans
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Batch
 from vae_eval.models.likelihood import Likelihood, array
+from vae_eval.models.scheduling import each_batch
 
 _BATCH_VALUES = 2**21
 _LAZY_DECODER_ROWS = 2**14
@@ -65,11 +67,9 @@ def batch_size(inputs: Inputs) -> int:
 
 def latent_means(inputs: Inputs, rows: np.ndarray) -> np.ndarray:
     """Return the latent representation of these cells."""
-    model, order = inputs.model, np.argsort(rows)
-    with model.evaluating():
-        batches = inputs.batches(rows[order], batch_size(inputs), "Encoding cells")
-        means = np.concatenate([array(model.embed(model.encode(batch))) for batch in batches])
-    return means[np.argsort(order)]
+    order = np.argsort(rows)
+    means = each_batch(_embed_batch, inputs, rows[order], batch_size(inputs), description="Encoding cells")
+    return np.concatenate(means)[np.argsort(order)]
 
 
 def encoder_reads(inputs: Inputs, rows: np.ndarray, key: str) -> bool:
@@ -84,33 +84,17 @@ def encoder_reads(inputs: Inputs, rows: np.ndarray, key: str) -> bool:
 
 def latent_use(inputs: Inputs, rows: np.ndarray, rng: np.random.Generator) -> LatentUse:
     """Measure how far the posterior of z moves from cell to cell, and from the prior."""
-    model, means, surprises, divergences = inputs.model, [], [], []
-    with model.evaluating():
-        for batch in inputs.batches(rows, batch_size(inputs)):
-            model.seed(rng.spawn(1)[0])
-            posterior = model.encode(batch)
-            q, p = posterior["z"], model.prior(posterior, batch)["z"]
-            kl = _exact_kl(q, p)
-            if kl is None:
-                draws = q.sample((_KL_SAMPLES,))
-                kl = (_log_density(q, draws, 2) - _log_density(p, draws, 2)).mean(dim=0)
-            means.append(array(q.mean))
-            surprises.append((_log_density(p, p.sample(), 1) - _log_density(p, q.sample(), 1)).numpy())
-            divergences.append(kl.numpy())
-    found = np.concatenate(divergences)
+    parts = each_batch(_use_batch, inputs, rows, batch_size(inputs), rng)
+    means, surprises, found = map(np.concatenate, zip(*parts, strict=True))
     total, by_dimension = (found.sum(axis=1), found) if found.ndim == 2 else (found, None)
-    return LatentUse(np.concatenate(means), np.concatenate(surprises), total, by_dimension)
+    return LatentUse(means, surprises, total, by_dimension)
 
 
 def cell_scores(inputs: Inputs, rows: np.ndarray, n_samples: int, rng: np.random.Generator) -> CellScores:
     """Estimate reconstruction NLL, KL and the importance-weighted bound from `n_samples` latent draws a cell."""
-    model = inputs.model
     size = min(batch_size(inputs), max(1, _LAZY_DECODER_ROWS // n_samples))
-    parts = []
-    with model.evaluating():
-        for batch in inputs.batches(rows, size, "Scoring likelihoods"):
-            model.seed(rng.spawn(1)[0])
-            parts.append(_score_batch(model, batch, n_samples, batch_size(inputs)))
+    work = functools.partial(_score_batch, n_samples=n_samples, dense_rows=batch_size(inputs))
+    parts = each_batch(work, inputs, rows, size, rng, "Scoring likelihoods")
     return CellScores(
         {name: np.concatenate([part.nll[name] for part in parts]) for name in parts[0].nll},
         np.concatenate([part.kl for part in parts]),
@@ -142,6 +126,21 @@ def decode_sample(model: Adapter, latents: Mapping[str, Tensor], batch: Batch) -
     """Decode latents, first drawing any variables that depend on them."""
     dependent = {name: q.sample() for name, (q, _) in model.dependent_latents(latents, batch).items()}
     return model.decode({**latents, **dependent}, batch)
+
+
+def _embed_batch(model: Adapter, batch: Batch) -> np.ndarray:
+    return array(model.embed(model.encode(batch)))
+
+
+def _use_batch(model: Adapter, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    posterior = model.encode(batch)
+    q, p = posterior["z"], model.prior(posterior, batch)["z"]
+    kl = _exact_kl(q, p)
+    if kl is None:
+        draws = q.sample((_KL_SAMPLES,))
+        kl = (_log_density(q, draws, 2) - _log_density(p, draws, 2)).mean(dim=0)
+    surprise = _log_density(p, p.sample(), 1) - _log_density(p, q.sample(), 1)
+    return array(q.mean), surprise.numpy(), kl.numpy()
 
 
 def _score_batch(model: Adapter, batch: Batch, n_samples: int, dense_rows: int) -> CellScores:

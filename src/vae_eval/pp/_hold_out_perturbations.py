@@ -6,6 +6,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from vae_eval._call import one_call
+from vae_eval._on_disk import set_obs
 from vae_eval.data.labels import encode
 from vae_eval.data.names import listing, obs_column, unknown_key
 from vae_eval.data.perturbations import Control, Targets, name_of, read_held_out, read_perturbations
@@ -14,6 +16,7 @@ from vae_eval.data.splits import SPLIT_COLUMN, assign_test
 _SCHEMES = ("singles", "doubles", "cell_type")
 
 
+@one_call()
 def hold_out_perturbations(
     adata: Any,
     *,
@@ -97,7 +100,7 @@ def hold_out_perturbations(
     ood = np.append(chosen, False)[codes]
     roles = np.full(adata.n_obs, "ood", dtype=object)
     roles[~ood] = np.where(assign_test(adata.obs_names[~ood], test_size, rng, codes[~ood]), "test", "train")
-    adata.obs[key_added] = pd.Categorical(roles)
+    set_obs(adata, key_added, pd.Categorical(roles))
 
 
 def _candidates(targets: list[Targets], scheme: str) -> np.ndarray:

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from vae_eval._call import one_call
+from vae_eval._on_disk import set_obs
 from vae_eval.data.labels import encode
 from vae_eval.data.names import obs_column
 from vae_eval.data.splits import SPLIT_COLUMN, assign_test
-from vae_eval.results.store import check_writable
 
 
+@one_call()
 def split(
     adata: Any,
     *,
@@ -51,10 +53,9 @@ def split(
     def codes(key: str) -> np.ndarray:
         return encode(obs_column(adata, key), f"values of obs[{key!r}]").codes[free]
 
-    check_writable(adata)
     free = np.ones(adata.n_obs, bool)
     if key_added in adata.obs:
-        free = (adata.obs[key_added].astype(object) != "ood").to_numpy()
+        free = (obs_column(adata, key_added).astype(object) != "ood").to_numpy()
     generator, strata = np.random.default_rng(rng), np.zeros(free.sum(), int)
     for key in [stratify] if isinstance(stratify, str) else stratify or ():
         strata = np.unique(np.column_stack([strata, codes(key)]), axis=0, return_inverse=True)[1].ravel()
@@ -73,4 +74,4 @@ def split(
         raise ValueError(f"Nothing can be held out: that takes two {unit} in one stratum. Drop stratify or group_key.")
     roles = np.full(adata.n_obs, "ood", dtype=object)
     roles[free] = np.where(test, "test", "train")
-    adata.obs[key_added] = pd.Categorical(roles)
+    set_obs(adata, key_added, pd.Categorical(roles))

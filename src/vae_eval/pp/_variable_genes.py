@@ -4,6 +4,7 @@ import anndata
 import numpy as np
 import pandas as pd
 
+from vae_eval._call import one_call
 from vae_eval.data.matrix import Matrix
 from vae_eval.data.names import obs_column
 from vae_eval.data.perturbations import Control, read_perturbations
@@ -11,6 +12,7 @@ from vae_eval.data.splits import SPLIT_COLUMN, read_split
 from vae_eval.evaluate import baseline
 
 
+@one_call()
 def variable_genes(
     adata: anndata.AnnData,
     *,

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from vae_eval._on_disk import loaded, set_uns
 from vae_eval.results.objects import Estimate, Result, Verdict
 
 FORMAT = 1
@@ -42,14 +43,14 @@ def write(adata: Any, result: R, key: str | None = None) -> R:
     entry = {**_pack(result), "format": FORMAT, "sequence": sequence}
     kept = unpack(entry)
     # A whole new dict: writing into the old one would change the parent of a view.
-    adata.uns[UNS_KEY] = {**stored, key or result.tool: entry}
+    set_uns(adata, UNS_KEY, {**stored, key or result.tool: entry})
     assert isinstance(kept, type(result))
     return kept
 
 
 def entries(adata: Any) -> dict[str, Any]:
     """Return the stored entries by key, the latest first."""
-    stored = adata.uns.get(UNS_KEY, {})
+    stored = loaded(adata.uns.get(UNS_KEY, {}))
     if not isinstance(stored, Mapping) or not all(isinstance(e, Mapping) and "format" in e for e in stored.values()):
         raise ValueError(f"uns[{UNS_KEY!r}] holds something other than vae-eval results. Move it to another key.")
     return dict(sorted(stored.items(), key=lambda item: -int(item[1]["sequence"])))
@@ -97,8 +98,8 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _pack_table(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """Flatten a table: a named index becomes columns, and columns under a named axis (users' labels) become rows."""
+def flatten(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Make a named index columns, and columns under a named axis (users' labels) rows. Also return the layout."""
     layout: dict[str, Any] = {"index": [name for name in table.index.names if name is not None]}
     if table.columns.name is not None:
         layout |= {"axis": table.columns.name, "columns": [str(column) for column in table.columns]}
@@ -107,6 +108,11 @@ def _pack_table(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
         flat["value"] = table.to_numpy().ravel()
     else:
         flat = table.reset_index(drop=not layout["index"])
+    return flat, layout
+
+
+def _pack_table(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
+    flat, layout = flatten(table)
     if not all(isinstance(name, str) and name.isidentifier() for name in flat.columns):
         raise TypeError(f"Columns {list(flat.columns)} cannot be stored: name the column axis if they are labels.")
     return pd.DataFrame({name: _storable(column) for name, column in flat.items()}), layout
@@ -114,7 +120,7 @@ def _pack_table(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
 
 def _storable(column: pd.Series) -> Any:
     """Keep numbers, and turn all else into categorical text, which survives every format with its gaps."""
-    column = column.infer_objects()
+    column = column.infer_objects() if column.dtype == object else column
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return column.to_numpy(copy=True)
     if pd.api.types.is_numeric_dtype(column.dtype):

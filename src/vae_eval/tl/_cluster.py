@@ -2,12 +2,14 @@
 
 from typing import Any, Literal
 
+from vae_eval._call import one_call
 from vae_eval.evaluate import cluster as evaluation
 from vae_eval.evaluate.context import Context, Seed
 from vae_eval.evaluate.targets import require_labels
 from vae_eval.results import Result
 
 
+@one_call()
 def cluster(
     adata: Any,
     model: Any = None,

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from vae_eval._call import one_call
 from vae_eval.evaluate.comparison import compare as evaluation
 from vae_eval.evaluate.context import Context, Seed
 from vae_eval.results import Result
 
 
+@one_call()
 def compare(
     adata: Any,
     candidates: Mapping[str, Any],

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vae_eval._call import one_call
 from vae_eval.evaluate import gates as evaluation
 from vae_eval.evaluate.context import Context, Seed
 from vae_eval.evaluate.presets import preset_named
@@ -10,6 +11,7 @@ from vae_eval.protocol.judge import Judge
 from vae_eval.results import Verdict
 
 
+@one_call()
 def gates(
     adata: Any,
     model: Any,

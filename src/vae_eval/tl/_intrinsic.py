@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from vae_eval._call import one_call
 from vae_eval.evaluate import intrinsic as evaluation
 from vae_eval.evaluate.context import Context, Seed
 from vae_eval.results import Result
 
 
+@one_call()
 def intrinsic(
     adata: Any,
     model: Any,

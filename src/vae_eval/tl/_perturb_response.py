@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from vae_eval._call import one_call
 from vae_eval.data.perturbations import Control
 from vae_eval.evaluate import perturbation as evaluation
 from vae_eval.evaluate.context import Context, Seed
@@ -12,6 +13,7 @@ from vae_eval.protocol.verdict import conclude
 from vae_eval.results import Verdict
 
 
+@one_call()
 def perturb_response(
     adata: Any,
     model: Any = None,

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from vae_eval._call import one_call
 from vae_eval.evaluate import probe as evaluation
 from vae_eval.evaluate.context import Context, Seed
 from vae_eval.evaluate.targets import require_labels
 from vae_eval.results import Result
 
 
+@one_call()
 def probe(
     adata: Any,
     model: Any = None,

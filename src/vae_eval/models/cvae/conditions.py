@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from vae_eval._on_disk import loaded
 from vae_eval.data.labels import encode
 from vae_eval.data.matrix import dense
 from vae_eval.data.names import listing, lookup
@@ -47,7 +48,7 @@ class Vocabulary(TargetSets):
 def given_embeddings(adata: Any, embeddings: pd.DataFrame | str) -> pd.DataFrame:
     """Check a table of genes × dimensions, or fetch it from `varm`."""
     if isinstance(embeddings, str):
-        embeddings = pd.DataFrame(dense(lookup(adata.varm, embeddings, "adata.varm")), adata.var_names)
+        embeddings = pd.DataFrame(dense(loaded(lookup(adata.varm, embeddings, "adata.varm"))), adata.var_names)
     if not isinstance(embeddings, pd.DataFrame):
         raise TypeError("embeddings must be a DataFrame with a row for each gene name, or a key of adata.varm.")
     table = embeddings.dropna(how="all")

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from vae_eval._call import one_call
 from vae_eval.data.labels import encode
 from vae_eval.data.matrix import Matrix
-from vae_eval.data.names import listing, lookup, positions
+from vae_eval.data.names import listing, obs_column, positions
 from vae_eval.data.perturbations import Control, Naming, read_perturbations
 from vae_eval.data.splits import SPLIT_COLUMN, read_split
 from vae_eval.kernels.group_sums import GroupSums
@@ -73,6 +74,7 @@ class CVAE(Adapter):
         self.module = Network(len(genes), n_batches, config["n_latent"], config["n_hidden"], response).eval()
 
     @classmethod
+    @one_call()
     def train(
         cls,
         adata: anndata.AnnData,
@@ -134,7 +136,7 @@ class CVAE(Adapter):
         positions(adata.var_names, adata.var_names, "genes", "adata.var_names")
         names: dict[str, Any] = {"genes": list(adata.var_names), "batches": []}
         if batch_key is not None:
-            names["batches"] = list(encode(lookup(adata.obs, batch_key, "adata.obs"), f"obs[{batch_key!r}]").names)
+            names["batches"] = list(encode(obs_column(adata, batch_key), f"obs[{batch_key!r}]").names)
 
         with torch.random.fork_rng([]), torch.enable_grad():
             torch.default_generator.manual_seed(int(rng.integers(2**63)))
@@ -227,9 +229,7 @@ class CVAE(Adapter):
     ) -> tuple["CVAE", np.ndarray]:
         """Return a new model with a response layer fitted to the `train` rows, and a mask of the labelled cells."""
         where, matrix = f"obs[{key!r}]", Matrix.of(adata, self.config["layer"])
-        found = read_perturbations(
-            lookup(adata.obs, key, "adata.obs"), adata.var_names, where, control, self.config["sep"]
-        )
+        found = read_perturbations(obs_column(adata, key), adata.var_names, where, control, self.config["sep"])
         trained = sorted({found.targets[code] for code in np.unique(found.labels.codes[train]) if code >= 0})
         if len(trained) < 2 or trained[0]:
             raise ValueError(
@@ -275,7 +275,7 @@ def _training_rows(
     """Return the rows to train on and those to watch, among the cells that have counts."""
     if split_key is not None or SPLIT_COLUMN in adata.obs:
         key = split_key or SPLIT_COLUMN
-        roles = read_split(lookup(adata.obs, key, "adata.obs"), key)
+        roles = read_split(obs_column(adata, key), key)
     else:
         roles = np.where(rng.permutation(adata.n_obs) < _VALIDATION_SHARE * adata.n_obs, "test", "train")
     train, validation = (np.flatnonzero(present & (roles == role)) for role in ("train", "test"))

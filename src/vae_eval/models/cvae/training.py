@@ -63,7 +63,13 @@ def optimise(
     """Maximise the ELBO on the `train` rows and return the curves. The `validation` rows steer nothing."""
     n_cells = min(len(train), EPOCH_CELLS)
     size = min(_BATCH_CELLS, math.ceil(n_cells / _FEWEST_STEPS))
-    _start_from_means(network, arguments, next(inputs.batches(rng.permutation(train)[:n_cells], n_cells // 4 + 1)))
+    first, watching = (
+        rng.permutation(train)[: n_cells // 4 + 1],
+        np.sort(rng.permutation(validation)[:_VALIDATION_CELLS]),
+    )
+    *by_epoch, for_prior = (rng.choice(train, n_cells, replace=False) for _ in range(epochs + 1))
+    inputs.expect(first, watching, *by_epoch, for_prior)
+    _start_from_means(network, arguments, next(inputs.batches(first, len(first))))
     matrices = [network.encoder_input.weight, network.head.weight]
     # Dispersions have far to go, and few steps to get there on small data.
     special = {id(parameter) for parameter in (*matrices, network.log_theta)}
@@ -73,7 +79,7 @@ def optimise(
         {"params": [other for other in network.parameters() if id(other) not in special], "weight_decay": 0, "pace": 1},
     ]
     optimiser = torch.optim.AdamW(groups, _LEARNING_RATE, betas=(0.9, 0.99), fused=True)
-    watched = list(inputs.batches(np.sort(rng.permutation(validation)[:_VALIDATION_CELLS]), _BATCH_CELLS))
+    watched = list(inputs.batches(watching, _BATCH_CELLS))
     curves = []
     for epoch in track(range(epochs), "Training"):
         kl_weight = min(1.0, (epoch + 1) / math.ceil(_WARM_UP_SHARE * epochs))
@@ -81,7 +87,7 @@ def optimise(
             group["lr"] = group["pace"] * _LEARNING_RATE * (1 + math.cos(math.pi * epoch / epochs)) / 2
         network.train()
         totals = torch.zeros(2)
-        for batch in inputs.batches(rng.choice(train, n_cells, replace=False), size):
+        for batch in inputs.batches(by_epoch[epoch], size):
             reconstruction, kl = network.losses(*arguments(batch))
             optimiser.zero_grad()
             (reconstruction + kl_weight * kl).backward()
@@ -96,7 +102,7 @@ def optimise(
             row["validation_reconstruction"], row["validation_kl"] = np.average(losses, 0, list(map(len, watched)))
         curves.append(row)
     network.zero_grad()
-    _fit_prior(network, arguments, inputs.batches(rng.choice(train, n_cells, replace=False), size), rng)
+    _fit_prior(network, arguments, inputs.batches(for_prior, size), rng)
     return pd.DataFrame(curves)
 
 

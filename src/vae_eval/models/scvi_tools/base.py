@@ -57,6 +57,12 @@ class ScviTools(Adapter):
         states = [state for state in map(self._state, self._fields) if "unlabeled_category" in state]
         return {state["original_key"]: state["unlabeled_category"] for state in states}
 
+    def without_data(self) -> Adapter:
+        """Leave out the scvi-tools model too, which holds its data and its trainer."""
+        twin: Any = super().without_data()
+        twin._model = None
+        return twin
+
     def modality(self, field: str, name: str, kind: Kind) -> Modality:
         """Describe the matrix that is registered as `field`."""
         place, state = self._fields[field]["data_registry"], self._fields[field]["state_registry"]

@@ -24,6 +24,8 @@ _REMEDY = "Pass its latent as use_rep, or describe it with ve.models.wrap."
 class LatentOnly(ScviTools):
     """A model that is never decoded."""
 
+    reads_data = True
+
     def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
         """Refuse, with the reason."""
         raise ValueError(self.limits["likelihood"])
@@ -42,7 +44,7 @@ class Minified(LatentOnly):
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the stored posterior."""
         keys = (self._fields[field]["data_registry"]["attr_key"] for field in ("latent_qzm", "latent_qzv"))
-        stored = (np.asarray(lookup(batch.data.obsm, key, "adata.obsm"))[batch.rows] for key in keys)
+        stored = (np.asarray(lookup(batch.data.obsm, key, "adata.obsm")[batch.rows]) for key in keys)
         mean, variance = (torch.from_numpy(values).to(**self.placement) for values in stored)
         return {"z": Normal(mean, variance.sqrt())}
 
@@ -108,7 +110,7 @@ class Unknown(LatentOnly):
             cells = batch.data[batch.rows, columns]
         elif any(not cells[m.mod].var_names.astype(str).equals(m.features) for m in modalities):
             raise ValueError(f"{self.name} needs every modality with the features that it was trained on, in order.")
-        cells = cells.to_memory(copy=True) if getattr(cells, "isbacked", False) else cells.copy()
+        cells = cells.copy() if hasattr(cells, "mod") else cells.to_memory(copy=True)
         for key in ("_scvi_uuid", "_scvi_manager_uuid"):
             cells.uns.pop(key, None)
         return cells

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from torch.distributions import kl_divergence
 
+from vae_eval._on_disk import column_of
 from vae_eval.data.matrix import Matrix
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import NotFiniteError
@@ -29,6 +30,8 @@ def places_in_training(model: Any, held: Inputs, field: str) -> np.ndarray | Non
     if source is None or source.shape[1] != now.shape[1] or now.shape[0] != held.data.n_obs:
         return None
     then = Matrix(source, now.features, "the training data")
+    if then.identity == now.identity:  # one file, opened twice
+        return np.arange(now.shape[0])
     for by_pattern in (False, True):  # normalising keeps the pattern of zeros
         old, new = _signatures(then, by_pattern), _signatures(now, by_pattern)
         if by_pattern and old.nunique() < 0.99 * len(old):
@@ -69,7 +72,7 @@ def _labels_moved(model: Any) -> bool:
     then, key = getattr(model, "labels_", None), getattr(model, "original_label_key", None)
     if then is None or key not in model.adata.obs or len(then) != model.adata.n_obs:
         return False
-    then, now = pd.Series(then).astype(str), model.adata.obs[key].astype(str).reset_index(drop=True)
+    then, now = pd.Series(then).astype(str), column_of(model.adata.obs, key).astype(str).reset_index(drop=True)
     return bool((then != now).any()) and sorted(then) == sorted(now)
 
 

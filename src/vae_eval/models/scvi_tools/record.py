@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from vae_eval._on_disk import column_of
 from vae_eval.data.names import listing
 from vae_eval.models.history import tidy_history
 from vae_eval.models.inputs import Inputs
@@ -131,7 +132,7 @@ def _labelled(model: Any, key: str, blank: Any, places: np.ndarray, *, is_query:
     if latest is not None:
         found = np.isin(places, latest)
     else:  # today's labels have to stand in
-        found = marks(model.adata.obs[key]) if key in model.adata.obs else np.ones(len(places), bool)
+        found = marks(column_of(model.adata.obs, key)) if key in model.adata.obs else np.ones(len(places), bool)
     first = None if is_query else getattr(model, "labels_", None)  # a query inherits its reference's
     return found | (places < 0) | (False if first is None or len(first) <= places.max() else marks(first)[places])
 

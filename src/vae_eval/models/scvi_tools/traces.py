@@ -8,6 +8,8 @@ import torch
 from scvi.module.base import BaseModuleClass
 from scvi.nn import FCLayers
 
+from vae_eval._on_disk import column_of
+
 Earlier = Literal["rerun", "pretrained", "reference"]
 
 _DEFAULT_BATCH_SIZE = 128
@@ -66,11 +68,12 @@ def in_new_batches(model: Any) -> np.ndarray:
     data, (column, known) = model.adata, _batches(model.registry_)
     if column not in data.obs or not len(known):
         return np.zeros(data.n_obs, bool)
+    batches = column_of(data.obs, column)
     if _is_fresh_query(model):
-        return ~data.obs[column].isin(_batches(model.adata_manager._source_registry)[1]).to_numpy()
+        return ~batches.isin(_batches(model.adata_manager._source_registry)[1]).to_numpy()
     # Saving loses the border. New batches come after the reference's, so take those after the last absent one.
-    absent = np.flatnonzero(~np.isin(known, data.obs[column].unique()))
-    return data.obs[column].isin(known[absent[-1] + 1 :] if len(absent) else []).to_numpy()
+    absent = np.flatnonzero(~np.isin(known, batches.unique()))
+    return batches.isin(known[absent[-1] + 1 :] if len(absent) else []).to_numpy()
 
 
 def _batches(registry: Any) -> tuple[str | None, np.ndarray]:
@@ -174,7 +177,7 @@ def _trained_absent_batch(model: Any) -> bool:
         or getattr(model.module, "batch_representation", "") == "embedding"
     ):
         return False
-    absent = np.flatnonzero(~np.isin(known, model.adata.obs[column].unique()))
+    absent = np.flatnonzero(~np.isin(known, column_of(model.adata.obs, column).unique()))
     for name, layers in model.module.named_modules():
         takes_labels = name.startswith(("encoder_z2_z1", "decoder_z1_z2"))  # of which scANVI may have just as many
         if type(layers) is FCLayers and layers.n_cat_list[:1] == [len(known)] and not takes_labels:

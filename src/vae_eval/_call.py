@@ -1,0 +1,98 @@
+"""What holds for the length of one public call: its number of threads, and what it has read."""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+from vae_eval._settings import settings
+
+T = TypeVar("T")
+
+_AT_END = object()
+_threads: ContextVar[int | None] = ContextVar("threads", default=None)
+_kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
+
+
+@contextlib.contextmanager
+def one_call() -> Iterator[None]:
+    """Apply the thread setting to every library, and let `once` remember. A call within a call is part of it."""
+    if _kept.get() is not None:
+        yield
+        return
+    importlib.import_module("scipy.linalg")  # its BLAS would escape the limit if it were loaded later
+    with contextlib.ExitStack() as stack:
+        stack.callback(_kept.reset, _kept.set({_AT_END: stack}))
+        stack.enter_context(using_threads(n_threads()))
+        stack.enter_context(library_threads(n_threads(), raising=settings.n_threads is not None))
+        yield
+
+
+def once(key: Hashable, compute: Callable[[], T]) -> T:
+    """Compute something the first time that the current call asks for it. Outside a call nothing is remembered."""
+    kept = _kept.get()
+    if kept is None:
+        return compute()
+    if key not in kept:
+        kept[key] = compute()
+    return kept[key]
+
+
+def hold(key: Hashable, make: Callable[[], AbstractContextManager[T]]) -> T:
+    """Enter a context the first time that the current call asks for it, and leave it when the call ends."""
+    kept = _kept.get()
+    assert kept is not None
+    return once(key, lambda: kept[_AT_END].enter_context(make()))
+
+
+def n_threads() -> int:
+    """Return the number of threads to use: the setting, within the process's affinity and CPU quota."""
+    if (fixed := _threads.get()) is not None:
+        return fixed
+    from joblib import cpu_count
+
+    allowed = cpu_count()
+    return min(settings.n_threads or allowed, allowed)
+
+
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Fix what `n_threads` returns in this thread."""
+    token = _threads.set(count)
+    try:
+        yield
+    finally:
+        _threads.reset(token)
+
+
+@contextlib.contextmanager
+def library_threads(count: int, *, raising: bool) -> Iterator[None]:
+    """Set the threads of BLAS, OpenMP, torch and zarr. Without `raising`, a lower number that was set before stays."""
+    torch, zarr = sys.modules.get("torch"), sys.modules.get("zarr")
+    pools = [] if torch is None else [(torch.get_num_threads(), torch.set_num_threads)]
+    pools += [(pool.num_threads, pool.set_num_threads) for pool in thread_pools().lib_controllers if pool.num_threads]
+    with contextlib.ExitStack() as stack:
+        for before, set_threads in pools:
+            if before > count or (raising and before < count):
+                set_threads(count)
+                stack.callback(set_threads, before)
+        if raising and hasattr(config := getattr(zarr, "config", None), "set"):
+            stack.enter_context(config.set({"async.concurrency": count}))
+        yield
+
+
+def thread_pools() -> ThreadpoolController:
+    """Return the BLAS and OpenMP libraries that are loaded."""
+    return _thread_pools(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _thread_pools(n_modules: int) -> ThreadpoolController:
+    # Finding the loaded libraries is slow, and only an import can add one.
+    return ThreadpoolController()

@@ -1,0 +1,63 @@
+"""Bring one large object to many Dask tasks, sending it to each worker of a cluster only once."""
+
+import contextlib
+import functools
+import pickle
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+
+from vae_eval.data.tasks import active_client
+
+
+class Parcel:
+    """An argument for tasks. In the sender's process it is the object itself, which then need not be picklable."""
+
+    def __init__(self, content: Any, what: str) -> None:
+        self._content, self._what = content, what
+        self._name = f"vae-eval-{uuid.uuid4().hex}"
+        self._delivered = self._travelled = False
+
+    def open(self) -> tuple[Any, int | None]:
+        """Return the object and, in another process, the number of threads that a task may use there."""
+        if not self._travelled:
+            return self._content, None
+        if not self._delivered:
+            return pickle.loads(self._content), 1
+        from distributed import get_worker
+
+        worker = get_worker()
+        return worker.plugins[self._name].content, worker.state.nthreads  # type: ignore[attr-defined]
+
+    @contextlib.contextmanager
+    def delivered(self) -> Iterator["Parcel"]:
+        """Keep the object on every worker of the active cluster, also on those that join or restart meanwhile."""
+        client = active_client()
+        if client is None:
+            yield self
+            return
+        from vae_eval.data.plugin import Keeper
+
+        client.register_plugin(Keeper(self._packed), self._name)
+        self._delivered = True
+        try:
+            yield self
+        finally:
+            with contextlib.suppress(OSError, KeyError, RuntimeError):  # a worker may be on its way out, or in
+                client.unregister_worker_plugin(self._name)
+
+    @functools.cached_property
+    def _packed(self) -> bytes:
+        try:
+            return cloudpickle.dumps(self._content)
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            raise TypeError(
+                f"{self._what} cannot be sent to Dask's workers ({error}). Keep open files and locks out of it, "
+                "or compute in this process, under dask.config.set(scheduler='threads')."
+            ) from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        content = None if self._delivered else self._content if self._travelled else self._packed
+        return {"_content": content, "_name": self._name, "_delivered": self._delivered, "_travelled": True}

@@ -1,0 +1,88 @@
+"""Run a function on every batch of some cells: here or, where the counts are Dask chunks, as tasks."""
+
+import copy
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vae_eval import _call
+from vae_eval._settings import settings
+from vae_eval.data.matrix import dense
+from vae_eval.data.readers import in_memory
+from vae_eval.data.tasks import Graph
+from vae_eval.kernels.threads import spans
+from vae_eval.models.inputs import Inputs, batch_of
+from vae_eval.models.interface import Adapter, Batch
+
+R = TypeVar("R")
+Work = Callable[[Adapter, Batch], R]
+
+_FEWEST_TASKS = 16
+
+# torch's generator and a module's mode belong to the whole process, so its tasks take turns at the model.
+_turn = threading.Lock()
+
+
+def each_batch(
+    work: Work[R],
+    inputs: Inputs,
+    rows: np.ndarray,
+    size: int,
+    rng: np.random.Generator | None = None,
+    description: str | None = None,
+) -> list[R]:
+    """Return `work(model, batch)` for these cells, `size` at a time. With `rng`, torch is seeded for each batch."""
+    n_batches = -(-len(rows) // size)
+    streams: Sequence[np.random.Generator | None] = [None] * n_batches if rng is None else rng.spawn(n_batches)
+    model, matrices = inputs.model, inputs.matrices.values()
+    chunked = [matrix.in_chunks for matrix in matrices if not in_memory(matrix.source)]
+    if model.reads_data or not chunked or not all(chunked):
+        with model.evaluating():
+            batches = inputs.batches(rows, size, description)
+            return [_seeded(work, model, batch, stream) for batch, stream in zip(batches, streams, strict=True)]
+
+    from vae_eval.data.parcel import Parcel
+
+    inputs.require_readable(rows)
+    longest = min(matrix.spans(len(rows), size)[0].stop for matrix in matrices)
+    graph, tasks = Graph(), []
+    with _call.one_call():
+        parcel = _call.hold(("parcel", model), lambda: Parcel(model.without_data(), "The model").delivered())
+        for taken in spans(n_batches, max(1, min(longest // size, n_batches // _FEWEST_TASKS))):
+            own = rows[taken.start * size : taken.stop * size]
+            covariates = {key: column[own] for key, column in inputs.covariates.items()}
+            blocks = [inputs.plan(name, own, graph) for name in inputs.matrices]
+            tasks.append(
+                graph.task(_run_model, work, parcel, _call.n_threads(), size, streams[taken], covariates, *blocks)
+            )
+        return [result for results in graph.compute(tasks) for result in results]
+
+
+def _run_model(
+    work: Work[R],
+    parcel: Any,
+    callers_threads: int,
+    size: int,
+    streams: Sequence[np.random.Generator | None],
+    covariates: Mapping[str, np.ndarray],
+    *blocks: Any,
+) -> list[R]:
+    with _turn:
+        model, own_threads = parcel.open()
+        count, results = own_threads or callers_threads, []
+        raising = own_threads is not None or settings.n_threads is not None
+        with _call.using_threads(count), _call.library_threads(count, raising=raising), model.evaluating():
+            # A task may be run again, so it must not use up its arguments.
+            for part, stream in zip(spans(blocks[0].shape[0], size), copy.deepcopy(streams), strict=True):
+                values = {m.name: dense(block[part]) for m, block in zip(model.modalities, blocks, strict=True)}
+                batch = batch_of(model, values, {key: column[part].copy() for key, column in covariates.items()})
+                results.append(_seeded(work, model, batch, stream))
+        return results
+
+
+def _seeded(work: Work[R], model: Adapter, batch: Batch, stream: np.random.Generator | None) -> R:
+    if stream is not None:
+        model.seed(stream)
+    return work(model, batch)
