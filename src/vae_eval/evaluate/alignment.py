@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from vae_eval._on_disk import column_of
 from vae_eval.data.labels import Labels
 from vae_eval.data.matrix import dense
 from vae_eval.data.names import listing
@@ -19,6 +20,7 @@ from vae_eval.evaluate.linear_alignment import cca_embeddings
 from vae_eval.evaluate.pairing import Options, Pairing
 from vae_eval.evaluate.views import FUSED, Reps, View, find_views
 from vae_eval.metrics.alignment import are_one_embedding
+from vae_eval.metrics.sampling import Sample, SampleSize, scored_size, stratified
 from vae_eval.protocol.alignment import LEAST_PAIRS
 from vae_eval.results import Estimate, Result
 
@@ -26,6 +28,7 @@ Parts = dict[tuple[str, str], Result]
 
 _MAX_TYPES = 1_000
 _PREDICTED_CELLS = 10_000
+_LEAST_SHARE_OF_CAP = 6
 
 
 def align(
@@ -38,39 +41,53 @@ def align(
     predictions: Mapping[str, Any] | None = None,
     baseline: bool = True,
     options: Options = Options(),
+    sample_size: SampleSize | None = None,
 ) -> Result:
-    """Score the alignment of the model's latents or of `use_rep`, and the model's or the given predictions."""
+    """Score the alignment of the model's latents or of `use_rep`, and the model's or the given predictions.
+
+    Without a `sample_size`, as in the gates, the preset says how many cells are scored against all.
+    """
     result = Result("align")
+    if label_key is not None:
+        _cell_types(context, label_key)  # refuses barcodes before any value is read
     views = find_views(context, use_rep, modalities)
     result.params |= {"use_rep": use_rep, "modalities": [view.name for view in views], **asdict(options)}
+    result.params["sample_size"] = sample_size
     labels = _labels(context, context.label_key(label_key, result), result)
     train, scored = _split(context, split_key, result)
     n_modalities = np.sum([view.present for view in views], axis=0)
     paired = np.flatnonzero(scored & (n_modalities > 1))
-    rows = context.sample(paired, context.preset.embedding_cells, "aligned cells")
     pairs: Parts = {}
     directions: Parts = {}
-    if len(rows) < 2:
+    if len(paired) < 2:
         obstacle = f"Fewer than two paired cells are held out. {REMEDY}"
     elif context.model is None and use_rep is None:
         obstacle = "There are no embeddings to align. Pass a model or use_rep."
     else:
         obstacle = getattr(context.model, "joint_only", "")
     if not obstacle:
+        for a, b in itertools.combinations(views, 2):
+            _size(context, np.count_nonzero(scored & a.present & b.present), sample_size)
+        rows = context.sample(paired, len(paired), "aligned cells")
         embeddings = _embeddings(context, views, rows)
-        result.provenance["embeddings"] = {name: f"{zlib.crc32(z.tobytes()):08x}" for name, z in embeddings.items()}
+        result.provenance["embeddings"] = {
+            name: f"{zlib.crc32(np.ascontiguousarray(z).data):08x}" for name, z in embeddings.items()
+        }
         for a, b in itertools.combinations(views, 2):
             both = a.present[rows] & b.present[rows]
             if both.sum() < 2:
                 result.notes[f"{a.name} and {b.name}"] = f"{a.name!r} and {b.name!r} share too few cells to be scored."
                 continue
-            first, second = embeddings[a.name][both], embeddings[b.name][both]
+            first, second = (embeddings[view.name][slice(None) if both.all() else both] for view in (a, b))
             if are_one_embedding(first, second):
                 raise ValueError(f"{a.name!r} and {b.name!r} have the same embedding, identical in every cell. {FUSED}")
             linear: list[np.ndarray] | str = "The CCA baseline was switched off."
             if baseline:
                 linear = cca_embeddings(context, (a, b), train, rows[both], first.shape[1])
-            pairing = Pairing((a.name, b.name), labels and labels.take(rows[both]), options)
+            types = labels and labels.take(rows[both])
+            sample = stratified(len(first), _size(context, len(first), sample_size), [types.codes] if types else [])
+            _remark_on_sample(context, sample, sample_size, result)
+            pairing = Pairing((a.name, b.name), types, options, sample, generalise=sample_size is None)
             pairing.score(first, second, linear)
             pairing.result.record("n_pairs", both.sum())
             pairing.result.record("n_unpaired", (a.present ^ b.present).sum())
@@ -84,7 +101,7 @@ def align(
         obstacle or "No two modalities share two scored cells.",
     )
     result.better |= options.scores
-    _count_cells(result, views, len(rows), n_modalities == 1)
+    _count_cells(result, views, len(paired), n_modalities == 1)
     if options.metric == "cosine":
         result.notes["metric"] = "Cosine distance depends on the origin: the embeddings were not centred."
 
@@ -103,16 +120,45 @@ def align(
     return result
 
 
-def _labels(context: Context, key: str | None, result: Result) -> Labels | None:
-    """Encode cell types in the order of `numpy.unique`, by which UniVI settles a tied vote."""
-    if key is None:
-        return None
+def _size(context: Context, n_pairs: int, sample_size: SampleSize | None) -> int:
+    """Say how many cells are scored against all. Past a preset's cap they are fewer, to keep the work as at the cap."""
+    if sample_size is not None:
+        return scored_size(n_pairs, sample_size)
+    cap = context.preset.embedding_cells
+    return scored_size(n_pairs, "all") if n_pairs <= cap else max(cap**2 // n_pairs, cap // _LEAST_SHARE_OF_CAP)
+
+
+def _remark_on_sample(context: Context, sample: Sample, sample_size: SampleSize | None, result: Result) -> None:
+    """Record the size of a sample: among several pairs of modalities, that of the smallest."""
+    if sample.whole or sample.core > context.sizes.get("aligned cells", sample.core):
+        return
+    context.sizes["aligned cells"] = sample.core
+    context.sizes["aligned cells added for small groups"] = len(sample) - sample.core
+    result.notes["sample"] = (
+        f"A sample of {len(sample):,} cells was scored against all {sample.total:,} pairs, weighted so that "
+        "small cell types count no more than their share. "
+    ) + (
+        "The intervals allow for that. preset='full' scores every cell."
+        if sample_size is None
+        else "The intervals cover what all cells would give. sample_size='all' scores every cell."
+    )
+
+
+def _cell_types(context: Context, key: str) -> Labels:
     labels = context.labels(key, cell_types=True)
     if len(labels.names) > _MAX_TYPES:
         raise ValueError(
             f"obs[{key!r}] has {len(labels.names):,} distinct values, and the limit is {_MAX_TYPES:,}. "
             "Pass a column of cell types as label_key."
         )
+    return labels
+
+
+def _labels(context: Context, key: str | None, result: Result) -> Labels | None:
+    """Encode cell types in the order of `numpy.unique`, by which UniVI settles a tied vote."""
+    if key is None:
+        return None
+    labels = _cell_types(context, key)
     _remark_on_conflicts(context, key, result)
     if pd.api.types.is_numeric_dtype(pd.Series(context.column(key).dropna().unique().tolist())):
         return labels
@@ -122,10 +168,11 @@ def _labels(context: Context, key: str | None, result: Result) -> Labels | None:
 
 def _remark_on_conflicts(context: Context, key: str, result: Result) -> None:
     """Say so if the labels come from the modalities' own `obs`, and these give a cell different types."""
-    own = {name: mod.obs[key] for name, mod in getattr(context.data, "mod", {}).items() if key in mod.obs}
-    if key in context.data.obs or len(own) < 2:
+    own = {name: column_of(mod.obs, key) for name, mod in getattr(context.data, "mod", {}).items() if key in mod.obs}
+    columns = list(own.values())
+    if key in context.data.obs or all(column.equals(columns[0]) for column in columns[1:]):
         return
-    merged = pd.concat([column.dropna().astype(object) for column in own.values()])
+    merged = pd.concat([column.dropna().astype(object) for column in columns])
     n_conflicts = merged.index[merged.to_numpy() != context.column(key).reindex(merged.index).to_numpy()].nunique()
     if n_conflicts:
         result.notes["labels"] = (

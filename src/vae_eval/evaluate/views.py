@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vae_eval._on_disk import has_x
 from vae_eval.data.matrix import Matrix
 from vae_eval.data.names import listing, lookup, positions, unknown_key
 from vae_eval.evaluate.context import Context
@@ -123,7 +124,7 @@ def _modality_views(mdata: Any, use_rep: Reps | None, modalities: Sequence[str] 
                 f"mdata[{name!r}] has duplicated cell names ({listing(own[own.duplicated()].unique())}), so its cells "
                 "cannot be paired by name. Make the names unique, in the same way in every modality."
             )
-    if not any(a.isin(b).any() for a, b in itertools.combinations(cells.values(), 2)):
+    if not any((len(a) and a.equals(b)) or a.isin(b).any() for a, b in itertools.combinations(cells.values(), 2)):
         examples = "; ".join(f"{name!r} has {listing(own[:2])}" for name, own in cells.items())
         raise ValueError(
             f"The modalities have no shared cell names, and cells pair by name ({examples}). "
@@ -135,18 +136,19 @@ def _modality_views(mdata: Any, use_rep: Reps | None, modalities: Sequence[str] 
 
 def _modality_view(mdata: Any, name: str, key: str | None) -> View:
     adata, owner = mdata[name], f"mdata[{name!r}]"
-    own = np.full(mdata.n_obs, -1)
-    rows = positions(adata.obs_names, mdata.obs_names, "cells", "mdata.obs (is a call of mdata.update() due?)")
-    own[rows] = np.arange(adata.n_obs)
+    own, in_order = np.arange(mdata.n_obs), adata.obs_names.equals(mdata.obs_names)
+    if not in_order:
+        rows = positions(adata.obs_names, mdata.obs_names, "cells", "mdata.obs (is a call of mdata.update() due?)")
+        own[:], own[rows] = -1, np.arange(adata.n_obs)
     view = View(name, own >= 0)
-    if adata.n_vars and adata.X is not None:
+    if has_x(adata):
         matrix = view.matrix = Matrix.of(adata, owner=owner)
         view.read = lambda rows: matrix.read(own[rows])
     if key is not None:
         if key != "X":
             lookup(adata.obsm, key, f"{owner}.obsm")
         try:
-            view.points = _embedding(adata, key)[own]
+            view.points = _embedding(adata, key)[slice(None) if in_order else own]
         except ValueError as error:
             raise ValueError(f"In {owner}: {error}") from None
     return view

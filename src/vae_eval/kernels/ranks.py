@@ -22,11 +22,33 @@ def rank_counts(first: np.ndarray, second: np.ndarray, groups: np.ndarray) -> np
 
     for by_column in sweep(first, second, fold, lambda: np.zeros_like(counts[1]), "Ranking partners"):
         counts[1] += by_column
+    found = np.empty_like(counts)
+    found[..., order] = _totals(counts)
+    return found
+
+
+def sampled_rank_counts(first: np.ndarray, second: np.ndarray, groups: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    """Return what `rank_counts` gives for the `asked` points, in time that grows with their number × all points."""
+    first, second = single_precision(first, second)
+    order, limits = np.argsort(groups, kind="stable"), paired(first[asked], second[asked])
+    starts, stops = (np.searchsorted(groups[order], groups[asked], side) for side in ("left", "right"))
+
+    def one_way(source: np.ndarray, target: np.ndarray) -> np.ndarray:
+        by_row = np.zeros((2, 2, len(asked)), np.int32)
+
+        def fold(tile: np.ndarray, rows: slice, columns: slice, _: None) -> None:
+            _count(tile, rows.start, columns.start, limits, starts, stops, by_row, None)
+
+        sweep(source[asked], target[order], fold, lambda: None, "Ranking partners")
+        return by_row
+
+    return _totals(np.stack([one_way(first, second), one_way(second, first)]))
+
+
+def _totals(counts: np.ndarray) -> np.ndarray:
     counts[:, 0] += counts[:, 1]
     counts[:, :, 1] -= counts[:, :, 0] + 1  # the partner is at its own distance
-    found = np.empty_like(counts)
-    found[..., order] = counts
-    return found
+    return counts
 
 
 @njit(nogil=True, cache=True)
@@ -38,7 +60,7 @@ def _count(
     starts: np.ndarray,
     stops: np.ndarray,
     by_row: np.ndarray,
-    by_column: np.ndarray,
+    by_column: np.ndarray | None,
 ) -> None:
     """Add a tile to counts of (other groups, own group) × (below the limit, not above it) × points."""
     width, shift = tile.shape[1], np.uint64(left)
@@ -52,8 +74,9 @@ def _count(
                 distance, column = tile[i, j], shift + j
                 below = np.int32(below + (distance < limit))
                 within = np.int32(within + (distance <= limit))
-                column_limit = limits[column]
-                by_column[own, 0, column] += np.int32(distance < column_limit)
-                by_column[own, 1, column] += np.int32(distance <= column_limit)
+                if by_column is not None:
+                    column_limit = limits[column]
+                    by_column[own, 0, column] += np.int32(distance < column_limit)
+                    by_column[own, 1, column] += np.int32(distance <= column_limit)
             by_row[own, 0, row] += below
             by_row[own, 1, row] += within

@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import entr, gammaln
 
 from vae_eval.kernels.distances import single_precision
-from vae_eval.kernels.neighbors import nearest
-from vae_eval.kernels.ranks import rank_counts
+from vae_eval.kernels.neighbors import nearest, nearest_others
+from vae_eval.kernels.ranks import rank_counts, sampled_rank_counts
+from vae_eval.metrics.sampling import scored_size
 
 Metric = Literal["euclidean", "cosine"]
 
@@ -41,6 +42,14 @@ class Ranks:
         """
         return np.where(self.rivals >= k, np.clip((k - self.closer) / (self.tied + 1), 0, 1), np.nan)
 
+    def recall_curve(self, ks: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the mean recall at each of `ks` over both directions, with a weight for each cell."""
+        # A cell's chance is spread evenly over the places that it ties for.
+        first, last = self.closer.ravel(), (self.closer + self.tied + 1).ravel()
+        steps, size = np.tile(weights, 2) / (last - first), max(last.max(), ks.max()) + 1
+        by_place = np.cumsum(np.bincount(first, steps, size) - np.bincount(last, steps, size))
+        return np.clip(np.cumsum(by_place)[ks - 1] / (2 * weights.sum()), 0, 1)
+
 
 def foscttm(first: Any, second: Any, *, metric: Metric = "euclidean") -> float:
     """Return the fraction of samples closer than the true match, as the mean of both directions.
@@ -52,7 +61,7 @@ def foscttm(first: Any, second: Any, *, metric: Metric = "euclidean") -> float:
     >>> ve.metrics.foscttm([[0], [1], [4], [9]], [[1], [-1], [7], [8]])
     0.20833333333333331
     """
-    return float(partner_ranks(*coordinates(first, second, metric))[0].foscttm.mean())
+    return float(_exact_ranks(first, second, metric).foscttm.mean())
 
 
 def recall_at_k(first: Any, second: Any, k: int, *, metric: Metric = "euclidean") -> float:
@@ -66,7 +75,7 @@ def recall_at_k(first: Any, second: Any, k: int, *, metric: Metric = "euclidean"
     0.375
     """
     check_counts(k=k)
-    return float(partner_ranks(*coordinates(first, second, metric))[0].recall(k).mean())
+    return float(_exact_ranks(first, second, metric).recall(k).mean())
 
 
 def check_counts(**counts: Any) -> None:
@@ -108,22 +117,38 @@ def count_coincident(first: np.ndarray, second: np.ndarray) -> int:
     return int(_coincide(first, second, _COINCIDENT).sum())
 
 
-def partner_ranks(first: np.ndarray, second: np.ndarray, labels: np.ndarray | None = None) -> tuple[Ranks, Ranks]:
-    """Rank each cell's partner among all cells, and among those with its label code (-1, unlabelled, has no rivals)."""
+def partner_ranks(
+    first: np.ndarray, second: np.ndarray, labels: np.ndarray | None = None, asked: np.ndarray | None = None
+) -> tuple[Ranks, Ranks]:
+    """Rank each cell's partner among all cells, and among those with its label code (-1, unlabelled, has no rivals).
+
+    With `asked`, ascending rows, only these cells' partners are ranked, though still among all.
+    """
     groups = np.zeros(len(first), np.int32) if labels is None else labels
-    counts = rank_counts(first, second, groups)
-    own_rivals = np.where(groups < 0, 0, np.bincount(groups + 1)[groups + 1] - 1)
+    if asked is None or len(asked) == len(first):
+        counts, own_rivals = rank_counts(first, second, groups), rivals_within(groups)
+    else:
+        counts, own_rivals = sampled_rank_counts(first, second, groups, asked), rivals_within(groups)[asked]
     return (
-        Ranks(counts[:, 0, 0], counts[:, 0, 1], np.full(len(first), len(first) - 1)),
+        Ranks(counts[:, 0, 0], counts[:, 0, 1], np.full(len(own_rivals), len(first) - 1)),
         Ranks(counts[:, 1, 0], counts[:, 1, 1], own_rivals),
     )
 
 
-def foreign_neighbors(first: np.ndarray, second: np.ndarray, k: int) -> np.ndarray:
-    """Pool both embeddings, and mark which of each point's `k` nearest are from the other one: cells × 2 × `k`."""
+def rivals_within(labels: np.ndarray) -> np.ndarray:
+    """Count for each cell the others with its label code. An unlabelled cell, -1, has none."""
+    return np.where(labels < 0, 0, np.bincount(labels + 1)[labels + 1] - 1)
+
+
+def foreign_neighbors(first: np.ndarray, second: np.ndarray, k: int, asked: np.ndarray) -> np.ndarray:
+    """Pool both embeddings, and find the `k` nearest points to each side of the `asked` cells: 2 × cells × `k`.
+
+    A neighbour is its cell's row if it is from the other embedding, and -1 if it is from the same.
+    """
     # Interleaved, so that ties, which go to the lower index, favour neither modality.
-    indices = nearest(np.stack([first, second], axis=1).reshape(2 * len(first), -1), k)[0]
-    return (indices.reshape(len(first), 2, k) & 1) != np.arange(2, dtype=np.int32)[:, None]
+    pooled, sides = np.stack([first, second], axis=1).reshape(2 * len(first), -1), np.arange(2, dtype=np.int32)
+    found = nearest_others(pooled, k, (2 * asked[:, None] + sides).ravel())[0].reshape(len(asked), 2, k)
+    return np.where((found & 1) != sides[:, None], found >> 1, -1).transpose(1, 0, 2)
 
 
 def mixing_entropy(share: np.ndarray) -> np.ndarray:
@@ -143,12 +168,33 @@ def balanced_entropy(n_cells: int, k: int) -> float:
     return float(np.average(mixing_entropy(foreign / k), weights=np.exp(ways - ways.max())))
 
 
-def transfer_labels(source: np.ndarray, labels: np.ndarray, target: np.ndarray, k: int) -> np.ndarray:
-    """Give each target cell the commonest label code of its `k` nearest source cells; in a tie, the lowest."""
-    votes = np.sort(labels[nearest(source, k, target)[0]], axis=1)
+def transfer_labels(
+    source: np.ndarray, labels: np.ndarray, target: np.ndarray, k: int, nearby: np.ndarray | None = None
+) -> np.ndarray:
+    """Give each target cell the commonest label code of its `k` nearest labelled source cells; in a tie, the lowest.
+
+    `nearby` may list some of each target's nearest source cells, nearest first and with -1 in any gaps, as
+    `foreign_neighbors` does. Where these are enough to vote, no search is needed.
+    """
+    votes, settled = np.empty((len(target), k), labels.dtype), np.zeros(len(target), bool)
+    if nearby is not None:
+        offered = np.append(labels, -1)[nearby]
+        counted = np.cumsum(offered >= 0, axis=1, dtype=np.int32)
+        settled = counted[:, -1] >= k
+        votes[settled] = offered[(offered >= 0) & (counted <= k) & settled[:, None]].reshape(-1, k)
+    if not settled.all():
+        known = slice(None) if labels.min() >= 0 else labels >= 0
+        votes[~settled] = labels[known][nearest(source[known], k, target[~settled])[0]]
+    votes.sort(axis=1)
     places = np.arange(k, dtype=np.int32)
     run_starts = np.maximum.accumulate(np.where(np.diff(votes, axis=1, prepend=-1) != 0, places, 0), axis=1)
     return votes[np.arange(len(votes)), (places - run_starts).argmax(axis=1)]
+
+
+def _exact_ranks(first: Any, second: Any, metric: Metric) -> Ranks:
+    first = np.asarray(first)
+    scored_size(len(np.atleast_1d(first)), "all")
+    return partner_ranks(*coordinates(first, second, metric))[0]
 
 
 def _coincide(first: np.ndarray, second: np.ndarray, share: float) -> np.ndarray:

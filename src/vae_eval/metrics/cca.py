@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vae_eval.kernels.threads import spans
+
+_ROWS = 2**14
+
 
 @dataclass(frozen=True)
 class CCA:
@@ -16,7 +20,15 @@ class CCA:
     def project(self, first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
         """Return both views in the shared space, each variate scaled by its correlation so that noise counts little."""
         views = zip((first, second), self.means, self.weights, strict=True)
-        return [((view - mean) @ (weights * self.correlations)).astype(np.float32) for view, mean, weights in views]
+        return [
+            np.concatenate(
+                [
+                    ((view[rows] - mean) @ (weights * self.correlations)).astype(np.float32)
+                    for rows in spans(len(view), _ROWS)
+                ]
+            )
+            for view, mean, weights in views
+        ]
 
 
 def fit_cca(first: np.ndarray, second: np.ndarray, n_components: int) -> CCA:

@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from vae_eval._call import one_call
 from vae_eval.evaluate import alignment
 from vae_eval.evaluate.context import Context, Seed
 from vae_eval.evaluate.pairing import Options
 from vae_eval.metrics.alignment import Metric, check_counts
+from vae_eval.metrics.sampling import SampleSize, scored_size
 from vae_eval.results import Result
 
 
+@one_call()
 def align(
     mdata: Any,
     model: Any = None,
@@ -25,6 +28,7 @@ def align(
     k_entropy: int = 30,
     k_transfer: int = 15,
     baseline: bool = True,
+    sample_size: SampleSize = "auto",
     key_added: str | None = None,
     rng: Seed = 0,
 ) -> Result:
@@ -57,6 +61,10 @@ def align(
         The neighbours for modality mixing, modality entropy and label transfer.
     baseline
         Whether to fit and score the linear baseline, CCA, which reads each modality's values.
+    sample_size
+        How many cells are scored, each against all cells. `"auto"` scores all of up to 250,000 pairs, and a sample
+        of 20,000 beyond; `"all"` scores every cell, of up to 2,000,000 pairs. A sample is topped up with cells of
+        small types and weighted, and its intervals cover what `"all"` would give.
     key_added
         Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
     rng
@@ -85,6 +93,7 @@ def align(
     for k in ks:
         check_counts(recall_ks=k)
     check_counts(k_mixing=k_mixing, k_entropy=k_entropy, k_transfer=k_transfer)
+    scored_size(0, sample_size)
     context = Context(mdata, model, key_added=key_added, rng=rng)
     found = alignment.align(
         context,
@@ -95,5 +104,6 @@ def align(
         predictions=predictions,
         baseline=baseline,
         options=Options(metric, tuple(sorted(set(map(int, ks)))), k_mixing, k_entropy, k_transfer),
+        sample_size=sample_size,
     )
     return context.store(found)

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from vae_eval.data.labels import Labels, encode
 from vae_eval.data.matrix import Matrix, dense
-from vae_eval.data.names import listing, lookup, positions
+from vae_eval.data.names import listing, obs_column, positions
 from vae_eval.data.scale import DESCRIPTIONS, scale_of
 from vae_eval.evaluate.perturbation.screen import Cells, Design, Screen, Values, on_log_scale, sample_of
 from vae_eval.metrics.shifts import group_sums, shift_pearson, unlogged
@@ -119,7 +119,7 @@ def from_table(table: pd.DataFrame, screen: Screen) -> Predictions:
 
 def as_table(predictions: anndata.AnnData, key: str, groupby: str | None) -> pd.DataFrame:
     """Read an AnnData whose rows are shifts."""
-    levels = [lookup(predictions.obs, name, "predictions.obs") for name in (key, groupby) if name is not None]
+    levels = [obs_column(predictions, name, "predictions.obs") for name in (key, groupby) if name is not None]
     values = dense(Matrix.of(predictions, owner="predictions").read(np.arange(predictions.n_obs)))
     return pd.DataFrame(values, pd.MultiIndex.from_arrays(levels), predictions.var_names)
 
@@ -135,13 +135,15 @@ def from_cells(
     """Take shifts from predicted cells, against their own controls or else the real ones that the truth leaves."""
     design, cells, found = screen.design, screen.cells, Predictions.blank(screen)
     assert cells is not None
-    matrix = Matrix.of(predictions, layer if layer is not None and layer in predictions.layers else None, "predictions")
+    matrix = Matrix.of(
+        predictions, layer if layer is not None and layer in list(predictions.layers) else None, "predictions"
+    )
     matrix = matrix.select(common_genes(design.genes, predictions.var_names)[1])
     logged = _is_logged(matrix, cells, declared)
-    labels = encode(lookup(predictions.obs, key, "predictions.obs"), f"values of predictions.obs[{key!r}]")
+    labels = encode(obs_column(predictions, key, "predictions.obs"), f"values of predictions.obs[{key!r}]")
     groups = np.zeros(predictions.n_obs, int)
     if groupby is not None:
-        groups = _group_codes(design, lookup(predictions.obs, groupby, "predictions.obs"))
+        groups = _group_codes(design, obs_column(predictions, groupby, "predictions.obs"))
     n = len(design.conditions)
     sums = group_sums(matrix, _places(design, labels, groups), n + design.n_groups, logged=logged)
     present = sums.sizes > 0
