@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, Poisson
 
 import vae_eval as ve
+from vae_eval.evaluate import presets
 from vae_eval.protocol.flags import FLAGS
 from vae_eval.protocol.judge import Judge
 from vae_eval.results import Estimate
@@ -142,3 +145,18 @@ def test_plots_are_drawn_from_the_stored_result_alone(judged):
     assert len(figure.axes[0].collections[0].get_offsets()) == judged.adata.n_vars
     for drawn in (ax.figure, figure):
         drawn.canvas.draw()
+
+
+def test_under_the_caps_the_verdict_keeps_a_rare_type_and_records_its_samples(adata, model, monkeypatch):
+    small = dataclasses.replace(presets.PRESETS["default"], embedding_cells=300, neighbour_cells=600)
+    monkeypatch.setitem(presets.PRESETS, "default", small)
+    adata.obs["cell_type"] = np.where(np.arange(adata.n_obs) < 8, "rare", adata.obs["cell_type"])
+    adata.obs["batch"] = np.where(np.arange(adata.n_obs) % 40 == 0, "small", "large")
+    verdict = ve.tl.gates(adata, model, stop_early=False)
+    assert verdict.parts["probe"].per_class.loc["rare", "n_cells"] == 8
+    assert verdict.parts["probe"].confusion.to_numpy().sum() == pytest.approx(adata.n_obs, rel=0.1)
+    assert verdict.parts["mixing"].per_batch.loc["small", "n_cells"] == 30
+    sizes = verdict.provenance["sizes"]
+    assert sizes["embedded cells"] == 300 < 600 < sizes["cells searched for neighbours"] < adata.n_obs
+    assert sizes["embedded cells added for small groups"] > 20
+    assert "mixing.thinned" in verdict.notes

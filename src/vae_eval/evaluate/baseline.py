@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
+from vae_eval._on_disk import has_x
 from vae_eval.data.matrix import Matrix, dense
 from vae_eval.data.names import positions
 from vae_eval.data.scale import Scale, log_normalise, scale_of
@@ -36,6 +37,7 @@ class _Source:
 
     matrix: Matrix
     read: Callable[[np.ndarray], Any]
+    expect: Callable[[np.ndarray], None]
     scale: Scale = "signed"
     genes: np.ndarray | None = None
     total: float = 1.0
@@ -58,21 +60,24 @@ class _Source:
 
 
 def baselines(
-    context: Context, n_components: int | None = None, *, fit_on: np.ndarray | None = None
+    context: Context, n_components: int | None = None, *, fit_on: np.ndarray | None = None, scaled: bool = True
 ) -> dict[str, Embedding]:
     """Return `"pca"` and `"scaled_pca"` of `context.cells`, or nothing where the reason is `NO_BASELINE`.
 
     They have as many dimensions as the embedding, or `n_components`, as far as the data allow. `fit_on` is a
     mask over `context.cells`. Smaller PCAs are cut from a larger one, so ask for the largest first.
+    Without `scaled`, the scaled PCA may be missing.
     """
     sources = _sources(context)
     wanted = min(n_components or context.embedding.values.shape[1], _MAX_COMPONENTS)
     uniform = np.arange(len(context.cells)) < context.drawn.core
     fit_on = uniform if fit_on is None else fit_on & uniform
     inputs = tuple((source.matrix.where, *source.matrix.features) for source in sources)
-    known: dict[int, dict[str, Embedding]] = context.once(("pca", inputs, np.packbits(fit_on).tobytes()), dict)
+    recipe = ("pca", inputs, len(fit_on), np.packbits(fit_on).tobytes())
+    keys = tuple(NAMES) if scaled or (recipe, tuple(NAMES)) in context.shared else ("pca",)
+    known: dict[int, dict[str, Embedding]] = context.once((recipe, keys), dict)
     if wanted > max(known, default=0):
-        known[wanted] = _compute(context, sources, np.flatnonzero(fit_on), wanted, tuple(NAMES), choose_genes=True)
+        known[wanted] = _compute(context, sources, np.flatnonzero(fit_on), wanted, keys, choose_genes=True)
     elif wanted not in known:
         largest = known[max(known)]
         known[wanted] = {key: Embedding(pca.name, pca.values[:, :wanted].copy()) for key, pca in largest.items()}
@@ -89,7 +94,7 @@ def every_gene_pca(context: Context, n_components: int) -> Embedding | None:
 
 def variable_genes(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
     """Return the positions of the 2,000 genes whose counts vary most among these sorted rows."""
-    genes = _with_variable_genes(_Source(matrix, matrix.read, "counts"), rows).genes
+    genes = _with_variable_genes(_Source(matrix, matrix.read, matrix.expect, "counts"), rows).genes
     assert genes is not None
     return genes
 
@@ -98,22 +103,25 @@ def _sources(context: Context) -> list[_Source]:
     """List what the model reads; without a model, `X` of the data or of each modality."""
     if context.model is not None:
         inputs = context.inputs
-        return [_Source(matrix, functools.partial(inputs.read, name)) for name, matrix in inputs.matrices.items()]
+        return [
+            _Source(matrix, functools.partial(inputs.read, name), inputs.expect)
+            for name, matrix in inputs.matrices.items()
+        ]
     data, sources = context.data, []
     for name, adata in getattr(data, "mod", {None: data}).items():
-        if not adata.n_vars or adata.X is None:
+        if not has_x(adata):
             continue
         if name is None:
-            sources.append(_Source(Matrix.of(adata), Matrix.of(adata).read))
+            sources.append(_Source(matrix := Matrix.of(adata), matrix.read, matrix.expect))
         elif data.obs_names.isin(adata.obs_names).all():  # a modality that some cells lack would set them apart
             matrix = Matrix.of(adata, owner=f"mdata[{name!r}]")
             own = positions(data.obs_names, adata.obs_names, "cells", matrix.where)
-            sources.append(_Source(matrix, functools.partial(_read_own, matrix, own)))
+            sources.append(_Source(matrix, *(functools.partial(_on_own, f, own) for f in (matrix.read, matrix.expect))))
     return sources
 
 
-def _read_own(matrix: Matrix, own: np.ndarray, rows: np.ndarray) -> Any:
-    return matrix.read(own[rows])
+def _on_own(function: Callable[[np.ndarray], Any], own: np.ndarray, rows: np.ndarray) -> Any:
+    return function(own[rows])
 
 
 def _compute(
@@ -130,6 +138,8 @@ def _compute(
     cells, fitted = context.cells, usable[:_FITTED_CELLS]
     if len(usable) > len(fitted):
         context.sizes["cells that fit the PCA"] = len(fitted)
+    for source in sources:
+        source.expect(cells[fitted])
     sources, parts = map(
         list, zip(*(_calibrate(source, cells[fitted], choose_genes) for source in sources), strict=True)
     )

@@ -10,6 +10,7 @@ from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.embedding import Embedding
 from vae_eval.evaluate.targets import revealed_cells
 from vae_eval.metrics.cells import Cells, collapse, screen, unlabelled
+from vae_eval.metrics.sampling import Sample, SampleSize, scored_size, stratified
 from vae_eval.results import Result
 
 _LAYOUT = re.compile(r"umap|t[-_]?sne", re.IGNORECASE)
@@ -27,6 +28,17 @@ class Batched:
         """Place the cells in an embedding, whose graph they share with other evaluations."""
         kept = embedding.subset(self.keep)
         return Cells(kept.values, self.batches, self.labels, kept.neighbors, collapse(kept.values))
+
+    def take(self, chosen: np.ndarray) -> "Batched":
+        """Keep some of the scored cells, by a mask over them."""
+        keep = self.keep.copy()
+        keep[keep] = chosen
+        return Batched(keep, self.batches.take(chosen), self.labels.take(chosen))
+
+    def sample(self, sample_size: SampleSize) -> Sample:
+        """Choose which of the cells are scored against all of them."""
+        total = len(self.batches.codes)
+        return stratified(total, scored_size(total, sample_size), [self.labels.codes, self.batches.codes])
 
 
 def batched(

@@ -70,7 +70,7 @@ def clustered_cells(context: Context, targets: Targets, result: Result) -> np.nd
     most = _MAX_CELLS_BY_DEFAULT if context.preset.name == "default" else _MAX_CELLS
     if cells.sum() > most:
         context.sizes["clustered cells"] = most
-        result.notes["clustered"] = f"Clustering took {most:,} cells at random."
+        result.notes["clustered"] = f"Clustering took a random {most:,} of the {context.data.n_obs:,} cells."
     return cells & (np.cumsum(cells) <= most)
 
 

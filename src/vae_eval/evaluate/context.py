@@ -1,5 +1,7 @@
 """What the evaluations of one call share, each piece computed once and only when needed."""
 
+import copy
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Hashable
@@ -9,6 +11,7 @@ import anndata
 import numpy as np
 import pandas as pd
 
+from vae_eval._on_disk import loaded
 from vae_eval.data import labels
 from vae_eval.data.matrix import Matrix, dense
 from vae_eval.data.names import listing, lookup, name_hashes, obs_column, random_order
@@ -60,7 +63,6 @@ class Context:
         if model is not None and use_rep is not None:
             raise ValueError("Pass either a model or use_rep, not both: use_rep replaces the model.")
         store.check_key(key_added)
-        store.check_writable(data)
         store.entries(data)
         self.data, self.use_rep, self.key_added, self.preset = data, use_rep, key_added, preset
         self.seed = int(rng) if isinstance(rng, int | np.integer) else int(np.random.default_rng(rng).integers(2**63))
@@ -134,6 +136,17 @@ class Context:
         n_cells = len(self.cells)
         return self._drawn or everyone(n_cells)
 
+    def widened(self) -> "Context":
+        """Return a context that embeds as many cells as the preset allows for seeking neighbours among."""
+        if self.drawn.whole or self.preset.neighbour_cells == self.preset.embedding_cells:
+            return self
+        wide = copy.copy(self)
+        wide.preset = dataclasses.replace(self.preset, embedding_cells=self.preset.neighbour_cells)
+        wide.sizes, wide._drawn = {}, None
+        for name in ("cells", "embedding"):
+            vars(wide).pop(name, None)
+        return wide
+
     @functools.cached_property
     def default_split(self) -> np.ndarray | None:
         """Each cell's role by the column "split", unless that only shares the name of a split."""
@@ -160,22 +173,24 @@ class Context:
     def stored_embedding(self, key: str) -> Embedding:
         """Read an `obsm` entry, or `"X"`."""
         if isinstance(key, str) and key == "X" and key not in self.data.obsm:
-            source = Matrix.of(self.data).source
+            matrix = Matrix.of(self.data)
+            source = matrix.source
         else:
-            source = lookup(self.data.obsm, key, "adata.obsm")
+            matrix, source = None, loaded(lookup(self.data.obsm, key, "adata.obsm"))
         source = source.to_numpy() if isinstance(source, pd.DataFrame) else source
         source = source[:, None] if len(source.shape) == 1 else source
         if len(source.shape) != 2 or source.shape[1] == 0 or np.dtype(source.dtype).kind not in "biuf":
             raise ValueError(f"{key!r} is no embedding: it must be a numeric table of cells × dimensions.")
-        if len(self.cells) * source.shape[1] > _MAX_EMBEDDING_VALUES:
+        matrix = matrix or Matrix(source, pd.RangeIndex(source.shape[1]), key)
+        if len(self.cells) * matrix.shape[1] > _MAX_EMBEDDING_VALUES:
             raise ValueError(
-                f"{key!r} has {source.shape[1]:,} dimensions for {len(self.cells):,} cells, over the limit of "
+                f"{key!r} has {matrix.shape[1]:,} dimensions for {len(self.cells):,} cells, over the limit of "
                 f"{_MAX_EMBEDDING_VALUES:,} values. Reduce it first, for instance by PCA."
             )
         if isinstance(source, np.ndarray):  # float64 is kept: it may hold a large offset
             values = np.asarray(source)[self.cells].astype(np.result_type(source.dtype, np.float32), copy=False)
         else:
-            values = dense(Matrix(source, pd.RangeIndex(source.shape[1]), key).read(self.cells))
+            values = dense(matrix.read(self.cells))
         return self._finite(key, values)
 
     def column(self, key: str) -> pd.Series:

@@ -12,6 +12,11 @@ _MOST_CELLS = 1_000
 _RESAMPLES = 200
 
 
+def scattered_cells(context: Context, rows: np.ndarray, purpose: str) -> np.ndarray:
+    """Draw as many of these cells as `dispersion` needs."""
+    return context.sample(rows, len(rows), purpose)[: min(_MOST_CELLS, context.preset.generated_cells)]
+
+
 def dispersion(context: Context, name: str, rows: np.ndarray) -> tuple[Estimate, float]:
     """Return the squared error of real values around the decoder's mean, over that of values drawn from it.
 
@@ -20,7 +25,6 @@ def dispersion(context: Context, name: str, rows: np.ndarray) -> tuple[Estimate,
     which says whether the means are good whatever the noise.
     """
     inputs = context.inputs
-    rows = rows[: min(_MOST_CELLS, context.preset.generated_cells)]
     on_scale = np.asarray if inputs.kinds[name] == "continuous" else np.sqrt
     block = inputs.read(name, rows)
     genes = np.argsort(-np.asarray(abs(block).sum(axis=0)).ravel(), kind="stable")[:_GENES]

@@ -8,6 +8,7 @@ from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.holdout import holdout
 from vae_eval.kernels.threads import serial_blas
 from vae_eval.metrics.predictability import predictability
+from vae_eval.metrics.sampling import scored_size
 from vae_eval.protocol import alignment as alignment_checks
 from vae_eval.protocol import intrinsic as intrinsic_checks
 from vae_eval.protocol import mixing as mixing_checks
@@ -83,6 +84,7 @@ class _Run:
         self.context, self.keys, self.judge = context, keys, judge
         self.result = Result("gates", dict(vars(keys)))
         # Mistakes in the arguments are reported at once, even if an early gate would stop the run.
+        scored_size(min(context.data.n_obs, context.preset.embedding_cells), "all")
         model = context.inputs.model
         context.reserved = {keys.perturbation_key} if keys.perturbation_key else set()
         self.label_key = context.label_key(keys.label_key, self.result)
@@ -128,6 +130,7 @@ class _Run:
         """Gate 1."""
         from vae_eval.evaluate.intrinsic import intrinsic
 
+        self.context.inputs.expect(self.context.cells)  # to be gathered in the same pass as this gate's samples
         found = intrinsic(self.context, split_key=self.keys.split_key, label_key=self.label_key, n_samples=None)
         self.result.parts["intrinsic"] = found
         return intrinsic_checks.checks(self.judge, found)
@@ -135,13 +138,14 @@ class _Run:
     def usefulness(self) -> list[Check]:
         """Gate 2."""
         from vae_eval.evaluate.cluster import cluster
-        from vae_eval.evaluate.mixing import mixing
+        from vae_eval.evaluate.mixing import capped_mixing
         from vae_eval.evaluate.probe import probe
 
         context, keys, judge, parts = self.context, self.keys, self.judge, self.result.parts
-        if "mixing" in self.tasks:  # first, since it needs the most neighbours
-            parts["mixing"] = mixing(context, batch_key=self.batch_key, label_key=self.label_key)
-        parts["probe"] = probe(context, label_key=self.label_key, ood_key=keys.split_key)
+        probed = probe(context, label_key=self.label_key, ood_key=keys.split_key)  # first, since it needs both PCAs
+        if "mixing" in self.tasks:
+            parts["mixing"] = capped_mixing(context, batch_key=self.batch_key, label_key=self.label_key)
+        parts["probe"] = probed
         parts["cluster"] = cluster(context, label_key=self.label_key, ood_key=keys.split_key)
         mixes_better = mixing_checks.mixes_better_than_pca(judge, parts.get("mixing"))
         checks = probe_checks.checks(judge, parts["probe"], parts["cluster"], mixes_better=mixes_better)

@@ -66,20 +66,23 @@ class _Space:
         return _Sample(self.pca.project(self.normalised(block)), moments.GeneSummary.of(block))
 
 
-def compare_cells(
-    context: Context, result: Result, name: str, held_out: np.ndarray, usable: np.ndarray, labels: Labels | None
-) -> None:
-    """Record in `result` how one modality's generated cells compare. `usable` rows include the `held_out` ones."""
-    inputs, kind = context.inputs, context.inputs.kinds[name]
+def compared_cells(context: Context, held_out: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray] | str:
+    """Draw held-out cells to compare, and other `usable` ones for reference, or say why there are too few."""
     size = min(len(held_out), len(usable) // 3, context.preset.generated_cells)
     if size < FEWEST_CELLS:
-        reason = (
+        return (
             f"Generated cells are compared with at least {FEWEST_CELLS} held-out cells, out of {3 * FEWEST_CELLS} "
             f"in all, and there are {len(held_out):,} out of {len(usable):,}. Hold out more cells."
         )
-        return result.undefined(ALL_SCORES, reason)
     rows = context.sample(held_out, size, "compared cells")
-    rest = context.sample(np.setdiff1d(usable, rows), size + _PCA_CELLS, "reference cells")
+    return rows, context.sample(np.setdiff1d(usable, rows), size + _PCA_CELLS, "reference cells")
+
+
+def compare_cells(
+    context: Context, result: Result, name: str, rows: np.ndarray, rest: np.ndarray, labels: Labels | None
+) -> None:
+    """Record in `result` how one modality's generated cells compare, given the `compared_cells`."""
+    inputs, kind, size = context.inputs, context.inputs.kinds[name], len(rows)
 
     def read(these: np.ndarray) -> Any:
         block = inputs.read(name, these)

@@ -9,8 +9,8 @@ import pandas as pd
 from vae_eval.data.labels import Labels
 from vae_eval.evaluate import generation
 from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.dispersion import dispersion
-from vae_eval.evaluate.holdout import REMEDY, holdout, training_inputs
+from vae_eval.evaluate.dispersion import dispersion, scattered_cells
+from vae_eval.evaluate.holdout import REMEDY, Holdout, holdout, training_inputs
 from vae_eval.evaluate.no_latent import fit_no_latent
 from vae_eval.metrics import intervals
 from vae_eval.models import passes
@@ -32,6 +32,13 @@ _BOUND_SCORES = ("kl", "elbo", "iwae")
 class _Cells(NamedTuple):
     inputs: Inputs
     rows: np.ndarray
+
+
+class _Decoded(NamedTuple):
+    """One modality's cells for each dispersion score, and those to compare or the reason why there are none."""
+
+    scattered: dict[str, np.ndarray]
+    compared: tuple[np.ndarray, np.ndarray] | str
 
 
 def intrinsic(context: Context, *, split_key: str | None, label_key: str | None, n_samples: int | None) -> Result:
@@ -77,9 +84,18 @@ def intrinsic(context: Context, *, split_key: str | None, label_key: str | None,
     lost = f"{model.training.remark} Otherwise: " if model.training.cells is None and model.training.remark else ""
     none_held_out = f"{few} cells are known to be held out from training. {lost}{REMEDY}"
     has_test = len(test.rows) >= _FEWEST_CELLS
-    _record_latent_use(context, result, test if has_test else anyone)
+    # All samples are drawn before any is read, so that data on disk are passed over once for them.
+    decodes = "likelihood" not in model.limits
+    encoded = test if has_test else anyone
+    for cells in (encoded, *([train or anyone] if decodes else [])):
+        cells.inputs.expect(cells.rows)
+    decoded = {
+        name: _decoded_cells(context, np.flatnonzero(usable & inputs.present(name)), split, none_held_out)
+        for name in (inputs.matrices if decodes else ())
+    }
+    _record_latent_use(context, result, encoded)
     parts = {name: Result("intrinsic") for name in inputs.matrices} if len(inputs.matrices) > 1 else {}
-    if "likelihood" in model.limits:
+    if not decodes:
         for part in (result, *parts.values()):
             scores = [
                 *_TEST_SCORES,
@@ -95,9 +111,8 @@ def intrinsic(context: Context, *, split_key: str | None, label_key: str | None,
         result.undefined(_BOUND_SCORES, model.limits["likelihood"])
     else:
         _record_likelihoods(context, result, parts, train, test if has_test else None, anyone, n_samples, none_held_out)
-        for name in inputs.matrices:
-            rows = np.flatnonzero(usable & inputs.present(name))
-            _record_cells(context, parts.get(name, result), name, rows, split.train, split.test, labels, none_held_out)
+        for name, chosen in decoded.items():
+            _record_cells(context, parts.get(name, result), name, chosen, labels, none_held_out)
     if not has_test:
         result.undefined(_BOUND_SCORES, none_held_out)
     _gather(result, parts)
@@ -199,28 +214,30 @@ def _record_gain_kept(result: Result, train: np.ndarray, test: np.ndarray) -> No
     result.record("gain_kept", intervals.around(kept, error, min(len(train), len(test)) - 1), "higher")
 
 
+def _decoded_cells(context: Context, usable: np.ndarray, split: Holdout, none_held_out: str) -> _Decoded:
+    """Draw and announce the cells that one modality's decoder is held against."""
+    test, train = usable[split.test[usable]], usable[split.train[usable]]
+    scattered = {
+        score: scattered_cells(context, rows, score)
+        for score, rows in (("dispersion", test), ("dispersion_train", train))
+    }
+    compared = generation.compared_cells(context, test, usable) if len(test) >= _FEWEST_CELLS else none_held_out
+    context.inputs.expect(*scattered.values(), *(() if isinstance(compared, str) else compared))
+    return _Decoded(scattered, compared)
+
+
 def _record_cells(
-    context: Context,
-    result: Result,
-    name: str,
-    usable: np.ndarray,
-    train: np.ndarray,
-    test: np.ndarray,
-    labels: Labels | None,
-    none_held_out: str,
+    context: Context, result: Result, name: str, chosen: _Decoded, labels: Labels | None, none_held_out: str
 ) -> None:
     """Compare one modality's real cells with those that the decoder draws."""
-    for score, member, reason in (
-        ("dispersion", test, none_held_out),
-        ("dispersion_train", train, "No training cells are here."),
-    ):
-        rows = context.sample(usable[member[usable]], len(usable), score)
+    for score, reason in (("dispersion", none_held_out), ("dispersion_train", "No training cells are here.")):
+        rows = chosen.scattered[score]
         estimate, explained = dispersion(context, name, rows) if len(rows) >= _FEWEST_CELLS else (np.nan, np.nan)
         result.record(score.replace("dispersion", "explained"), explained, or_else=reason)
         result.record(score, estimate, "nearer 1" if score == "dispersion" else None, or_else=reason)
-    if test[usable].sum() < _FEWEST_CELLS:
-        return result.undefined(generation.ALL_SCORES, none_held_out)
-    generation.compare_cells(context, result, name, usable[test[usable]], usable, labels)
+    if isinstance(chosen.compared, str):
+        return result.undefined(generation.ALL_SCORES, chosen.compared)
+    generation.compare_cells(context, result, name, *chosen.compared, labels)
 
 
 def _gather(result: Result, parts: dict[str, Result]) -> None:

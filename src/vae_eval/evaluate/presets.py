@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 
 from vae_eval.data.names import unknown_key
+from vae_eval.metrics.sampling import EXACT_BY_DEFAULT
 
 _ALL = sys.maxsize
 
@@ -17,20 +18,21 @@ class Preset:
     importance_samples: int
     generated_cells: int
     embedding_cells: int
+    neighbour_cells: int
     resamples: int
 
 
 PRESETS = {
     preset.name: preset
     for preset in (
-        Preset("smoke", 200, 10, 200, 1_000, 200),
-        Preset("default", 2_000, 100, 2_000, 30_000, 2_000),
-        Preset("full", _ALL, 1_000, 10_000, _ALL, 2_000),
+        Preset("smoke", 200, 10, 200, 1_000, 1_000, 200),
+        Preset("default", 2_000, 100, 2_000, 30_000, EXACT_BY_DEFAULT, 2_000),
+        Preset("full", _ALL, 1_000, 10_000, _ALL, _ALL, 2_000),
     )
 }
 
 # A tool that is called by itself embeds every cell.
-DIRECT = Preset("direct", 2_000, 100, 2_000, _ALL, 2_000)
+DIRECT = Preset("direct", 2_000, 100, 2_000, _ALL, _ALL, 2_000)
 
 
 def preset_named(name: str) -> Preset:

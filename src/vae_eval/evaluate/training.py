@@ -34,6 +34,7 @@ def training(context: Context) -> Result:
         for name, matrix in inputs.matrices.items()
     ]
     rows = context.sample(np.flatnonzero(inputs.measured & ~context.ood), _SAMPLE, "trial cells")
+    inputs.expect(rows)
     result.params["trial_cells"] = len(rows)
     try:
         latent = passes.latent_use(inputs, rows, context.rng("trial"))

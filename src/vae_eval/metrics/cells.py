@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vae_eval.data.labels import Labels
+from vae_eval.kernels.neighbors import nearest_others
 
 Graph = tuple[np.ndarray, np.ndarray]
 
@@ -40,6 +41,10 @@ class Cells:
     def members(self) -> list[np.ndarray]:
         """The rows of each label."""
         return members_of(self.labels.codes, len(self.labels.names))
+
+    def around(self, rows: np.ndarray, k: int) -> Graph:
+        """Find the `k` nearest others of the cells in ascending `rows`, among all cells."""
+        return self.neighbors(k) if len(rows) == len(self) else nearest_others(self.points, k, rows)
 
     def require(self, *, batches: bool = False, labels: int = 0) -> None:
         """Raise `Undefined` unless the points are sound and have several batches, or this many labels."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,11 +12,12 @@ from scipy.special import chdtrc
 
 from vae_eval.data.names import listing
 from vae_eval.kernels import threads
-from vae_eval.kernels.neighbors import nearest
+from vae_eval.kernels.neighbors import nearest_others
 from vae_eval.metrics import neighborhoods
-from vae_eval.metrics.cells import Cells, Graph, Undefined
+from vae_eval.metrics.cells import Cells, Graph, Undefined, members_of
 from vae_eval.metrics.intervals import of_share
 from vae_eval.metrics.jackknife import Jackknifed
+from vae_eval.metrics.sampling import Sample, everyone, quantiles
 from vae_eval.results import Estimate
 
 _CLOSE = 10
@@ -47,19 +48,36 @@ class Score:
     shuffled_per_label: np.ndarray | None = None
 
 
-@dataclass(eq=False)
 class Mixing:
     """The measures as methods, which share their searches. Each returns a `Score` or raises `Undefined`.
 
-    `lots` has a row of random numbers for each shuffle of the batches. A measure that is taken within labels
-    is shuffled within labels.
+    Parameters
+    ----------
+    lots
+        A row of random numbers for each shuffle of the batches. A measure that is taken within labels is shuffled
+        within labels.
+    scored
+        The cells whose neighbourhoods among all `cells` are looked at. By default all.
+    thinning
+        Where `cells` are themselves a sample: how many each one stands for. Only `within_label_mixing` and
+        `label_conservation` can allow for that among the neighbours.
     """
 
-    cells: Cells
-    k: int
-    alpha: float
-    lots: np.ndarray
-    notes: dict[str, str] = field(default_factory=dict)
+    def __init__(
+        self,
+        cells: Cells,
+        k: int,
+        alpha: float,
+        lots: np.ndarray,
+        notes: dict[str, str] | None = None,
+        scored: Sample | None = None,
+        thinning: np.ndarray | None = None,
+    ) -> None:
+        self.cells, self.k, self.alpha, self.lots, self.notes = cells, k, alpha, lots, {} if notes is None else notes
+        scored = scored or everyone(len(cells))
+        self._thinning = np.ones(len(cells)) if thinning is None else thinning
+        self.rows, self._weights = scored.rows, scored.weights * self._thinning[scored.rows]
+        self._batches, self._labels = cells.batches.codes[self.rows], cells.labels.codes[self.rows]
 
     def kbet_rejection(self) -> Score:
         """Take the share of cells whose neighbours' batches differ significantly from those of all cells."""
@@ -71,7 +89,7 @@ class Mixing:
                 f"With only {len(self.cells)} cells, kBET's k was lowered from {self.k} to {k}: "
                 "a neighbourhood of most of the cells could not fail the test."
             )
-        score = self._over_cells(self._rejections(self._graph, self._draws(np.arange(len(self.cells)))))
+        score = self._over_cells(self._rejections(self._graph, self._all_draws))
         return self._noting_hidden("small_batches", "kbet_rejection", score)
 
     def local_silhouette(self) -> Score:
@@ -82,11 +100,13 @@ class Mixing:
     def ilisi(self) -> Score:
         """Rescale the median number of batches around a cell, so that a single one gives 0."""
         self.cells.require(batches=True)
-        values = np.clip((self._lisi - 1) / (len(self.cells.batches.names) - 1), 0, 1)
-        low, median, high = np.quantile(values[0], [0.4, 0.5, 0.6])
-        changes = -np.sign(values[0] - median) / 2 * (high - low) / 0.2 / len(self.cells)
-        per_batch = pd.Series(values[0]).groupby(self.cells.batches.codes).median().to_numpy()
-        return Score(Jackknifed(median, changes), _mean_of(np.median(values[1:], axis=1)), per_batch)
+        n_batches, weights = len(self.cells.batches.names), self._weights
+        values = np.clip((self._lisi - 1) / (n_batches - 1), 0, 1)
+        low, median, high = quantiles(values[0], weights, [0.4, 0.5, 0.6])
+        changes = -np.sign(values[0] - median) / 2 * (high - low) / 0.2 * weights / weights.sum()
+        per_batch = [quantiles(values[0, own], weights[own], 0.5) for own in members_of(self._batches, n_batches)]
+        shuffled = np.array([quantiles(draw, weights, 0.5) for draw in values[1:]])
+        return Score(Jackknifed(median, changes), _mean_of(shuffled), np.array(per_batch))
 
     def mean_kbet_rejection(self) -> Score:
         """Repeat kBET inside each label, and average the labels."""
@@ -98,29 +118,30 @@ class Mixing:
 
     def within_label_mixing(self) -> Score:
         """Count close neighbours of the same label from other batches, as a share of what perfect mixing gives."""
-        found, expected = self._within[2], self._within[3]
-        if (shared := np.mean(self._comparable[self.cells.labels.codes[self.cells.labels.codes >= 0]])) < _LEAST_SHARED:
+        codes = self.cells.labels.codes
+        if (shared := np.average(self._comparable[codes], weights=self._thinning * (codes >= 0))) < _LEAST_SHARED:
             raise Undefined(
                 f"Batches and labels nearly coincide: only {shared:.1%} of cells have a label that several batches "
                 "share, so a batch effect cannot be told from a difference between labels."
             )
+        per_label = self._label_means(self._within[2]) / self._label_means(self._within[3])
+        found, expected = self._within[2:] * self._weights
         shares = found.sum(axis=1) / expected.sum(axis=1)
-        per_label = self._label_means(found) / self._label_means(expected)
-        changes = (np.nan_to_num(per_label[0])[self.cells.labels.codes] * expected[0] - found[0]) / expected[0].sum()
-        codes = self.cells.batches.codes
-        per_batch = _ratio(np.bincount(codes, found[0]), np.bincount(codes, expected[0]))
+        changes = (np.nan_to_num(per_label[0])[self._labels] * expected[0] - found[0]) / expected[0].sum()
+        per_batch = _ratio(self._batch_sums(found[0]), self._batch_sums(expected[0]))
         return Score(
             Jackknifed(shares[0], changes), _mean_of(shares[1:]), per_batch, per_label[0], _mean_of(per_label[1:])
         )
 
     def least_mixed_batch(self) -> tuple[str, Estimate]:
         """Name the batch whose own `within_label_mixing` is most surely low, taking each cell as one trial."""
-        codes, shares = self.cells.batches.codes, self.within_label_mixing().per_batch
+        shares, names = self.within_label_mixing().per_batch, self.cells.batches.names
         assert shares is not None
-        counted = np.bincount(codes, self._within[3, 0] > 0)
-        found = {code: of_share(min(1.0, shares[code]), counted[code]) for code in np.flatnonzero(counted)}
+        weights = self._weights * (self._within[3, 0] > 0)
+        trials = _ratio(self._batch_sums(weights) ** 2, self._batch_sums(weights**2))
+        found = {code: of_share(min(1.0, shares[code]), trials[code]) for code in np.flatnonzero(trials > 0)}
         worst = min(found, key=lambda code: found[code].high)
-        return self.cells.batches.names[worst], found[worst]
+        return names[worst], found[worst]
 
     def label_conservation(self) -> Score:
         """Average over labels the share of close neighbours with the same label, from 0 by chance to 1."""
@@ -129,15 +150,21 @@ class Mixing:
         large = sizes >= _FEWEST_TO_CONSERVE
         if large.sum() < 2:
             raise Undefined(f"Label conservation needs two labels of {_FEWEST_TO_CONSERVE} cells or more.")
-        labelled, same = codes >= 0, np.zeros(len(codes))
-        close = self._graph[0][:, :_CLOSE] if labelled.all() else nearest(self.cells.points[labelled], _CLOSE)[0]
-        same[labelled] = np.mean(codes[labelled][close] == codes[labelled, None], axis=1)
-        chance = ((sizes - 1) / (labelled.sum() - 1))[codes]
+        labelled, asked, same = codes >= 0, self._labels >= 0, np.zeros(len(self.rows))
+        own, stands_for = self._labels[asked], self._thinning[labelled]
+        if labelled.all():
+            close = self._graph[0][:, :_CLOSE]
+        else:
+            close = nearest_others(self.cells.points[labelled], _CLOSE, np.cumsum(labelled)[self.rows[asked]] - 1)[0]
+        counted = neighborhoods.headcounts(close, stands_for)
+        same[asked] = np.average(codes[labelled][close] == own[:, None], axis=1, weights=counted)
+        totals = np.bincount(codes[labelled], stands_for)
+        chance = ((totals - 1) / (totals.sum() - 1))[self._labels]
         overall, per_label = self._mean_of_labels(((same - chance) / (1 - chance))[None], large)
         return Score(overall, per_label=per_label[0])
 
     def per_cell(self) -> dict[str, np.ndarray]:
-        """Return each cell's kBET p-value, local silhouette and effective number of batches, as far as defined."""
+        """Return each scored cell's kBET p-value, local silhouette and effective number of batches, if defined."""
         found = {}
         for name, compute in (
             ("kbet_pvalue", self._p_values),
@@ -148,7 +175,7 @@ class Mixing:
                 self.cells.require(batches=True)
                 found[name] = compute()
             except Undefined:
-                found[name] = np.full(len(self.cells), np.nan)
+                found[name] = np.full(len(self.rows), np.nan)
         return found
 
     def kbet_k(self, n_cells: int) -> int:
@@ -157,17 +184,21 @@ class Mixing:
 
     @functools.cached_property
     def _graph(self) -> Graph:
-        return self.cells.neighbors(min(max(self.k, neighborhoods.LISI_NEIGHBOURS), len(self.cells) - 1))
+        return self.cells.around(self.rows, min(max(self.k, neighborhoods.LISI_NEIGHBOURS), len(self.cells) - 1))
+
+    @functools.cached_property
+    def _all_draws(self) -> list[np.ndarray]:
+        return self._draws(np.arange(len(self.cells)))
 
     @functools.cached_property
     def _silhouettes(self) -> np.ndarray:
-        return self._local_silhouettes(self._graph, self._draws(np.arange(len(self.cells))))
+        return self._local_silhouettes(self._graph, self._all_draws, self.rows)
 
     @functools.cached_property
     def _lisi(self) -> np.ndarray:
         perplexity = neighborhoods.lisi_perplexity(len(self.cells), self.notes)
         indices, distances = (part[:, : neighborhoods.LISI_NEIGHBOURS] for part in self._graph)
-        return neighborhoods.lisi(indices, distances, perplexity, self._draws(np.arange(len(self.cells))))
+        return neighborhoods.lisi(indices, distances, perplexity, self._all_draws)
 
     @functools.cached_property
     def _comparable(self) -> np.ndarray:
@@ -195,25 +226,32 @@ class Mixing:
 
     @functools.cached_property
     def _within(self) -> np.ndarray:
-        """Rejection, silhouette, and found and expected neighbours from other batches, × draws × cells."""
-        chosen = [rows for rows, fit in zip(self.cells.members, self._comparable, strict=True) if fit]
-        values = np.zeros((4, 1 + len(self.lots), len(self.cells)))
+        """Rejection, silhouette, and found and expected neighbours from other batches, × draws × scored cells."""
+        members, scored = self.cells.members, members_of(self._labels, len(self._comparable))
+        values = np.zeros((4, 1 + len(self.lots), len(self.rows)))
 
-        def work(rows: np.ndarray) -> None:
-            graph, draws = nearest(self.cells.points[rows], min(self.k, len(rows) - 1)), self._draws(rows)
-            values[0][:, rows], values[1][:, rows] = (
-                self._rejections(graph, draws),
-                self._local_silhouettes(graph, draws),
-            )
+        def work(code: int) -> None:
+            rows, places = members[code], scored[code]
+            asked, draws = np.searchsorted(rows, self.rows[places]), self._draws(rows)
+            graph = nearest_others(self.cells.points[rows], min(self.k, len(rows) - 1), asked)
+            values[0][:, places] = self._rejections(graph, draws)
+            values[1][:, places] = self._local_silhouettes(graph, draws, asked)
+            close, thinning = graph[0][:, :_CLOSE], self._thinning[rows]
             for draw, codes in enumerate(draws):
-                values[2:, draw, rows] = neighborhoods.crossings(graph[0][:, :_CLOSE], codes)
+                values[2:, draw, places] = neighborhoods.crossings(close, codes, asked, thinning)
 
-        threads.run(work, sorted(chosen, key=len, reverse=True), "Mixing within labels")
+        costs = {c: len(members[c]) * len(scored[c]) for c in np.flatnonzero(self._comparable) if len(scored[c])}
+        chosen = sorted(costs, key=costs.__getitem__, reverse=True)
+        # A label that would keep one thread busy after the rest have finished is spread over all of them.
+        n_alone = sum(cost * threads.n_threads() > sum(costs.values()) for cost in costs.values())
+        for code in chosen[:n_alone]:
+            work(code)
+        threads.run(work, chosen[n_alone:], "Mixing within labels")
         return values
 
     def _p_values(self) -> np.ndarray:
         if (k := self.kbet_k(len(self.cells))) < min(self.k, _CLOSE):
-            return np.full(len(self.cells), np.nan)
+            return np.full(len(self.rows), np.nan)
         statistics = neighborhoods.kbet_statistics(self._graph[0][:, :k], self.cells.batches.codes)
         return chdtrc(len(self.cells.batches.names) - 1, statistics)
 
@@ -223,12 +261,12 @@ class Mixing:
         return [codes, *codes[np.argsort(self.lots[:, rows], axis=1)]]
 
     def _rejections(self, graph: Graph, draws: list[np.ndarray]) -> np.ndarray:
-        indices = graph[0][:, : self.kbet_k(len(graph[0]))]
+        indices = graph[0][:, : self.kbet_k(len(draws[0]))]
         return np.array([neighborhoods.kbet_rejections(indices, codes, self.alpha) for codes in draws], float)
 
-    def _local_silhouettes(self, graph: Graph, draws: list[np.ndarray]) -> np.ndarray:
+    def _local_silhouettes(self, graph: Graph, draws: list[np.ndarray], rows: np.ndarray) -> np.ndarray:
         indices, distances = (part[:, : self.k] for part in graph)
-        return np.array([neighborhoods.local_silhouettes(indices, distances, codes) for codes in draws], float)
+        return np.array([neighborhoods.local_silhouettes(indices, distances, codes, rows) for codes in draws], float)
 
     def _noting_hidden(self, key: str, name: str, score: Score) -> Score:
         assert score.per_batch is not None
@@ -236,31 +274,48 @@ class Mixing:
             self.notes[key] = note
         return score
 
+    def _batch_sums(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self._batches, values, len(self.cells.batches.names))
+
     def _over_cells(self, values: np.ndarray) -> Score:
-        mean, batches = values[0].mean(), self.cells.batches
-        per_batch = np.bincount(batches.codes, values[0]) / batches.sizes
-        overall = Jackknifed(mean, (mean - values[0]) / len(self.cells), 1 / len(self.cells) ** 2)
-        return Score(overall, _mean_of(values[1:].mean(axis=1)), per_batch)
+        shares = self._weights / self._weights.sum()
+        means = np.average(values, axis=1, weights=self._weights)
+        per_batch = _ratio(self._batch_sums(values[0] * self._weights), self._batch_sums(self._weights))
+        overall = Jackknifed(means[0], (means[0] - values[0]) * shares, shares.max() ** 2)
+        return Score(overall, _mean_of(means[1:]), per_batch)
 
     def _over_labels(self, measure: int) -> Score:
-        values, codes = self._within[measure], self.cells.labels.codes
+        values = self._within[measure]
         overall, per_label = self._mean_of_labels(values, self._comparable)
-        counted = np.append(self._comparable, False)[codes]
-        pairs = pd.Series(values[0][counted]).groupby([self.cells.batches.codes[counted], codes[counted]]).mean()
-        per_batch = pairs.groupby(level=0).mean().reindex(range(len(self.cells.batches.names))).to_numpy()
+        counted = np.append(self._comparable, False)[self._labels]
+        sums = pd.DataFrame({"sum": values[0] * self._weights, "weight": self._weights})[counted]
+        pairs = sums.groupby([self._batches[counted], self._labels[counted]]).sum()
+        per_batch = (pairs["sum"] / pairs["weight"]).groupby(level=0).mean()
         shuffled = _mean_of(per_label[1:])
-        return Score(overall, shuffled[self._comparable].mean(), per_batch, per_label[0], shuffled)
+        return Score(
+            overall,
+            shuffled[~np.isnan(per_label[0])].mean(),
+            per_batch.reindex(range(len(self.cells.batches.names))).to_numpy(),
+            per_label[0],
+            shuffled,
+        )
 
     def _mean_of_labels(self, values: np.ndarray, counted: np.ndarray) -> tuple[Jackknifed, np.ndarray]:
         """Average the first row within each counted label and then over them. Also return all rows' label means."""
-        codes, means = self.cells.labels.codes, self._label_means(values, counted)
-        weights = np.append(counted / (self.cells.labels.sizes * counted.sum()), 0)[codes]
-        changes = (np.nan_to_num(means[0])[codes] - values[0]) * weights
-        return Jackknifed(means[0][counted].mean(), changes, 1 / len(codes) ** 2), means
+        means, sizes = self._label_means(values, counted), self._label_sums(self._weights)
+        counted = ~np.isnan(means[0])
+        shares = np.append(counted / (np.maximum(sizes, 1) * counted.sum()), 0)[self._labels] * self._weights
+        changes = (np.nan_to_num(means[0])[self._labels] - values[0]) * shares
+        return Jackknifed(means[0][counted].mean(), changes, 1 / len(self.rows) ** 2), means
 
     def _label_means(self, values: np.ndarray, counted: np.ndarray | None = None) -> np.ndarray:
-        sums = np.array([np.bincount(self.cells.labels.codes + 1, row)[1:] for row in values])
-        return np.where(self._comparable if counted is None else counted, sums / self.cells.labels.sizes, np.nan)
+        means = _ratio(
+            np.array([self._label_sums(row) for row in values * self._weights]), self._label_sums(self._weights)
+        )
+        return np.where(self._comparable if counted is None else counted, means, np.nan)
+
+    def _label_sums(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self._labels + 1, values, len(self.cells.labels.names) + 1)[1:]
 
 
 def _mean_of(draws: np.ndarray) -> Any:

@@ -30,11 +30,14 @@ def kbet_rejections(indices: np.ndarray, codes: np.ndarray, alpha: float) -> np.
     return kbet_statistics(indices, codes) > chdtri(np.count_nonzero(np.bincount(codes)) - 1, alpha)
 
 
-def local_silhouettes(indices: np.ndarray, distances: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Compare each cell's mean distance to neighbours of its own class and of others: 0 if alike, 1 if all are own."""
+def local_silhouettes(indices: np.ndarray, distances: np.ndarray, codes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Compare the mean distances of cells `rows` to neighbours of their own class and of others.
+
+    The result is 0 where they are alike, and 1 where all are its own.
+    """
 
     def work(span: slice) -> np.ndarray:
-        own = (codes[indices[span]] == codes[span, None]).astype(np.float32)
+        own = (codes[indices[span]] == codes[rows[span], None]).astype(np.float32)
         n_own = np.einsum("ij->i", own)
         n_other = indices.shape[1] - n_own
         a = np.einsum("ij,ij->i", distances[span], own) / np.maximum(n_own, 1)
@@ -44,14 +47,22 @@ def local_silhouettes(indices: np.ndarray, distances: np.ndarray, codes: np.ndar
     return _by_block(work, indices)
 
 
-def crossings(indices: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Count each cell's neighbours from other classes, and those expected under perfect mixing.
+def headcounts(indices: np.ndarray, thinning: np.ndarray) -> np.ndarray:
+    """Count each neighbour as the `thinning` cells that it stands for, until they are as many as a row is long."""
+    return np.diff(np.minimum(np.cumsum(thinning[indices], axis=1), indices.shape[1]), prepend=0)
+
+
+def crossings(
+    indices: np.ndarray, codes: np.ndarray, rows: np.ndarray, thinning: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Count the neighbours from other classes of cells `rows`, and those expected under perfect mixing.
 
     Both leave out the ones that a class smaller than the neighbourhood must have, however far apart it lies.
     """
-    k, companions = indices.shape[1], np.bincount(codes)[codes] - 1
+    k, companions = indices.shape[1], np.bincount(codes, thinning)[codes[rows]] - thinning[rows]
     forced = np.maximum(0, k - companions)
-    return np.sum(codes[indices] != codes[:, None], axis=1) - forced, k * (1 - companions / (len(codes) - 1)) - forced
+    found = np.sum(headcounts(indices, thinning), axis=1, where=codes[indices] != codes[rows, None])
+    return found - forced, k * (1 - companions / (thinning.sum() - thinning[rows])) - forced
 
 
 def silhouette_of(own: np.ndarray, other: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -82,6 +82,15 @@ def stratified(total: int, size: int, groupings: Sequence[np.ndarray] = ()) -> S
         reach = np.maximum(reach, np.append(needed, 0)[codes])
     rows = np.flatnonzero(np.arange(total) < reach)
     return Sample(rows, total / reach[rows], size, total)
+
+
+def quantiles(values: np.ndarray, weights: np.ndarray, shares: Any) -> Any:
+    """Return weighted quantiles, which with equal weights are NumPy's. NaN without any values."""
+    if not len(values):
+        return np.full(np.shape(shares), np.nan)[()]
+    order = np.argsort(values)
+    places = np.cumsum(weights[order]) - weights[order] / 2
+    return np.interp(places[0] + np.multiply(shares, places[-1] - places[0]), places, values[order])
 
 
 def scored_size(total: int, sample_size: SampleSize) -> int:

@@ -26,15 +26,6 @@ def check_key(key: object) -> None:
         raise ValueError(f"key_added={key!r} cannot be saved in h5ad or zarr. Use a plain name without slashes.")
 
 
-def check_writable(adata: Any) -> None:
-    """Refuse data that anndata would not let anything be added to, before any work is done."""
-    if getattr(adata, "is_view", False) and getattr(adata, "isbacked", False):
-        raise ValueError(
-            "Nothing can be added to a subset of a backed file. Pass the whole file, or load the subset "
-            "with adata[cells].to_memory()."
-        )
-
-
 def write(adata: Any, result: R, key: str | None = None) -> R:
     """Store a result as the latest, and return it as it will be read back."""
     check_key(key)

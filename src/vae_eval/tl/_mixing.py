@@ -2,11 +2,15 @@
 
 from typing import Any
 
+from vae_eval._call import one_call
+from vae_eval._on_disk import set_obs
 from vae_eval.evaluate import mixing as evaluation
 from vae_eval.evaluate.context import Context, Seed
+from vae_eval.metrics.sampling import SampleSize
 from vae_eval.results import Result
 
 
+@one_call()
 def mixing(
     adata: Any,
     model: Any = None,
@@ -16,6 +20,7 @@ def mixing(
     use_rep: str | None = None,
     k: int = 100,
     alpha: float = 0.01,
+    sample_size: SampleSize = "auto",
     key_added: str | None = None,
     rng: Seed = 0,
 ) -> Result:
@@ -37,6 +42,9 @@ def mixing(
         The neighbours of each cell, itself not counted, for kBET and the local silhouette.
     alpha
         The level of kBET's chi-square test.
+    sample_size
+        How many cells are scored against all cells. `"auto"` is exact up to 250,000 cells and takes a weighted
+        sample of about 20,000 beyond. `"all"` is always exact.
     key_added
         Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
     rng
@@ -59,9 +67,11 @@ def mixing(
     >>> sc.pl.umap(adata, color="mixing_lisi")
     """
     context = Context(adata, model, use_rep=use_rep, key_added=key_added, rng=rng)
-    found = evaluation.mixing(context, batch_key=batch_key, label_key=label_key, k=k, alpha=alpha, per_cell=True)
+    found = evaluation.mixing(
+        context, batch_key=batch_key, label_key=label_key, k=k, alpha=alpha, sample_size=sample_size, per_cell=True
+    )
     per_cell = found.tables.pop("per_cell")
     stored = context.store(found)
     for name, column in per_cell.items():
-        adata.obs[f"{key_added or found.tool}_{name}"] = column.to_numpy()
+        set_obs(adata, f"{key_added or found.tool}_{name}", column.to_numpy())
     return stored

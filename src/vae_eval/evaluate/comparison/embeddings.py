@@ -72,20 +72,22 @@ def compare_mixing(live: Live, batch_key: str, label_key: str | None) -> None:
         remarks = Result("mixing")
         chosen = batched(context, batch_key, label_key, remarks, need_labels=False)
         cells = chosen.cells(context.embedding)
-        measures = Mixing(
-            cells, int(MIXING_SETTINGS["k"]), MIXING_SETTINGS["alpha"], np.empty((0, len(cells))), remarks.notes
-        )
+        k, alpha, scored = int(MIXING_SETTINGS["k"]), MIXING_SETTINGS["alpha"], chosen.sample("auto")
+        measures = Mixing(cells, k, alpha, np.empty((0, len(cells))), remarks.notes, scored)
+        if not scored.whole:
+            remarks.notes["sampled"] = f"Mixing was scored on a weighted sample of {len(scored):,} cells, against all."
         regions = mixing.compact_regions(cells)
         for name in names:
             found = mixing.attempt(measures, name)
             if isinstance(found, str):
                 candidate.found.undefined([name], found)
                 continue
-            candidate.found.record(name, found.overall.estimate(regions, -1 if name == "label_conservation" else 0))
-            # Duplicates are dropped by each candidate's own coordinates, so pair over all cells.
             assert regions is not None
+            lowest = -1 if name == "label_conservation" else 0
+            candidate.found.record(name, found.overall.estimate(regions[scored.rows], lowest))
+            # Duplicates are dropped by each candidate's own coordinates, so pair over all cells.
             changes, groups = np.zeros(len(chosen.keep)), np.zeros(len(chosen.keep), np.intp)
-            changes[chosen.keep], groups[chosen.keep] = found.overall.changes, regions
+            changes[np.flatnonzero(chosen.keep)[scored.rows]], groups[chosen.keep] = found.overall.changes, regions
             candidate.paired[name] = Paired(Jackknifed(found.overall.value, changes, found.overall.other), groups)
         if label_key is not None and revealed_cells(context, label_key).any():
             candidate.unlike.add("label_conservation")
