@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
@@ -5,7 +7,7 @@ from scipy.spatial.distance import cdist
 import vae_eval as ve
 from vae_eval.evaluate.alignment import align
 from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.presets import Preset
+from vae_eval.evaluate.presets import DIRECT
 from vae_eval.metrics import alignment, sampling
 
 SCORES = [
@@ -92,7 +94,7 @@ def test_auto_samples_only_past_the_stated_size(skewed, monkeypatch):
 
 def test_a_presets_cap_does_not_flatter_recall(skewed):
     exact = score(skewed).scores
-    capped = align(Context(skewed, preset=Preset("small", 0, 0, 0, 800, 0)), use_rep="X_z", label_key="cell_type")
+    capped = align(Context(skewed, preset=replace(DIRECT, embedding_cells=800)), use_rep="X_z", label_key="cell_type")
     assert "preset='full'" in capped.notes["sample"] and capped.scores["n_pairs"] == 2472
     for name in ("recall_at_10", "worst_direction_macro_f1"):
         assert capped.estimates[name].low < exact[name] < capped.estimates[name].high
