@@ -1,6 +1,5 @@
 """Hand-written models, histories and data as users bring them."""
 
-import anndata as ad
 import numpy as np
 import pytest
 import torch
@@ -67,14 +66,6 @@ def test_an_incomplete_distribution_is_named(adata, trained):
     for model in (trained.wrap(encode=flow), trained.wrap(decode=bare)):
         with pytest.raises(TypeError, match="lacks a `mean`"):
             ve.tl.intrinsic(adata, model)
-
-
-def test_a_subset_of_a_backed_file_is_refused_at_once(adata, model, tmp_path):
-    adata.write_h5ad(tmp_path / "cells.h5ad")
-    subset = ad.read_h5ad(tmp_path / "cells.h5ad", backed="r")[:900]
-    for call in (lambda: ve.tl.gates(subset, model), lambda: ve.pp.split(subset)):
-        with pytest.raises(ValueError, match="subset of a backed file"):
-            call()
 
 
 def test_numbered_cell_types_are_pointed_out(adata, model):

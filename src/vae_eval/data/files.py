@@ -21,8 +21,13 @@ _DELIMITERS = ",;\t"
 
 
 def read_data(path: Path) -> Any:
-    """Read an AnnData from h5ad or zarr, a MuData from h5mu, or one modality of it from `file.h5mu/name`."""
+    """Read an AnnData from h5ad or zarr, a MuData from h5mu, or one modality of it from `file.h5mu/name`.
+
+    Large matrices stay on disk.
+    """
     import anndata
+
+    from vae_eval.data.large import open_large
 
     if path.parent.suffix.lower() == ".h5mu":
         return lookup(read_data(path.parent).mod, path.name, f"the modalities of {str(path.parent)!r}")
@@ -32,6 +37,8 @@ def read_data(path: Path) -> Any:
     if suffix not in (*DATA_SUFFIXES, ".zarr"):
         raise ValueError(f"{str(path)!r} must end in .h5ad, .h5mu or .zarr. Save the data with adata.write_h5ad().")
     try:
+        if (large := open_large(path)) is not None:
+            return large
         if suffix == ".h5mu":
             import mudata
 
@@ -55,8 +62,10 @@ def write_data(data: Any, path: Path) -> None:
     """Write an AnnData as h5ad, or a MuData as h5mu."""
     import anndata
 
+    from vae_eval.data.large import write_in_blocks
+
     with anndata.settings.override(allow_write_nullable_strings=True):  # as files from pandas 3 hold them
-        data.write(path)
+        write_in_blocks(data, path)
 
 
 def read_numbers(path: Path) -> pd.DataFrame:

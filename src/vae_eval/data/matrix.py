@@ -77,6 +77,10 @@ class Matrix:
             return self
         return replace(self, features=self.features[columns], columns=_within(self.columns, columns))
 
+    def take(self, rows: np.ndarray) -> "Matrix":
+        """Choose rows of a matrix on disk."""
+        return replace(self, rows=_within(self.rows, rows))
+
     def expect(self, *samples: np.ndarray) -> None:
         """Announce samples of rows that will be read, so that one pass can gather them all. Nothing is read yet."""
         for rows in samples:

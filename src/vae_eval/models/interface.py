@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -208,7 +209,8 @@ class Adapter(ABC):
     @property
     def placement(self) -> dict[str, Any]:
         """The `device` and `dtype` that inputs need."""
-        weight = torch.empty(0) if self.module is None else next(self.module.parameters(), torch.empty(0))
+        held = () if self.module is None else itertools.chain(self.module.parameters(), self.module.buffers())
+        weight = next(filter(Tensor.is_floating_point, held), torch.empty(0))
         return {"device": weight.device, "dtype": weight.dtype}
 
     @contextlib.contextmanager

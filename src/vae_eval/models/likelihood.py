@@ -13,10 +13,12 @@ from vae_eval.kernels import counts as kernel
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import pack
 from vae_eval.kernels.products import times_packed
+from vae_eval.models import on_device
 
 Kind = Literal["counts", "binary", "continuous"]
 
 _TILE_VALUES = 2**18
+_DEVICE_TILE_VALUES = 2**23
 
 
 class Likelihood(Protocol):
@@ -70,7 +72,7 @@ class General:
 
 @dataclass(frozen=True)
 class Counts:
-    """Poisson, negative binomial or zero-inflated counts, on the CPU.
+    """Poisson, negative binomial or zero-inflated counts. They are scored on their device, and drawn on the CPU.
 
     Attributes
     ----------
@@ -100,6 +102,8 @@ class Counts:
 
     def log_prob(self, values: Tensor) -> Tensor:
         """Score cells × features, and return cells × samples."""
+        if self.inputs.device.type != "cpu":
+            return self.log_prob_in_torch(values)
         counts, (theta, theta_rows) = array(values), self._dispersions
         n_samples = len(self.inputs) // len(counts)
         library = np.empty(0, np.float32) if self.library is None else array(self.library).ravel()
@@ -119,6 +123,34 @@ class Counts:
 
         scores = threads.run(score, threads.spans(len(counts), max(1, tile_rows // n_samples)))
         return torch.from_numpy(np.concatenate(scores)).view(len(counts), n_samples)
+
+    def log_prob_in_torch(self, values: Tensor) -> Tensor:
+        """Score as `log_prob` does, by torch's own operations."""
+        (n_cells, n_genes), n_samples = values.shape, len(self.inputs) // len(values)
+        tile_rows = max(1, _DEVICE_TILE_VALUES // n_genes)
+
+        def score(cells: slice, samples: slice) -> Tensor:
+            def tile(by_row: Tensor) -> Tensor:
+                return by_row.reshape(n_cells, n_samples, -1)[cells, samples]
+
+            def formed(inputs: Tensor | None, head: torch.nn.Linear | None) -> Any:
+                return None if inputs is None else (tile(inputs) if head is None else head(tile(inputs))).float()
+
+            theta = None if self.theta is None else torch.atleast_2d(self.theta).float()
+            if theta is not None and self.theta_rows is not None:  # a covariate, which a cell's samples share
+                theta = theta[tile(self.theta_rows)[:, :1, 0].long()]
+            elif theta is not None:
+                theta = theta[None] if len(theta) == 1 else tile(theta)
+            logits, zero_logits = formed(self.inputs, self.head), formed(self.zero_inputs, self.zero_head)
+            counts = values[cells, None].float()
+            return on_device.log_likelihood(counts, logits, formed(self.library, None), theta, zero_logits)
+
+        return torch.cat(
+            [
+                torch.cat([score(cells, samples) for samples in threads.spans(n_samples, tile_rows)], dim=1)
+                for cells in threads.spans(n_cells, max(1, tile_rows // n_samples))
+            ]
+        )
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """Draw counts."""

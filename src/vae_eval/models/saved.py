@@ -10,12 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import anndata
+import h5py
 import numpy as np
 import pandas as pd
 import torch
+from anndata.abc import CSRDataset
 
+from vae_eval._on_disk import column_of, has_x, is_dask, loaded
 from vae_eval.data.files import SCVI_FILE, data_beside, read_data
+from vae_eval.data.matrix import Matrix
 from vae_eval.data.names import listing, positions
+from vae_eval.data.readers import in_memory
+from vae_eval.data.subset import Subset
 from vae_eval.models.cvae.model import CVAE, DESCRIPTION_FILE
 
 _SETUP_METHODS = ("setup_anndata", "setup_mudata")
@@ -132,7 +138,7 @@ def _stand_in(data: Any, genes: Any, registry: Mapping[str, Any]) -> Any:
     batches = registry["field_registries"].get("batch", {}).get("state_registry", {})
     levels = {batches.get("original_key"): batches.get("categorical_mapping"), **covariates.get("mappings", {})}
     for key in filter(data.obs.__contains__, levels):
-        known &= data.obs[key].isin(levels[key]).to_numpy()
+        known &= column_of(data.obs, key).isin(levels[key]).to_numpy()
     cells = data.obs_names[known] if known.any() and not known.all() else None
     if isinstance(data, anndata.AnnData):
         return _part(data, genes, cells, "adata")
@@ -144,14 +150,38 @@ def _stand_in(data: Any, genes: Any, registry: Mapping[str, Any]) -> Any:
 
 
 def _part(adata: anndata.AnnData, genes: Any, cells: pd.Index | None, owner: str) -> anndata.AnnData:
-    """Share the matrices where all of them are wanted, and copy the wanted part otherwise."""
-    layers = {name: layer for name, layer in adata.layers.items() if name is not None}
+    """Share the matrices where all of them are wanted. Otherwise copy the wanted part, unless it is on disk."""
     uns = {name: value for name, value in adata.uns.items() if name == "_scvi_adata_minify_type"}
-    whole = anndata.AnnData(adata.X, adata.obs.copy(), adata.var.copy(), uns, obsm=dict(adata.obsm), layers=layers)
-    if cells is None and np.array_equal(genes, adata.var_names):
-        return whole
-    columns = positions(pd.Index(genes), adata.var_names, "genes", f"{owner}.var_names")
-    return whole[slice(None) if cells is None else adata.obs_names.isin(cells), columns].to_memory(copy=True)
+    rows = None if cells is None else np.flatnonzero(adata.obs_names.isin(cells))
+    columns = np.arange(adata.n_vars)
+    if not np.array_equal(genes, adata.var_names):
+        columns = positions(pd.Index(genes), adata.var_names, "genes", f"{owner}.var_names")
+
+    def part(layer: str | None) -> Any:
+        matrix = Matrix.of(adata, layer, owner)
+        source, chosen = matrix.source, matrix.select(columns)
+        if in_memory(source):
+            source = source if rows is None else source[rows]
+            return source if chosen is matrix else source[:, columns]
+        whole = rows is None and chosen.rows is None and chosen.columns is None
+        # scvi-tools reads these kinds a few rows at a time by itself.
+        readable = isinstance(source, CSRDataset | h5py.Dataset) or is_dask(source)
+        return source if whole and readable else Subset(matrix, rows, columns)
+
+    def by_cell(table: Any) -> Any:
+        return table if rows is None else table.iloc[rows] if isinstance(table, pd.DataFrame) else table[rows]
+
+    obs = by_cell(loaded(adata.obs)).copy()
+    for key in obs.select_dtypes("category") if rows is not None else ():
+        obs[key] = obs[key].cat.remove_unused_categories()
+    return anndata.AnnData(
+        part(None) if has_x(adata) else None,
+        obs,
+        loaded(adata.var).iloc[columns].copy(),
+        uns,
+        obsm={name: by_cell(loaded(table)) for name, table in adata.obsm.items()},
+        layers={name: part(name) for name in adata.layers if name is not None},
+    )
 
 
 def _build(family: Any, saved: Mapping[str, Any], data: Any) -> Any:

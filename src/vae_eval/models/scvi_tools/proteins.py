@@ -57,4 +57,5 @@ class Proteins:
         return array(self._masked(self.mixture.sample()))
 
     def _masked(self, values: Tensor) -> Tensor:
-        return values if self.measured is None else values.where(self.measured, 0)
+        # On Apple's GPUs scvi-tools draws on the CPU.
+        return values if self.measured is None else values.where(self.measured.to(values.device), 0)

@@ -32,7 +32,6 @@ class Scvi(ScviTools):
             and module.gene_likelihood in ("zinb", "nb", "poisson")
             and module.dispersion != "gene-cell"
             and not module.use_size_factor_key
-            and self.placement["device"].type == "cpu"
         )
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
@@ -92,10 +91,11 @@ class LinearScvi(Scvi):
 class CondScvi(ScviTools):
     """`scvi.model.CondSCVI`. Its latent describes a cell within its type, which encoder and decoder are both given."""
 
+    decodes_lazily = True
+
     def __init__(self, model: Any) -> None:
         super().__init__(model, reads_labels=True)
         self.modalities = (self.modality("X", "X", "counts"),)
-        self.decodes_lazily = self.placement["device"].type == "cpu"
         self.logs_exact_kl = self.module.prior != "mog"
         self.label_key = self._setup.get("fine_labels_key") or self.label_key
 
@@ -117,8 +117,6 @@ class CondScvi(ScviTools):
         """Return the likelihood of the counts."""
         module, tensors, library = self.module, self.tensors(batch), batch.library["X"]
         types, batches = tensors["labels"], tensors["batch"]
-        if not self.decodes_lazily:
-            return {"X": likelihood_of(module.generative(latents["z"], library, types, batches)["px"])}
         hidden = module.decoder(torch.cat([latents["z"], module.compute_embedding("batch", batches)], dim=1), types)
         head = _linear(torch.cat([module.px_decoder.weight, module.per_ct_bias.T], dim=1), module.px_decoder.bias)
         inputs = torch.cat([hidden, one_hot(types.ravel(), module.n_labels)], dim=1)
