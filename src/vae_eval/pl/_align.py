@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 
 from vae_eval import get
 from vae_eval.data.names import listing, unknown_key
-from vae_eval.pl import _style
+from vae_eval.pl import _confusion, _style
 from vae_eval.results import Result
 
 Pair = tuple[str, str]
 
-_MAX_NAMED = 30
+_MOST_TYPES = 30
 
 
 def align(
@@ -27,6 +27,8 @@ def align(
     ax: Axes | None = None,
 ) -> Axes | Figure:
     """Draw how well two modalities align.
+
+    Of more than 30 cell types, each panel shows the 30 that do worst in it.
 
     Parameters
     ----------
@@ -61,14 +63,14 @@ def align(
         score = {"foscttm": "within_type_foscttm", "confusion": "label_transfer_accuracy"}.get(kind or "", "foscttm")
         why = "Pass a model or predictions to ve.tl.align." if kind == "features" else result.notes.get(score, "")
         raise ValueError(f"This alignment has nothing to draw for {kind or 'any panel'}. {why}")
-    figure = None
+    figure, (width, height) = None, _panel_size(result, pair, kinds)
     if ax is None and kind is None:
         n_columns, n_rows = min(2, len(kinds)), (len(kinds) + 1) // 2
-        figure, axes = _style.panels(n_rows, n_columns, (5.5 * n_columns, 4.6 * n_rows))
+        figure, axes = _style.panels(n_rows, n_columns, (width * n_columns, height * n_rows))
         for spare in axes[len(kinds) :]:
             spare.remove()
     else:
-        axes = [_style.panel(ax, (5.5, 4.6))]
+        axes = [_style.panel(ax, (width, height))]
     for name, panel in zip(kinds, axes, strict=False):
         table, draw = _PANELS[name]
         draw(panel, _rows(result, table, pair), pair)
@@ -86,6 +88,14 @@ def _pair(result: Result, modalities: Pair | None) -> Pair:
     pair = result.tables["per_pair"]["n_pairs"].idxmax()
     macro_f1 = _rows(result, "per_direction", pair).get("macro_f1")
     return pair if macro_f1 is None or macro_f1.isna().any() else macro_f1.idxmin()
+
+
+def _panel_size(result: Result, pair: Pair, kinds: list[str]) -> tuple[float, float]:
+    """Leave room for many types, and for long names."""
+    labels = _rows(result, "per_label", pair).index.get_level_values(-1) if {"foscttm", "confusion"} & {*kinds} else []
+    text = 0.055 * max((len(_style.short(label)) for label in labels), default=0)
+    side = 0.13 * min(len(labels), _MOST_TYPES)
+    return max(5.5, 1.4 * side + text + 0.6), max(4.6, side + text / 2 + 1.2)
 
 
 def _rows(result: Result, name: str, pair: Pair) -> pd.DataFrame:
@@ -110,8 +120,8 @@ def _recall(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
 
 
 def _foscttm(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
-    table = table.sort_values("foscttm")
-    places, size = np.arange(len(table)), 30 if len(table) <= _MAX_NAMED else 6
+    n_types, table = len(table), table.sort_values("foscttm", na_position="first").tail(_MOST_TYPES)
+    places = np.arange(len(table))
     series: tuple[tuple[str, str, dict[str, Any]], ...] = (
         ("foscttm", "among all cells", {"color": _style.MODEL}),
         ("within_type_foscttm", "within the type", {"edgecolor": _style.MODEL, "facecolor": "none", "marker": "s"}),
@@ -119,25 +129,27 @@ def _foscttm(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
     )
     for column, label, style in series:
         if column in table:
-            ax.scatter(table[column], places, size, label=label, clip_on=False, **style)
+            ax.scatter(table[column], places, 30, label=label, clip_on=False, **style)
     ax.axvline(0.5, color=_style.REFERENCE, linestyle=":", label="chance")
     labels = table.index.get_level_values("label")
     _name_ticks(ax.yaxis, [f"{_style.short(label)} ({n:,})" for label, n in zip(labels, table["n_cells"], strict=True)])
     ax.set(xlim=(0, None), ylim=(len(table) - 0.5, -0.5), xlabel="FOSCTTM (lower is better)", title="Matching by type")
+    ax.set_ylabel(_type_axis("Type (cells)", n_types))
     ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, fontsize="small")
 
 
-def _confusion(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
+def _transfer(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
     counts = table[table.index.get_level_values("source") == pair[0]].droplevel([0, 1])
-    counts = counts[counts.index]
-    image = ax.imshow(counts.div(counts.sum(axis=1), axis=0), cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    recall = np.diag(counts[counts.index]) / counts.sum(axis=1)
+    shares = _confusion.shares(counts, counts.index[recall.rank(method="first", na_option="bottom") <= _MOST_TYPES])
+    image = ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="Share of the true type's cells")
-    for axis in (ax.xaxis, ax.yaxis):
-        _name_ticks(axis, [_style.short(label) for label in counts.index])
+    for axis, labels in ((ax.xaxis, shares.columns), (ax.yaxis, shares.index)):
+        _name_ticks(axis, [_style.short(label) for label in labels])
     ax.tick_params(axis="x", labelrotation=90)
     ax.set(
         xlabel="Transferred type",
-        ylabel="True type",
+        ylabel=_type_axis("True type", len(counts)),
         title=f"Labels from {_style.short(pair[0])} to {_style.short(pair[1])}",
     )
 
@@ -163,14 +175,16 @@ def _features(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
 
 
 def _name_ticks(axis: Any, names: list[str]) -> None:
-    """Name every type, or as many as can be read."""
-    step = -(-len(names) // _MAX_NAMED)
-    axis.set_ticks(range(0, len(names), step), names[::step], fontsize="small" if len(names) <= 15 else "x-small")
+    axis.set_ticks(range(len(names)), names, fontsize="small" if len(names) <= 15 else "x-small")
+
+
+def _type_axis(title: str, n_types: int) -> str:
+    return title if n_types <= _MOST_TYPES else f"{title}: the {_MOST_TYPES} worst of {n_types:,}"
 
 
 _PANELS: dict[str, tuple[str, Callable[[Axes, pd.DataFrame, Pair], None]]] = {
     "recall": ("recall_curve", _recall),
     "foscttm": ("per_label", _foscttm),
-    "confusion": ("confusion", _confusion),
+    "confusion": ("confusion", _transfer),
     "features": ("per_feature", _features),
 }

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from vae_eval.pl import _conditions
-from vae_eval.pl._style import BAD, GOOD, REFERENCE, panel
+from vae_eval.pl._style import BAD, GOOD, REFERENCE, crowding, panel
 from vae_eval.results.display import number
 
 _MARKS = {"synergy": (GOOD, "^"), "additive": (REFERENCE, "o"), "suppression": (BAD, "v")}
@@ -34,12 +34,20 @@ def interactions(adata: Any, key: str | None = None, *, n_names: int = 4, ax: Ax
     """
     result = _conditions.find(adata, key, "interactions", " on held-out doubles whose singles were trained on")
     table, scores, ax = result.tables["interactions"].dropna(subset="true_gain"), result.scores, panel(ax, (5.2, 4.4))
+    shrink = crowding(len(table), 100)
     for kind, (colour, marker) in _MARKS.items():
         pairs = table[table["kind"] == kind]
         recovery = f", AUROC {number(scores[f'{kind}_auroc'])}" if f"{kind}_auroc" in scores else ""
-        name = f"{kind} ({len(pairs)}{recovery})"
+        name = f"{kind} ({len(pairs):,}{recovery})"
         ax.scatter(
-            pairs["true_gain"], pairs["predicted_gain"], 28, colour, marker=marker, alpha=0.8, linewidths=0, label=name
+            pairs["true_gain"],
+            pairs["predicted_gain"],
+            28 * shrink,
+            colour,
+            marker=marker,
+            alpha=0.8,
+            linewidths=0,
+            label=name,
         )
     gains = np.append(table[["true_gain", "predicted_gain"]].to_numpy(), [0.8, 1.2])
     limits = (gains.min() - 0.1 * np.ptp(gains), gains.max() + 0.1 * np.ptp(gains))
@@ -57,9 +65,10 @@ def interactions(adata: Any, key: str | None = None, *, n_names: int = 4, ax: Ax
                 textcoords="offset points",
                 ha="left" if side > 0 else "right",
                 fontsize="x-small",
+                bbox={"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.5},
                 arrowprops={"arrowstyle": "-", "color": REFERENCE, "linewidth": 0.4},
             )
     ax.set(xlim=limits, ylim=limits, xlabel="true gain on the sum of the singles", ylabel="predicted gain")
     ax.set_title(f"Interaction skill {number(scores['interaction_skill'])}", fontsize="medium")
-    ax.legend(fontsize="x-small", frameon=False, handletextpad=0.1)
+    ax.legend(fontsize="x-small", frameon=False, handletextpad=0.1, markerscale=shrink**-0.5)
     return ax

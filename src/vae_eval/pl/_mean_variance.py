@@ -12,6 +12,7 @@ from vae_eval.data.names import lookup
 from vae_eval.pl import _style
 
 _TREND_BINS = 20
+_ROOMY = 2000
 
 
 def mean_variance(adata: Any, key: str | None = None, *, modality: str | None = None) -> Figure:
@@ -49,7 +50,15 @@ def mean_variance(adata: Any, key: str | None = None, *, modality: str | None = 
     for ax, what in zip(agreements, ("mean", "variance"), strict=True):
         real, other = genes[f"real_{what}"], genes[f"{made}_{what}"]
         ends = [min(real.min(), other.min()), max(real.max(), other.max())]
-        ax.scatter(real, other, s=7, color=_style.MODEL, alpha=0.5, linewidths=0, rasterized=True)
+        ax.scatter(
+            real,
+            other,
+            s=7 * _style.crowding(len(genes), _ROOMY),
+            color=_style.MODEL,
+            alpha=0.5,
+            linewidths=0,
+            rasterized=True,
+        )
         ax.plot(ends, ends, color=_style.REFERENCE, linewidth=1)
         prefix = "" if made == "generated" else "reconstructed_"
         correlation, floor = (result.scores[f"{start}{what}_r"] for start in (prefix, "floor_"))
@@ -70,5 +79,8 @@ def mean_variance(adata: Any, key: str | None = None, *, modality: str | None = 
 def _trend(ax: Axes, genes: pd.DataFrame, source: str, colour: str, dashes: str) -> None:
     points = genes[[f"{source}_mean", f"{source}_variance"]].sort_values(f"{source}_mean").to_numpy()
     medians = np.array([np.median(part, axis=0) for part in np.array_split(points, min(_TREND_BINS, len(points)))])
-    ax.scatter(points[:, 0], points[:, 1], s=5, color=colour, alpha=0.18, linewidths=0, rasterized=True)
+    shrink = _style.crowding(len(points), _ROOMY)
+    ax.scatter(
+        points[:, 0], points[:, 1], s=5 * shrink, color=colour, alpha=0.18 * shrink, linewidths=0, rasterized=True
+    )
     ax.plot(*medians.T, dashes, color=colour, label=source)

@@ -116,11 +116,11 @@ def _trade_off(ax: Axes, result: Result) -> None:
     for x_place, y_place, meaning in (
         (0.02, 1.05, "batch effect"),
         (0.98, 1.05, "ideal"),
-        (0.98, 0.0, "overcorrected"),
+        (0.98, -0.1, "overcorrected"),
     ):
         side = "left" if x_place < 0.5 else "right"
         ax.text(x_place, y_place, meaning, ha=side, color=_style.REFERENCE, fontsize=8, style="italic")
-    ax.set(xlim=(-0.05, max(1.05, ax.get_xlim()[1])), ylim=(-0.05, 1.12), xlabel=_MIXING_AXIS, box_aspect=1, anchor="N")
+    ax.set(xlim=(-0.05, max(1.05, ax.get_xlim()[1])), ylim=(-0.13, 1.12), xlabel=_MIXING_AXIS, box_aspect=1, anchor="N")
     ax.set_ylabel("Label conservation\n(0 chance, 1 pure; higher is better)")
     ax.set_title("Mixing against conservation\nwith 95% intervals", fontsize=10)
     ax.legend(fontsize=8, loc="lower left")

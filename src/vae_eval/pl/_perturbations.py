@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from vae_eval.data.names import unknown_key
 from vae_eval.pl import _conditions
-from vae_eval.pl._style import BASELINE, MODEL, REFERENCE, panel
+from vae_eval.pl._style import BASELINE, MODEL, REFERENCE, crowding, panel
 from vae_eval.results.display import number
 
 _AXES = {
@@ -18,7 +18,7 @@ _AXES = {
     "discrimination": "discrimination",
     "error": "squared error (baseline without its own noise)",
 }
-_MOST_NAMED = 60
+_MOST_NAMED, _MOST_JOINED = 60, 200
 _LOWEST_R2 = -1.0
 
 
@@ -52,14 +52,19 @@ def perturbations(adata: Any, key: str | None = None, *, score: str = "r2", ax: 
     series: dict[str, tuple[str, dict[str, Any]]] = {
         f"ceiling_{score}": ("ceiling", {"marker": "|", "color": "black"}),
         f"baseline_{score}": (f"best baseline ({baselines})", {"marker": "x", "color": BASELINE}),
-        score: ("model", {"marker": "o", "color": MODEL, "linewidths": 0}),
+        score: ("model", {"marker": "o", "color": MODEL}),
     }
     values = table[[column for column in series if column in table]].dropna(axis=1, how="all")
     clipped = score == "r2" and bool((values < _LOWEST_R2).any(axis=None))
     values, rows = values.clip(lower=_LOWEST_R2), np.arange(len(table))
-    ax.hlines(rows, values.min(axis=1), values.max(axis=1), REFERENCE, linewidth=0.5, alpha=0.5, zorder=0)
+    if len(table) <= _MOST_JOINED:
+        ax.hlines(rows, values.min(axis=1), values.max(axis=1), REFERENCE, linewidth=0.5, alpha=0.5, zorder=0)
+    shrink = crowding(len(table), _MOST_NAMED)
     for column in values:
-        ax.scatter(values[column], rows, 26 if named else 9, label=series[column][0], **series[column][1])
+        label, look = series[column]
+        ax.scatter(
+            values[column], rows, 26 * shrink, label=label, linewidths=1.5 * shrink**0.5 * (column != score), **look
+        )
     if named:
         ax.set_yticks(rows, [_conditions.label(condition) for condition in table.index], fontsize="x-small")
     else:
@@ -80,5 +85,6 @@ def perturbations(adata: Any, key: str | None = None, *, score: str = "r2", ax: 
             frameon=False,
             borderaxespad=0,
             handletextpad=0.1,
+            markerscale=shrink**-0.5,
         )
     return ax

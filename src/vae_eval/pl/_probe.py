@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vae_eval import get
-from vae_eval.pl import _style
+from vae_eval.pl import _confusion, _style
 from vae_eval.results import Result
 
 _MOST_CLASSES = 40
@@ -18,7 +18,7 @@ _MOST_ANNOTATED = 16
 def probe(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Figure | Axes:
     """Draw each label's F1 beside PCA's, and what its cells were mistaken for.
 
-    Of more than 40 labels, the 40 with the lowest F1 are shown.
+    Of more than 40 labels, the 40 with the lowest F1 are shown, with the labels that they are most often taken for.
 
     Parameters
     ----------
@@ -46,7 +46,7 @@ def probe(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Figu
     text = 0.07 * max(len(_style.short(label)) for label in shown.index)
     figure, (left, right) = _style.panels(1, 2, (side + text + 5, side + text + 1.2), width_ratios=[3, side])
     _scores(left, result, shown)
-    _confusion(right, result.confusion, shown.index)
+    _mistakes(right, result.confusion, shown.index)
     return figure
 
 
@@ -74,11 +74,9 @@ def _scores(ax: Axes, result: Result, shown: pd.DataFrame) -> None:
     ax.legend(fontsize=8, loc="best")
 
 
-def _confusion(ax: Axes, counts: pd.DataFrame, labels: pd.Index) -> None:
-    shares = counts.loc[labels].div(counts.loc[labels].sum(axis=1), axis=0)
-    values, columns = shares[labels].to_numpy(), [_style.short(label) for label in labels]
-    if len(labels) < shares.shape[1]:
-        values, columns = np.column_stack([values, shares.drop(columns=labels).sum(axis=1)]), [*columns, "(any other)"]
+def _mistakes(ax: Axes, counts: pd.DataFrame, labels: pd.Index) -> None:
+    shares = _confusion.shares(counts, labels)
+    values, columns = shares.to_numpy(), [_style.short(label) for label in shares.columns]
     image = ax.imshow(100 * values, cmap="Blues", vmin=0, vmax=100, aspect="auto")
     if len(labels) <= _MOST_ANNOTATED:
         for row, column in np.argwhere(values >= 0.005):

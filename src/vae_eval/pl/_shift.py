@@ -28,6 +28,8 @@ def shift(
 ) -> Axes | Figure:
     """Plot each gene's predicted against its true shift, with the best baseline beside it and the top genes named.
 
+    A large screen stores, and so draws, only the largest shifts and an even sample of the rest. R² is over all genes.
+
     Parameters
     ----------
     adata
@@ -117,7 +119,7 @@ def _draw(ax: Axes, genes: pd.DataFrame, scores: pd.Series, n_names: int) -> Axe
     limits = (low - 0.1 * span, high + 0.1 * span)
     ax.plot(limits, limits, "--", color=REFERENCE, linewidth=0.8, zorder=0)
     remark = "" if scores["decides"] else f", {scores['remark'] or scores['kind']}"
-    ax.set(xlim=limits, ylim=limits, xlabel="true shift", ylabel="predicted shift")
+    ax.set(xlim=limits, ylim=limits, xlabel=f"true shift ({len(genes):,} genes drawn)", ylabel="predicted shift")
     ax.set_title(f"{_conditions.label(scores.name)}{remark}", fontsize="medium")
     ax.legend(loc="upper left", fontsize="x-small", frameon=False, handletextpad=0.1, borderaxespad=0.1)
 

@@ -24,6 +24,11 @@ def short(label: str) -> str:
     return literal(label if len(label) <= 34 else f"{label[:20]}…{label[-13:]}")
 
 
+def crowding(n_points: int, roomy: int) -> float:
+    """Return the factor by which to shrink marks, once there are more than `roomy` of them."""
+    return min(1.0, (roomy / max(1, n_points)) ** 0.5)
+
+
 def panel(ax: Axes | None, size: tuple[float, float] = (4.5, 3.5)) -> Axes:
     """Return `ax`, or the only panel of a new figure, without the top and right frame lines."""
     ax = plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax

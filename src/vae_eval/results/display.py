@@ -18,6 +18,7 @@ REFERENCES = {
 
 _MARKS = {"pass": "pass", "fail": "FAIL", "inconclusive": "unclear", "skipped": "skipped"}
 _WIDTH = 100
+_MOST_COLUMNS = 6
 
 
 class Section(NamedTuple):
@@ -58,10 +59,19 @@ def scores_page(result: Any) -> Page:
     header = ["score", "value", "95% interval", *(REFERENCES[prefix] for prefix in references), "better if"]
     page = [Section(f"vae-eval {result.tool}", rows, header)]
     if "table" in result.tables:
-        table = result.tables["table"].T.reset_index(names="score", allow_duplicates=True)
-        cells = [[number(v) if isinstance(v, float) else str(v) for v in row] for row in table.to_numpy(object)]
-        page.append(Section("", cells, [str(column) for column in table.columns]))
+        page.append(_candidates(result.tables["table"]))
     return [*page, _notes(result), Section(f"Tables: {', '.join(result.tables) or 'none'}", [])]
+
+
+def _candidates(table: Any) -> Section:
+    """Give each candidate a column. Of too many for that, give each a row, with the first score alone."""
+    heading = ""
+    if len(table) <= _MOST_COLUMNS:
+        table = table.T.reset_index(names="score", allow_duplicates=True)
+    else:
+        heading, table = "Every score is in `table`.", table.loc[:, :"standing"].reset_index()
+    cells = [[number(v) if isinstance(v, float) else str(v) for v in row] for row in table.to_numpy(object)]
+    return Section(heading, cells, [str(column) for column in table.columns])
 
 
 def verdict_page(verdict: Any) -> Page:

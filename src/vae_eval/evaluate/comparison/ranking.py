@@ -70,7 +70,8 @@ def _difference(first: Candidate, second: Candidate, score: str) -> Estimate:
     """Pair cell by cell where both were scored in this call. Otherwise take their errors as independent."""
     if _are_paired(first, second, score):
         ours, theirs = first.paired[score], second.paired[score]
-        options = [(ours.score - theirs.score).estimate(side.groups, highest=math.inf) for side in (ours, theirs)]
+        gap, sides = ours.score - theirs.score, (ours,) if ours.groups is theirs.groups else (ours, theirs)
+        options = [gap.estimate(side.groups, highest=math.inf) for side in sides]
         return max(options, key=lambda option: option.high)
     a, b = first.found.estimates[score], second.found.estimates[score]
     value = a.value - b.value
