@@ -2,29 +2,31 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from vae_eval.results import Result, Verdict
+from vae_eval.results import Result, Verdict, store
 
 FORMAT = 1
 
 _VERDICT_TABLES = ("gates", "checks", "flags")
+_ROWS_AT_ONCE = 20_000
+_encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 
 
-def as_json(result: Result, key: str) -> str:
-    """Write a result and its parts. What is not a finite number becomes `null`."""
-    record = {"format": FORMAT, "key": key, **_describe(result)}
-    return json.dumps(_finite(record), allow_nan=False, ensure_ascii=False) + "\n"
+def as_json(result: Result, key: str) -> Iterator[str]:
+    """Write a result and its parts, piece by piece. What is not a finite number becomes `null`."""
+    yield from _pieces({"format": FORMAT, "key": key, **_describe(result)})
+    yield "\n"
 
 
 def _describe(result: Result) -> dict[str, Any]:
-    tables = {name: _rows(table) for name, table in result.tables.items()}
-    verdict = {}
+    tables, verdict = dict(result.tables), {}
     if isinstance(result, Verdict):
-        verdict = tables.pop("outcome")[0] | {name: tables.pop(name) for name in _VERDICT_TABLES}
+        verdict = tables.pop("outcome").iloc[0].to_dict() | {name: tables.pop(name) for name in _VERDICT_TABLES}
     estimates = result.estimates.items()
     return {
         "tool": result.tool,
@@ -39,16 +41,36 @@ def _describe(result: Result) -> dict[str, Any]:
     }
 
 
-def _rows(table: pd.DataFrame) -> list[Any]:
+def _pieces(value: Any) -> Iterator[str]:
+    if isinstance(value, pd.DataFrame):
+        yield from _rows(value)
+    elif isinstance(value, Mapping):
+        yield "{"
+        for place, (name, entry) in enumerate(value.items()):
+            yield f"{', ' * bool(place)}{_encode(name)}: "
+            yield from _pieces(entry)
+        yield "}"
+    elif isinstance(value, list):
+        yield f"[{', '.join(''.join(_pieces(entry)) for entry in value)}]"
+    else:
+        yield "null" if isinstance(value, float) and not math.isfinite(value) else _encode(value)
+
+
+def _rows(table: pd.DataFrame) -> Iterator[str]:
     """List the rows. Users' labels never become keys: a table with a column per label gets a row per entry."""
-    if table.columns.name is not None:
-        table = table.stack(future_stack=True).to_frame("value")
-    return table.reset_index(drop=table.index.names == [None]).to_dict("records")
+    flat, _ = store.flatten(table)
+    row = "{" + ", ".join(f"{_encode(name)}: %s" for name in flat.columns) + "}"
+    yield "["
+    for start in range(0, len(flat), _ROWS_AT_ONCE):
+        columns = [_texts(column) for _, column in flat.iloc[start : start + _ROWS_AT_ONCE].items()]
+        yield ", " * bool(start) + ", ".join(map(row.__mod__, zip(*columns, strict=True)))
+    yield "]"
 
 
-def _finite(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _finite(entry) for name, entry in value.items()}
-    if isinstance(value, list):
-        return [_finite(entry) for entry in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _texts(column: pd.Series) -> list[str]:
+    """Encode a column at once, which is several times as fast as a dict for each row."""
+    if column.dtype.kind == "f":
+        values = column.to_numpy()
+        return _encode(np.where(np.isfinite(values), values.astype(object), None).tolist())[1:-1].split(", ")
+    codes, levels = pd.factorize(column)
+    return np.array([*map(_encode, levels.tolist()), "null"], object)[codes].tolist()

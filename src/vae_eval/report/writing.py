@@ -20,13 +20,13 @@ def write(adata: Any, path: str | os.PathLike[str], key: str | None) -> None:
     check_destination(path, SUFFIXES)
     key = default_key(adata) if key is None else key
     if path.suffix.lower() == ".json":
-        text = as_json(get.result(adata, key), key)
+        pieces = as_json(get.result(adata, key), key)
     else:
         from vae_eval.report.page import as_html  # imports matplotlib
 
-        text = as_html(adata, key)
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        pieces = iter([as_html(adata, key)])
+    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines(pieces)
 
 
 def default_key(adata: Any) -> str:
