@@ -38,27 +38,26 @@ def main():
     if "import".startswith(tuple(options.jobs)):
         saved["imports"] = measuring.imports()
 
-    for name, job in jobs.items():
-        with measuring.process() as warm:
-            for case in filter(job.covers, grid):
-                try:
-                    row, result = measuring.ours(name, case)
-                    measured.setdefault(name, {}).setdefault(case.name, {}).update(row)
-                    if name in PEERS and case.name not in PEERS[name].too_slow and not options.no_peers:
-                        row |= warm.submit(measuring.theirs, name, case, result).result()
-                        measured[name][case.name].update(row)
-                except Exception as error:  # noqa: BLE001  one failure must not cost the rest of the run
-                    problems.append(f"{name}, {case.name}: {error!r}")
-                    print(problems[-1], file=sys.stderr, flush=True)
-                    continue
-                if row.get("disagree"):
-                    problems.append(f"{name}, {case.name}: ours and the peer's differ in {row['disagree']}")
-                figures = (f"{key} {value:.2f}" for key, value in row.items() if isinstance(value, float))
-                print(f"{name}, {case.name}: {', '.join(figures)}", file=sys.stderr, flush=True)
-                if options.json:
-                    options.json.write_text(json.dumps(saved, indent=1))
-    if options.json:
-        options.json.write_text(json.dumps(saved, indent=1))
+    def save():
+        if options.json:
+            options.json.write_text(json.dumps(saved, indent=1))
+
+    save()
+    with measuring.process() as for_peers:
+        for name, case in ((name, case) for name, job in jobs.items() for case in grid if job.covers(case)):
+            try:
+                row, result = measuring.ours(name, case)
+                measured.setdefault(name, {}).setdefault(case.name, {}).update(row)
+                if name in PEERS and case.name not in PEERS[name].too_slow and not options.no_peers:
+                    row |= for_peers.submit(measuring.theirs, name, case, result).result()
+                    measured[name][case.name].update(row)
+                    assert not row["disagree"], f"ours and the peer's differ: {row['disagree']}"
+                progress = ", ".join(f"{key} {value:.2f}" for key, value in row.items() if isinstance(value, float))
+            except Exception as error:  # noqa: BLE001  one failure must not cost the rest of the run
+                progress = repr(error)
+                problems.append(f"{name}, {case.name}: {progress}")
+            print(f"{name}, {case.name}: {progress}", file=sys.stderr, flush=True)
+            save()
     print(tables.markdown(measured, saved.get("imports")))
     sys.exit("\n".join(problems) or None)
 

@@ -10,6 +10,7 @@ import vae_eval as ve
 from benchmarks import alignment, perturbation, scib
 
 CACHE = Path(os.environ.get("VAE_EVAL_SWEEP_CACHE", Path(__file__).parents[1] / ".cache" / "sweep"))
+_MOST_TRAINED_ON = 18_000
 
 
 def _path(case, kind, *fields):
@@ -48,7 +49,7 @@ def counts(case):
 
 
 def model_folder(case):
-    """Return the folder of a scVI model, trained for at most 400 steps."""
+    """Return the folder of a scVI model, trained for a few hundred steps."""
     import scvi
 
     path = _path(case, "scvi", "genes", "types", "batches", "dims")
@@ -56,8 +57,10 @@ def model_folder(case):
         adata, scvi.settings.seed = counts(case), 0
         scvi.model.SCVI.setup_anndata(adata, batch_key="batch")
         model = scvi.model.SCVI(adata, n_latent=case.dims)
-        plan = {"n_epochs_kl_warmup": 1, "lr": 0.01}
-        model.train(max_epochs=20, limit_train_batches=20, plan_kwargs=plan, enable_progress_bar=False)
+        share = min(0.9, _MOST_TRAINED_ON / case.cells)
+        epochs = min(20, round(3 * _MOST_TRAINED_ON / (share * case.cells)))
+        plan = {"n_epochs_kl_warmup": epochs, "lr": 0.005}
+        model.train(max_epochs=epochs, train_size=share, plan_kwargs=plan, enable_progress_bar=False)
         _save(path, model.save)
     return path
 

@@ -44,6 +44,7 @@ def _of_latent(tool):
 def _gates(adata, model):
     verdict = ve.tl.gates(adata, model, stop_early=False)
     assert {"intrinsic", "probe", "cluster", "mixing"} <= verdict.parts.keys()
+    assert verdict.scores[["intrinsic.iwae", "intrinsic.frechet"]].notna().all()
     return verdict
 
 
