@@ -60,7 +60,10 @@ def test_kmeans_is_as_tight_as_scikit_learns_in_any_row_order(n):
 def test_silhouettes_equal_scikit_learns_whatever_is_pruned(seed, n_groups, n_dims, separation):
     points, codes = clusters(seed, 400, n_groups, n_dims, separation)
     expected = oracle.silhouette_samples(cdist(points, points), codes, metric="precomputed")
-    np.testing.assert_allclose(silhouettes(points + 1e4, members_of(codes, n_groups)), expected, atol=1e-5)
+    members = members_of(codes, n_groups)
+    np.testing.assert_allclose(silhouettes(points + 1e4, members, np.arange(400)), expected, atol=1e-5)
+    rows = np.random.default_rng(seed).permutation(400)[:30]
+    np.testing.assert_allclose(silhouettes(points, members, rows), expected[rows], atol=1e-5)
 
 
 @given(seeds, st.integers(2, 6))

@@ -5,17 +5,25 @@ import numpy as np
 from vae_eval.evaluate.baseline import every_gene_pca
 from vae_eval.evaluate.batched import batched
 from vae_eval.evaluate.context import Context
-from vae_eval.metrics.scib_suite import allow_for_sampled_axes, scib_scores
+from vae_eval.metrics.sampling import SampleSize, scored_size
+from vae_eval.metrics.scib_sampled import FEWEST_PER_LABEL, SampledSuite
+from vae_eval.metrics.scib_suite import Suite, allow_for_sampled_axes, scib_scores
 from vae_eval.results import Result
 
 _COMPONENTS = 50
 
 
 def scib(
-    context: Context, *, batch_key: str | None = None, label_key: str | None = None, unintegrated_rep: str | None = None
+    context: Context,
+    *,
+    batch_key: str | None = None,
+    label_key: str | None = None,
+    unintegrated_rep: str | None = None,
+    sample_size: SampleSize = "auto",
 ) -> Result:
     """Compute the ten scIB metrics and their aggregates."""
-    result = Result("scib", {"unintegrated_rep": unintegrated_rep})
+    scored_size(context.data.n_obs, sample_size)  # refuses before any work
+    result = Result("scib", {"unintegrated_rep": unintegrated_rep, "sample_size": sample_size})
     chosen = batched(context, batch_key, label_key, result, need_labels=True)
     cells = chosen.cells(context.embedding)
     unintegrated: np.ndarray | str
@@ -27,7 +35,18 @@ def scib(
         )
     else:
         unintegrated = pca.subset(chosen.keep).values
-    scib_scores(cells, unintegrated, context.rng("scib"), result)
+    size = scored_size(len(cells), sample_size)
+    sample = chosen.sample(max(size, FEWEST_PER_LABEL * len(cells.members)) if size < len(cells) else "all")
+    if sample.whole:
+        scib_scores(Suite(cells, context.rng("scib"), unintegrated, result.notes), result)
+    else:
+        context.sizes["cells scored for scIB"] = len(sample)
+        result.notes["sample_size"] = (
+            f"{len(sample):,} cells, with small labels and batches represented, were scored against all "
+            f"{len(cells):,}. kbet_per_label and graph_connectivity rest on an approximate graph of all cells. The "
+            "intervals are for the exact values, which sample_size='all' gives. Scores without one are exact."
+        )
+        scib_scores(SampledSuite(cells, context.rng("scib"), unintegrated, result.notes, sample), result)
     if not isinstance(unintegrated, str) and (fitted := context.sizes.get("cells that fit the PCA")):
         allow_for_sampled_axes(cells, unintegrated, int(chosen.keep[:fitted].sum()), result)
         result.notes["unintegrated_rep"] = (

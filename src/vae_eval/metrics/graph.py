@@ -43,6 +43,14 @@ def memberships(distances: np.ndarray) -> np.ndarray:
     return weights
 
 
+def interpolated(values: np.ndarray, indices: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """Give each cell the mean of its neighbours' rows of `values`, weighed by their memberships."""
+    weights = memberships(distances)
+    weights /= weights.sum(axis=1, keepdims=True)
+    starts = np.arange(0, indices.size + 1, indices.shape[1])
+    return sparse.csr_array((weights.ravel(), indices.ravel(), starts), (len(indices), len(values))) @ values
+
+
 def directed_graph(indices: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
     """Link each cell to its neighbours, except where the weight is 0."""
     linked = weights > 0

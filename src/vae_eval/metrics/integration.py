@@ -1,7 +1,8 @@
 """The mixing and scIB scores as functions of arrays.
 
 Each takes cells × dimensions and one batch or label per cell. Cells that lack a batch or label that a score needs
-are left out. An undefined score is NaN. Reasons and doubts are given as warnings.
+are left out. An undefined score is NaN. Reasons and doubts are given as warnings. No score is sampled, so those
+that compare all pairs of cells refuse more than two million.
 """
 
 import functools
@@ -19,6 +20,7 @@ from vae_eval.kernels.distances import standard_order
 from vae_eval.kernels.neighbors import nearest
 from vae_eval.metrics.cells import Cells, Undefined, collapse, screen, unlabelled
 from vae_eval.metrics.mixing_suite import Mixing, check_settings
+from vae_eval.metrics.sampling import scored_size
 from vae_eval.metrics.scib_suite import BATCH, BIO, Suite, scib_scores
 from vae_eval.results import Result
 
@@ -132,7 +134,7 @@ def kmeans_nmi(points: Any, labels: Any, *, rng: Seed = 0) -> float:
     --------
     >>> ve.metrics.kmeans_nmi(latent, adata.obs["cell_type"])
     """
-    return _scib("kmeans_nmi", _Input(points, labels=labels), rng)
+    return _scib("kmeans_nmi", _Input(points, linear=True, labels=labels), rng)
 
 
 def kmeans_ari(points: Any, labels: Any, *, rng: Seed = 0) -> float:
@@ -142,7 +144,7 @@ def kmeans_ari(points: Any, labels: Any, *, rng: Seed = 0) -> float:
     --------
     >>> ve.metrics.kmeans_ari(latent, adata.obs["cell_type"])
     """
-    return _scib("kmeans_ari", _Input(points, labels=labels), rng)
+    return _scib("kmeans_ari", _Input(points, linear=True, labels=labels), rng)
 
 
 def bras(points: Any, batches: Any, labels: Any) -> float:
@@ -152,7 +154,7 @@ def bras(points: Any, batches: Any, labels: Any) -> float:
     --------
     >>> ve.metrics.bras(latent, adata.obs["batch"], adata.obs["cell_type"])
     """
-    return _scib("bras", _Input(points, batches=batches, labels=labels))
+    return _scib("bras", _Input(points, linear=True, batches=batches, labels=labels))
 
 
 def kbet_per_label(points: Any, batches: Any, labels: Any) -> float:
@@ -182,7 +184,7 @@ def pcr_comparison(points: Any, batches: Any, *, unintegrated: Any) -> float:
     --------
     >>> ve.metrics.pcr_comparison(latent, adata.obs["batch"], unintegrated=adata.obsm["X_pca"])
     """
-    return _scib("pcr_comparison", _Input(points, batches=batches, unintegrated=unintegrated))
+    return _scib("pcr_comparison", _Input(points, linear=True, batches=batches, unintegrated=unintegrated))
 
 
 def scib(points: Any, batches: Any, labels: Any, *, unintegrated: Any, rng: Seed = 0) -> pd.Series:
@@ -194,16 +196,21 @@ def scib(points: Any, batches: Any, labels: Any, *, unintegrated: Any, rng: Seed
     """
     given = _Input(points, batches=batches, labels=labels, unintegrated=unintegrated)
     result = Result("scib", notes=given.notes)
-    scib_scores(given.cells, given.unintegrated, np.random.default_rng(rng), result)
+    scib_scores(Suite(given.cells, np.random.default_rng(rng), given.unintegrated, given.notes), result)
     for note in dict.fromkeys(result.notes.values()):
         warnings.warn(note, stacklevel=2)
     return result.scores[[*BIO, *BATCH, "bio_conservation", "batch_correction", "total"]]
 
 
 class _Input:
-    """Checked arrays, as screened cells in an order that does not follow the given one."""
+    """Checked arrays, as screened cells in an order that does not follow the given one.
 
-    def __init__(self, points: Any, **given: Any) -> None:
+    Unless the work on them is `linear`, too many cells are refused before any is read.
+    """
+
+    def __init__(self, points: Any, *, linear: bool = False, **given: Any) -> None:
+        if not linear and (shape := np.shape(points)):
+            scored_size(shape[0], "all")
         points = _table(points, "points")
         n = len(points)
         order = np.random.default_rng(0).permutation(n)
@@ -237,7 +244,8 @@ def _mixing(name: str, given: _Input, k: int = 100, alpha: float = 0.01) -> floa
 
 
 def _scib(name: str, given: _Input, rng: Seed = 0) -> float:
-    return given.score(getattr(Suite(given.cells, np.random.default_rng(rng), given.unintegrated, given.notes), name))
+    suite = Suite(given.cells, np.random.default_rng(rng), given.unintegrated, given.notes)
+    return given.score(lambda: getattr(suite, name)().value)
 
 
 def _table(values: Any, what: str, n_cells: int | None = None) -> np.ndarray:

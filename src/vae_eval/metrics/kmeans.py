@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vae_eval.kernels import threads
-from vae_eval.kernels.distances import PANEL, aligned, pack, single_precision, standard_order, to_packed
-from vae_eval.kernels.lloyd import reassign
+from vae_eval.kernels.distances import PANEL, aligned, pack, single_precision, standard_order
+from vae_eval.kernels.lloyd import add_seeds, reassign
 from vae_eval.metrics.agreement import nmi
 
 _STARTS, _TYPICAL_STARTS = 10, 24
@@ -16,10 +16,10 @@ _LIKE_NMI = 0.05
 _START_POINTS, _START_POINTS_PER_CLUSTER = 5_000, 50
 _MAX_STEPS = 300
 _SETTLED_SHARE = 1e-4
+_BLOCK = 2**16
 
 
 class _Run(NamedTuple):
-    cost: float
     centres: np.ndarray
     clusters: np.ndarray
 
@@ -30,13 +30,17 @@ def kmeans(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.
     On large data the starts compete on a sample, and the winner is refined on all points. The result
     does not depend on the order of the rows. Clusters can stay empty where there are too few distinct points.
     """
-    return _cluster(points, n_clusters, rng, _STARTS, lambda runs, _: min(runs, key=lambda run: run.cost))
+
+    def tightest(runs: list[_Run], sample: np.ndarray, _: np.ndarray) -> _Run:
+        return min(runs, key=lambda run: np.square(sample - run.centres[run.clusters]).sum(dtype=np.float64))
+
+    return _cluster(points, n_clusters, rng, _STARTS, tightest)
 
 
 def typical_kmeans(points: np.ndarray, codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Make a cluster per class as a single start most often does: of many, the one whose NMI most others are near."""
 
-    def commonest(runs: list[_Run], rows: np.ndarray) -> _Run:
+    def commonest(runs: list[_Run], _: np.ndarray, rows: np.ndarray) -> _Run:
         scores = np.array([nmi(codes[rows], run.clusters) for run in runs])
         return runs[np.exp(-(((scores - scores[:, None]) / _LIKE_NMI) ** 2)).sum(axis=1).argmax()]
 
@@ -48,7 +52,7 @@ def _cluster(
     n_clusters: int,
     rng: np.random.Generator,
     n_starts: int,
-    choose: Callable[[list[_Run], np.ndarray], _Run],
+    choose: Callable[[list[_Run], np.ndarray, np.ndarray], _Run],
 ) -> np.ndarray:
     if not 1 <= n_clusters <= len(points):
         raise ValueError(f"Cannot make {n_clusters} clusters of {len(points)} points.")
@@ -58,34 +62,39 @@ def _cluster(
     drawn = rng.choice(len(points), size, replace=False) if size < len(points) else slice(None)
     sample = points[drawn]
     panels = pack(sample)
-    runs = threads.run(lambda own: _lloyd(sample, panels, _seeds(sample, panels, n_clusters, own)), rng.spawn(n_starts))
-    chosen = choose(runs, order[drawn])
+    runs = threads.run(lambda own: _lloyd(sample, _seeds(sample, panels, n_clusters, own)), rng.spawn(n_starts))
+    chosen = choose(runs, sample, order[drawn])
     found = np.empty(len(points), np.int32)
-    found[order] = (_lloyd(points, pack(points), chosen.centres) if size < len(points) else chosen).clusters
+    found[order] = (_lloyd(points, chosen.centres) if size < len(points) else chosen).clusters
     return found
 
 
 def _seeds(points: np.ndarray, panels: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.ndarray:
     """Draw centres one by one, each the best of a few candidates weighted by their squared distance."""
-    n = len(points)
-    chosen = [rng.integers(n)]
-    costs = to_packed(points[chosen], panels)[0, :n]
-    for _ in range(1, n_clusters):
-        ladder = np.cumsum(costs, dtype=np.float64)
-        candidates = np.searchsorted(ladder, rng.random(2 + int(math.log(n_clusters))) * ladder[-1])
-        options = np.minimum(to_packed(points[candidates], panels)[:, :n], costs)
-        best = options.sum(axis=1, dtype=np.float64).argmin()
-        chosen.append(candidates[best])
-        costs = options[best]
-    return points[chosen]
+    seeds, tries = points[np.full(n_clusters, rng.integers(len(points)))], 2 + int(math.log(n_clusters))
+    room = aligned(tries, points.shape[1]), aligned(tries, len(panels) * PANEL)
+    add_seeds(points, panels, rng.random((n_clusters - 1, tries)), seeds, *room)
+    return seeds
 
 
-def _lloyd(points: np.ndarray, panels: np.ndarray, centres: np.ndarray) -> _Run:
+def _lloyd(points: np.ndarray, centres: np.ndarray) -> _Run:
     """Refine centres until next to no point moves."""
-    clusters, costs = np.full(len(points), -1, np.int32), np.empty(len(points), np.float32)
-    sums, sizes, tile = np.zeros(centres.shape), np.zeros(len(centres)), aligned(len(centres), PANEL)
+    clusters, margins = np.full(len(points), -1, np.int32), np.zeros(len(points), np.float32)
+    spans, drifts = threads.spans(len(points), _BLOCK), np.zeros(len(centres), np.float32)
+    sums = np.zeros((len(spans), len(centres), points.shape[1] + 1))
+    rooms = aligned(len(spans), sum(centres.shape), PANEL)
+
+    def step(block: int) -> int:
+        span = spans[block]
+        return reassign(points[span], centres, drifts, clusters[span], margins[span], sums[block], rooms[block])
+
     for _ in range(_MAX_STEPS):
-        if reassign(points, panels, centres, clusters, sums, sizes, costs, tile) <= _SETTLED_SHARE * len(points):
+        moved = sum(threads.run(step, range(len(spans)))) if len(spans) > 1 else step(0)
+        if moved <= _SETTLED_SHARE * len(points):
             break
-        np.divide(sums, sizes[:, None], out=centres, where=sizes[:, None] > 0)
-    return _Run(float(costs.sum(dtype=np.float64)), centres, clusters)
+        totals, before = sums.sum(axis=0), centres.copy()
+        np.divide(totals[:, :-1], totals[:, -1:], out=centres, where=totals[:, -1:] > 0)
+        before -= centres
+        np.sqrt(np.einsum("ij,ij->i", before, before), out=drifts)
+        drifts += drifts.max()
+    return _Run(centres, clusters)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -11,43 +10,35 @@ from scipy.sparse.csgraph import connected_components
 
 from vae_eval.data.names import listing
 from vae_eval.kernels import threads
-from vae_eval.kernels.distances import standard_order
-from vae_eval.kernels.neighbors import nearest
-from vae_eval.metrics import neighborhoods
+from vae_eval.metrics import label_kbet, neighborhoods
 from vae_eval.metrics.agreement import ari, nmi
 from vae_eval.metrics.cells import Cells, Graph, Undefined, collapse
-from vae_eval.metrics.diffusion import diffusion_map
-from vae_eval.metrics.graph import directed_graph, fuzzy_union, memberships
+from vae_eval.metrics.graph import directed_graph
 from vae_eval.metrics.kmeans import typical_kmeans
+from vae_eval.metrics.label_kbet import LabelKbet
+from vae_eval.metrics.sampling import everyone
 from vae_eval.metrics.silhouettes import cosine_silhouettes, silhouettes
 from vae_eval.results import Estimate, Result
 
 BIO = ("isolated_labels", "kmeans_nmi", "kmeans_ari", "silhouette_label", "clisi")
 BATCH = ("bras", "ilisi", "kbet_per_label", "graph_connectivity", "pcr_comparison")
+CONNECTIVITY_NEIGHBOURS = 14
 
 _BIO_WEIGHT = 0.6
-_CONNECTIVITY_NEIGHBOURS, _KBET_NEIGHBOURS = 14, 49
-_KBET_ALPHA, _KBET_SMALLEST, _KBET_LARGEST, _KBET_COVERED = 0.05, 10, 70, 0.75
-_KBET_POWERFUL = 2 * (_KBET_SMALLEST + 1)
-_DIFFUSION_DIMS = 100
+_KBET_POWERFUL = 2 * (label_kbet.SMALLEST_K + 1)
 _FAR_ORIGIN = 10
 _SAMPLE_PARTS, _STUDENT = 10, 2.262  # the 97.5% point with 9 degrees of freedom
 
 
-def scib_scores(cells: Cells, unintegrated: np.ndarray | str, rng: np.random.Generator, result: Result) -> None:
-    """Record the whole suite in `result`. `unintegrated` is the cells before integration, or why there are none."""
-    suite = Suite(cells, rng, unintegrated, result.notes)
+def scib_scores(suite: "Suite", result: Result) -> None:
+    """Record the whole suite in `result`."""
+    cells = suite.cells
     for name in (*BIO, *BATCH):
         try:
             result.record(name, getattr(suite, name)(), "higher")
         except Undefined as reason:
             result.record(name, math.nan, "higher", or_else=str(reason))
-    for name, parts in (("bio_conservation", BIO), ("batch_correction", BATCH), ("total", (*BIO, *BATCH))):
-        scores = result.scores
-        lacking = [part for part in parts if math.isnan(scores[part])]
-        weights = [_BIO_WEIGHT if part in BIO else 1 - _BIO_WEIGHT for part in parts]
-        why = cells.flaw or f"{name} is undefined without {listing(lacking)}: a mean of the rest would not compare."
-        result.record(name, float(np.average(scores[list(parts)], weights=weights)), "higher", or_else=why)
+    _aggregate(cells, result)
     for name, value in suite.shuffled.items():
         result.record(f"shuffled_{name}", value)
     index = pd.Index(cells.labels.names, name="label")
@@ -60,49 +51,51 @@ class Suite:
     """The metrics as methods, which share what they compute. Each returns its score or raises `Undefined`.
 
     Along the way they fill `per_label`, `per_batch`, `notes` and `shuffled`: the batch scores with the batches
-    shuffled, within labels for a score that is taken within labels.
+    shuffled, within labels for a score that is taken within labels. `unintegrated` is the cells before integration,
+    or why there are none.
     """
 
     def __init__(
         self, cells: Cells, rng: np.random.Generator, unintegrated: np.ndarray | str, notes: dict[str, str]
     ) -> None:
         self.cells, self.unintegrated, self.notes = cells, unintegrated, notes
+        self.sample = everyone(len(cells))
         self.clustering_rng, shuffling_rng = rng.spawn(2)
         self.lots = shuffling_rng.random(len(cells))
         self.per_label: dict[str, np.ndarray] = {}
         self.per_batch: dict[str, np.ndarray] = {}
         self.shuffled: dict[str, float] = {}
 
-    def silhouette_label(self) -> float:
+    def silhouette_label(self) -> Estimate:
         """Average the label silhouette over cells, on a scale of 0 to 1."""
-        return float(np.average(self._silhouettes, weights=self.cells.labels.sizes))
+        return self._over_cells(self._silhouettes, self.cells.labels.sizes)
 
-    def isolated_labels(self) -> float:
+    def isolated_labels(self) -> Estimate:
         """Average the label silhouette over the labels that lie in the fewest batches."""
-        return float(self._silhouettes[self._n_batches == self._n_batches.min()].mean())
+        return self._over_cells(self._silhouettes, self._n_batches == self._n_batches.min())
 
-    def kmeans_nmi(self) -> float:
+    def kmeans_nmi(self) -> Estimate:
         """Compare the labels with as many k-means clusters, by mutual information."""
-        return nmi(self.cells.labels.codes, self._clusters)
+        return Estimate(nmi(self.cells.labels.codes, self._clusters))
 
-    def kmeans_ari(self) -> float:
+    def kmeans_ari(self) -> Estimate:
         """Compare the labels with as many k-means clusters, by pairs of cells."""
-        return ari(self.cells.labels.codes, self._clusters)
+        return Estimate(ari(self.cells.labels.codes, self._clusters))
 
-    def clisi(self) -> float:
+    def clisi(self) -> Estimate:
         """Rescale the median number of labels around a cell, so that a single one gives 1."""
         self.cells.require(labels=2)
         n_labels = len(self.cells.labels.names)
-        return float(np.clip((n_labels - np.median(self._lisi[0])) / (n_labels - 1), 0, 1))
+        return self._median(np.clip((n_labels - self._lisi[0]) / (n_labels - 1), 0, 1))
 
-    def ilisi(self) -> float:
+    def ilisi(self) -> Estimate:
         """Rescale the median number of batches around a cell, so that a single one gives 0."""
         self.cells.require(batches=True)
-        scores = np.clip((np.median(self._lisi[1:], axis=1) - 1) / (len(self.cells.batches.names) - 1), 0, 1)
-        self.shuffled["ilisi"] = scores[1]
-        return scores[0]
+        real, shuffled = map(self._median, np.clip((self._lisi[1:] - 1) / (len(self.cells.batches.names) - 1), 0, 1))
+        self.shuffled["ilisi"] = shuffled.value
+        return real
 
-    def bras(self) -> float:
+    def bras(self) -> Estimate:
         """Average, within labels and then over them, 1 minus the size of the batch silhouette by cosine distance."""
         self.cells.require(batches=True, labels=1)
         points = self.cells.points
@@ -116,65 +109,29 @@ class Suite:
             rows = rows[points[rows].any(axis=1)]  # a cell at the origin has no direction
             directions = points[rows].astype(np.float64)
             directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-            present = len(np.unique(self.cells.batches.codes[rows]))
+            present = np.count_nonzero(np.bincount(self.cells.batches.codes[rows]))
             if not 1 < present < len(rows) or np.ptp(directions, axis=0).max() < 1e-12:
                 return [math.nan] * 2
             return [1 - np.abs(cosine_silhouettes(directions, codes)).mean() for codes in self._batches(rows)]
 
-        return self._over_labels("bras", score, "a single batch, one cell per batch, or a single direction")
+        scores = np.array(threads.run(score, self.cells.members, "bras"))
+        return self._over_labels("bras", scores, "a single batch, one cell per batch, or a single direction")
 
-    def kbet_per_label(self) -> float:
+    def kbet_per_label(self) -> Estimate:
         """Average over labels the share of cells whose diffusion neighbourhood in the label passes kBET."""
         self.cells.require(batches=True, labels=1)
-        indices, distances = (part[:, :_KBET_NEIGHBOURS] for part in self._graph)
-        codes, places = self.cells.labels.codes, np.empty(len(self.cells), np.int32)
-        rejected = np.ones(len(self.cells))  # also the cells that lie apart from their label, and are not tested
-
-        def score(rows: np.ndarray) -> list[float]:
-            present = len(np.unique(self.cells.batches.codes[rows]))
-            k = min(_KBET_LARGEST, max(_KBET_SMALLEST, len(rows) // (4 * present)))
-            if present < 2 or len(rows) <= k + 1:  # a neighbourhood of the whole label could not fail
-                return [math.nan] * 2
-            rows = rows[standard_order(self.cells.points[rows])]
-            places[rows], linked = np.arange(len(rows)), indices[rows]
-            weights = memberships(distances[rows]) * (codes[linked] == codes[rows[0]])
-            graph = fuzzy_union(directed_graph(places[linked], weights))
-            n_parts, parts = connected_components(graph, connection="strong")
-            if n_parts > 1:
-                large = np.flatnonzero(np.bincount(parts)[parts] >= 3 * k)
-                if len(large) < _KBET_COVERED * len(rows):
-                    return [0.0, 0.0]
-                rows, graph, parts = (
-                    rows[large],
-                    graph[large][:, large],
-                    np.unique(parts[large], return_inverse=True)[1],
-                )
-                if np.ptp(self.cells.batches.codes[rows]) == 0:  # the other batches lie apart, in the small parts
-                    return [0.0, 0.0]
-            around = np.column_stack(
-                [np.arange(len(rows)), nearest(diffusion_map(graph, parts, _DIFFUSION_DIMS), k)[0]]
-            )
-            rejected[rows], shuffled = (
-                neighborhoods.kbet_rejections(around, c, _KBET_ALPHA) for c in self._batches(rows)
-            )
-            return [1 - rejected[rows].mean(), 1 - shuffled.mean()]
-
-        value = self._over_labels("kbet_per_label", score, "a single batch, or under 12 cells")
-        self._doubt_kbet(rejected)
+        value = self._over_labels("kbet_per_label", self._kbet.passing, "a single batch, or under 12 cells")
+        self._doubt_kbet()
         return value
 
-    def graph_connectivity(self) -> float:
+    def graph_connectivity(self) -> Estimate:
         """Average over labels the share of cells in the largest strongly connected part of the label's own graph."""
         self.cells.require(labels=1)
-        if len(self.cells) <= _CONNECTIVITY_NEIGHBOURS + 1:
+        if len(self.cells) <= CONNECTIVITY_NEIGHBOURS + 1:
             raise Undefined(f"With {len(self.cells)} cells, every cell is linked to every other.")
-        indices, codes = self._graph[0][:, :_CONNECTIVITY_NEIGHBOURS], self.cells.labels.codes
-        parts = connected_components(directed_graph(indices, codes[indices] == codes[:, None]), connection="strong")[1]
-        sizes = np.bincount(parts)[parts]
-        shares = self.per_label["graph_connectivity"] = np.array([sizes[r].max() / len(r) for r in self.cells.members])
-        return float(shares.mean())
+        return Estimate(self.per_label.setdefault("graph_connectivity", self._parts[:, 0]).mean())
 
-    def pcr_comparison(self) -> float:
+    def pcr_comparison(self) -> Estimate:
         """Return the part of the batches' share of the variance that integration removed."""
         self.cells.require(batches=True)
         if isinstance(self.unintegrated, str):
@@ -185,15 +142,33 @@ class Suite:
         before, after = _explained(self.unintegrated, codes), _explained(self.cells.points, codes)
         if before < 1e-12:
             raise Undefined("The batches explain none of the unintegrated variance, so there was none to remove.")
-        return max(0.0, 1 - after / before)
+        return Estimate(max(0.0, 1 - after / before))
 
     @functools.cached_property
     def _graph(self) -> Graph:
-        return self.cells.neighbors(min(neighborhoods.LISI_NEIGHBOURS, len(self.cells) - 1))
+        """The exact neighbours of the sample's cells."""
+        return self.cells.around(self.sample.rows, min(neighborhoods.LISI_NEIGHBOURS, len(self.cells) - 1))
+
+    @functools.cached_property
+    def _close(self) -> Graph:
+        """The graph of all cells on which connectivity is taken."""
+        return self._graph[0][:, :CONNECTIVITY_NEIGHBOURS], self._graph[1][:, :CONNECTIVITY_NEIGHBOURS]
+
+    @functools.cached_property
+    def _parts(self) -> np.ndarray:
+        """Per label: the shares of its cells in its largest and second largest strongly connected parts."""
+        indices, codes = self._close[0], self.cells.labels.codes
+        parts = connected_components(directed_graph(indices, codes[indices] == codes[:, None]), connection="strong")[1]
+        sizes = (np.append(0, np.unique(parts[rows], return_counts=True)[1]) for rows in self.cells.members)
+        return np.array([np.sort(own)[:-3:-1] / own.sum() for own in sizes])
+
+    @functools.cached_property
+    def _kbet(self) -> LabelKbet:
+        return LabelKbet(self.cells, self._graph, self._batches)
 
     @functools.cached_property
     def _lisi(self) -> np.ndarray:
-        """Per cell: the effective number of labels, of batches, and of shuffled batches."""
+        """Per cell of the sample: the effective number of labels, of batches, and of shuffled batches."""
         perplexity = neighborhoods.lisi_perplexity(len(self.cells), self.notes)
         labellings = [np.maximum(self.cells.labels.codes, 0), *self._batches(np.arange(len(self.cells)))]
         return neighborhoods.lisi(*self._graph, perplexity, labellings)
@@ -206,16 +181,27 @@ class Suite:
     @functools.cached_property
     def _silhouettes(self) -> np.ndarray:
         self.cells.require(labels=2)
-        values = silhouettes(self.cells.points, self.cells.members)
-        means = np.bincount(self.cells.labels.codes, values) / self.cells.labels.sizes
-        return self.per_label.setdefault("silhouette_label", (means + 1) / 2)
+        values = (silhouettes(self.cells.points, self.cells.members, self.sample.rows) + 1) / 2
+        self.per_label["silhouette_label"] = self._label_means(values)
+        return values
 
     @functools.cached_property
     def _clusters(self) -> np.ndarray:
         self.cells.require(labels=2)
         return typical_kmeans(self.cells.points, self.cells.labels.codes, self.clustering_rng)
 
-    def _doubt_kbet(self, rejected: np.ndarray) -> None:
+    def _label_means(self, values: np.ndarray) -> np.ndarray:
+        codes, weights = self.cells.labels.codes[self.sample.rows], self.sample.weights
+        return np.bincount(codes, values * weights) / np.bincount(codes, weights)
+
+    def _over_cells(self, values: np.ndarray, shares: np.ndarray) -> Estimate:
+        """Average the sample's values within labels, and then over labels in these proportions."""
+        return Estimate(np.average(self._label_means(values), weights=shares))
+
+    def _median(self, values: np.ndarray) -> Estimate:
+        return Estimate(np.median(values))
+
+    def _doubt_kbet(self) -> None:
         """Note small labels and small batches that flatter `kbet_per_label`, and refuse it if all labels are small."""
         scored = ~np.isnan(self.per_label["kbet_per_label"])
         weak = scored & (self.cells.labels.sizes < _KBET_POWERFUL)
@@ -227,10 +213,11 @@ class Suite:
             self.notes["kbet_per_label_small"] = (
                 f"kbet_per_label is flattered by labels of {why}: {listing(self.cells.labels.names[weak])}."
             )
-        counted, batches = scored[self.cells.labels.codes], self.cells.batches
-        rates = pd.Series(rejected[counted]).groupby(batches.codes[counted]).mean().reindex(range(len(batches.names)))
-        self.per_batch["kbet_per_label"] = 1 - rates.to_numpy()
-        if note := self.cells.hidden_batch("kbet_per_label", rejected[counted].mean(), rates.to_numpy()):
+        batches, weights = self.cells.batches.codes, self._kbet.weights * scored[self.cells.labels.codes]
+        failed, counted = np.bincount(batches, weights * self._kbet.rejected), np.bincount(batches, weights)
+        rates = failed / np.where(counted > 0, counted, np.nan)
+        self.per_batch["kbet_per_label"] = 1 - rates
+        if note := self.cells.hidden_batch("kbet_per_label", failed.sum() / counted.sum(), rates):
             self.notes["small_batches"] = note
 
     def _batches(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -238,11 +225,8 @@ class Suite:
         codes = self.cells.batches.codes[rows]
         return [codes, codes[np.argsort(self.lots[rows])]]
 
-    def _over_labels(self, name: str, score: Callable[[np.ndarray], list[float]], unfit: str) -> float:
+    def _over_labels(self, name: str, scores: np.ndarray, unfit: str) -> Estimate:
         """Average a score, and its shuffled twin, over the labels that have one."""
-        largest_first = np.argsort(-self.cells.labels.sizes)
-        scores = np.empty((len(largest_first), 2))
-        scores[largest_first] = threads.run(score, [self.cells.members[code] for code in largest_first], name)
         self.per_label[name], skipped = scores[:, 0], np.isnan(scores[:, 0])
         if skipped.all():
             raise Undefined(f"{name} is undefined, since every label has {unfit}.")
@@ -252,7 +236,7 @@ class Suite:
                 f"{listing(self.cells.labels.names[skipped])}."
             )
         value, self.shuffled[name] = scores[~skipped].mean(axis=0)
-        return value
+        return Estimate(value)
 
 
 def allow_for_sampled_axes(cells: Cells, unintegrated: np.ndarray, n_fitted: int, result: Result) -> None:
@@ -271,9 +255,20 @@ def allow_for_sampled_axes(cells: Cells, unintegrated: np.ndarray, n_fitted: int
         error = np.std(parts, ddof=1) * math.sqrt((1 - n_fitted / len(cells)) / _SAMPLE_PARTS)
         reach = abs(_explained(unintegrated[:n_fitted], codes[:n_fitted]) - before) + _STUDENT * error
         low, high = (max(0.0, 1 - after / max(before + side * reach, 1e-12)) for side in (-1, 1))
-    for name, weight in (("pcr_comparison", len(BATCH)), ("batch_correction", 1), ("total", 1 - _BIO_WEIGHT)):
-        score, share = result.scores[name], weight / len(BATCH)
-        result.estimates[name] = Estimate(score, score + share * (low - value), score + share * (high - value))
+    result.estimates["pcr_comparison"] = Estimate(value, low, high)
+    _aggregate(cells, result)
+
+
+def _aggregate(cells: Cells, result: Result) -> None:
+    """Record the three means. Where parts have intervals, the means of their ends allow for any correlation."""
+    table = result.intervals
+    for name, parts in (("bio_conservation", BIO), ("batch_correction", BATCH), ("total", (*BIO, *BATCH))):
+        own = table.to_numpy()[table.index.get_indexer(pd.Index(parts))]
+        lacking = [part for part, value in zip(parts, own[:, 0], strict=True) if math.isnan(value)]
+        own = own[:, :1] if np.isnan(own[:, 1]).all() else np.where(np.isnan(own), own[:, :1], own)
+        weights = [_BIO_WEIGHT if part in BIO else 1 - _BIO_WEIGHT for part in parts]
+        why = cells.flaw or f"{name} is undefined without {listing(lacking)}: a mean of the rest would not compare."
+        result.record(name, Estimate(*np.average(own, axis=0, weights=weights)), "higher", or_else=why)
 
 
 def _explained(points: np.ndarray, codes: np.ndarray) -> float:

@@ -1,4 +1,6 @@
-"""Exact silhouettes over all cells."""
+"""Exact silhouettes, against all cells."""
+
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,22 +15,25 @@ _SLACK = 1.001
 _MAX_COVARIANCE_DIMS = 256
 
 
-def silhouettes(points: np.ndarray, members: list[np.ndarray]) -> np.ndarray:
-    """Return each point's silhouette among groups that cover all points. A group of one has 0.
+def silhouettes(points: np.ndarray, members: list[np.ndarray], rows: np.ndarray) -> np.ndarray:
+    """Return the silhouettes of the points in `rows`, among groups that cover all points. A group of one has 0.
 
     Only the nearest other group counts. A group's moments bound a point's mean distance to it, so most groups
     are ruled out without visiting their members.
     """
-    sizes = np.array([len(rows) for rows in members])
-    order, ends = np.concatenate(members), np.cumsum(sizes)
-    (points,) = single_precision(points[order] - points.mean(axis=0, dtype=np.float64))
-    codes, panels = np.repeat(np.arange(len(sizes)), sizes), pack(points)
-    groups = threads.run(_Group, np.split(points, ends[:-1]))
-    own, other = np.empty(len(points)), np.empty(len(points))
+    sizes, codes = np.array([len(own) for own in members]), np.empty(len(points), np.intp)
+    codes[np.concatenate(members)] = np.repeat(np.arange(len(sizes)), sizes)
+    (points,) = single_precision(points)
+    points = points - points.mean(axis=0, dtype=np.float64).astype(np.float32)
+    groups = threads.run(lambda own: _Group(points[own]), members)
+    order = np.argsort(codes[rows], kind="stable")
+    asking, codes = points[rows[order]], codes[rows[order]]
+    panels, starts = pack(asking), np.searchsorted(codes, np.arange(len(sizes) + 1))
+    own, other = np.empty(len(rows)), np.empty(len(rows))
 
-    def within(code: int, span: slice) -> None:
-        group = groups[code].points
-        own[ends[code] - len(group) :][span] = distance_sums(group[span], group) / max(1, len(group) - 1)
+    def within(span: slice) -> None:
+        group = groups[codes[span.start]].points
+        own[span] = distance_sums(asking[span], group) / max(1, len(group) - 1)
 
     def across(span: slice) -> None:
         some, here = panels[span.start // PANEL : -(-span.stop // PANEL)], codes[span]
@@ -37,16 +42,18 @@ def silhouettes(points: np.ndarray, members: list[np.ndarray]) -> np.ndarray:
             np.minimum(least, group.bounds(some, len(here))[1], out=least, where=here != code)
         found = np.full(len(here), np.inf)
         for code, group in enumerate(groups):
-            rows = np.flatnonzero((group.bounds(some, len(here))[0] <= least * _SLACK) & (here != code))
-            if len(rows):
-                found[rows] = np.minimum(found[rows], distance_sums(points[span][rows], group.points) / sizes[code])
+            near = np.flatnonzero((group.bounds(some, len(here))[0] <= least * _SLACK) & (here != code))
+            if len(near):
+                found[near] = np.minimum(found[near], distance_sums(asking[span][near], group.points) / sizes[code])
         other[span] = found
 
-    pieces = [(code, span) for code, size in enumerate(sizes) for span in threads.spans(size, _OWN_SPAN)]
-    threads.run(lambda piece: within(*piece), pieces, "Silhouettes within labels")
+    pieces = [
+        slice(i, min(i + _OWN_SPAN, stop)) for start, stop in pairwise(starts) for i in range(start, stop, _OWN_SPAN)
+    ]
+    threads.run(within, pieces, "Silhouettes within labels")
     height = min(_SPAN, PANEL * max(32, len(sizes)))
-    threads.run(across, threads.spans(len(points), height), "Silhouettes across labels")
-    found = np.empty(len(points))
+    threads.run(across, threads.spans(len(rows), height), "Silhouettes across labels")
+    found = np.empty(len(rows))
     found[order] = np.where(sizes[codes] > 1, silhouette_of(own, other), 0)
     return found
 

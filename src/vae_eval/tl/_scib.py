@@ -5,6 +5,7 @@ from typing import Any
 from vae_eval._call import one_call
 from vae_eval.evaluate import scib as evaluation
 from vae_eval.evaluate.context import Context, Seed
+from vae_eval.metrics.sampling import SampleSize
 from vae_eval.results import Result
 
 
@@ -17,10 +18,11 @@ def scib(
     label_key: str | None = None,
     use_rep: str | None = None,
     unintegrated_rep: str | None = None,
+    sample_size: SampleSize = "auto",
     key_added: str | None = None,
     rng: Seed = 0,
 ) -> Result:
-    """Compute the ten default metrics of scib-metrics' `Benchmarker` and its aggregates, with exact neighbours.
+    """Compute the ten default metrics of scib-metrics' `Benchmarker` and its aggregates, exactly or from a sample.
 
     Parameters
     ----------
@@ -35,6 +37,10 @@ def scib(
     unintegrated_rep
         An `obsm` key, or `"X"`, with the cells before integration, for `pcr_comparison`. By default 50 principal
         components of all genes, after log-normalising if they are counts.
+    sample_size
+        How many cells are scored against all. `"auto"` is every cell up to 250,000, and beyond that 20,000, with
+        more of any small label or batch. A sample gives intervals for the exact scores. `"all"` is always exact,
+        and is refused past two million cells.
     key_added
         Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
     rng
@@ -54,5 +60,7 @@ def scib(
     >>> result.scores["total"]
     """
     context = Context(adata, model, use_rep=use_rep, key_added=key_added, rng=rng)
-    found = evaluation.scib(context, batch_key=batch_key, label_key=label_key, unintegrated_rep=unintegrated_rep)
+    found = evaluation.scib(
+        context, batch_key=batch_key, label_key=label_key, unintegrated_rep=unintegrated_rep, sample_size=sample_size
+    )
     return context.store(found)
