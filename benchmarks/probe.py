@@ -25,6 +25,8 @@ from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.presets import PRESETS
 from vae_eval.evaluate.probe import probe
 
+RESOLUTIONS = (0.1, 0.25, 0.5, 1, 2)
+
 
 def ours(adata):
     """Return macro-F1 and NMI of the embedding and of the stronger PCA, and the settings used."""
@@ -50,11 +52,11 @@ def macro_f1(values, labels, n_folds):
     return f1_score(labels, cross_val_predict(model, values, labels, cv=StratifiedKFold(n_folds)), average="macro")
 
 
-def best_nmi(values, labels, n_clustered):
-    """Cluster the first cells at five resolutions."""
+def best_nmi(values, labels, n_clustered, resolutions=RESOLUTIONS):
+    """Cluster the first cells at each resolution."""
     cells, found = ad.AnnData(np.array(values[:n_clustered])), []
     sc.pp.neighbors(cells, use_rep="X", transformer="sklearn")
-    for resolution in (0.1, 0.25, 0.5, 1, 2):
+    for resolution in resolutions:
         sc.tl.leiden(cells, resolution=resolution, flavor="igraph", n_iterations=2)
         found.append(normalized_mutual_info_score(labels[:n_clustered], cells.obs["leiden"]))
     return max(found)

@@ -34,36 +34,61 @@ def _warm_scanpy():
     by_hand.warm_up(inputs.counts(Case(SIZES[0])))
 
 
+def _finer_nmi(result, adata, embeddings):
+    """Cluster again, untimed, where our best resolution is beyond the peer's five, to compare like with like."""
+    from benchmarks.probe import RESOLUTIONS, best_nmi
+
+    table, found = result.per_embedding, {}
+    for name, rows in {"nmi": slice(1), "pca_nmi": slice(1, None)}.items():
+        resolution = table["resolution"].iloc[rows].max()
+        if resolution > max(RESOLUTIONS):
+            options = _codes(adata), result.params["n_scored"], [resolution]
+            found[name] = max(best_nmi(values, *options) for values in embeddings()[rows])
+    return found
+
+
+def _codes(adata):
+    return adata.obs["cell_type"].cat.codes.to_numpy()
+
+
 def _by_hand(case, verdict):
     from benchmarks import by_hand
 
     _warm_scanpy()
     adata, model = inputs.trained(case)
     seconds, expected = best_of(lambda: by_hand.scores(adata, model), 1)
+    embeddings = functools.cache(lambda: [model.get_latent_representation(), *by_hand.pcas(adata, case.dims)])
+    for name, finer in _finer_nmi(verdict.parts["cluster"], adata, embeddings).items():
+        value, allowed = expected[f"cluster.{name}"]
+        expected[f"cluster.{name}"] = max(value, finer), allowed
     return seconds, _beside(verdict.scores, expected)
 
 
-def _beside_pca(case, result, name, score, allowed):
-    """Time the two PCAs, and `score(values, labels)` on them and on the latent."""
+def _timed_beside_pca(adata, name, score):
+    """Time the two PCAs, and `score(values, labels)` on them and on the latent. Also return all three."""
     from benchmarks import probe
 
     _warm_scanpy()
-    adata = inputs.counts(case)
-    labels = adata.obs["cell_type"].cat.codes.to_numpy()
-    seconds, (own, *pcas) = best_of(lambda: [score(values, labels) for values in probe.embeddings(adata)], 1)
-    return seconds, _beside(result.scores, {name: (own, allowed), f"pca_{name}": (max(pcas), allowed)})
+    making, embeddings = best_of(lambda: probe.embeddings(adata), 1)
+    scoring, (own, *pcas) = best_of(lambda: [score(values, _codes(adata)) for values in embeddings], 1)
+    return making + scoring, {name: own, f"pca_{name}": max(pcas)}, embeddings
 
 
 def _scikit_learn(case, result):
     from benchmarks.probe import macro_f1
 
-    return _beside_pca(case, result, "macro_f1", functools.partial(macro_f1, n_folds=result.params["n_folds"]), 0.02)
+    score = functools.partial(macro_f1, n_folds=result.params["n_folds"])
+    seconds, values, _ = _timed_beside_pca(inputs.counts(case), "macro_f1", score)
+    return seconds, _beside(result.scores, {name: (value, 0.02) for name, value in values.items()})
 
 
 def _scanpy(case, result):
     from benchmarks.probe import best_nmi
 
-    return _beside_pca(case, result, "nmi", functools.partial(best_nmi, n_clustered=result.params["n_scored"]), 0.05)
+    adata, score = inputs.counts(case), functools.partial(best_nmi, n_clustered=result.params["n_scored"])
+    seconds, values, embeddings = _timed_beside_pca(adata, "nmi", score)
+    finer = _finer_nmi(result, adata, lambda: embeddings)
+    return seconds, _beside(result.scores, {name: (max(v, finer.get(name, 0)), 0.05) for name, v in values.items()})
 
 
 def _scib_metrics(case, scores):

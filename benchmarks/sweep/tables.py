@@ -22,7 +22,9 @@ def markdown(measured, imports):
         f"Seconds, and the memory that the call adds. A * marks a first call of over {LONG_SECONDS} s, "
         "which was not repeated.": _by_size(measured, sizes),
         "Seconds with one thing varied, at its low and high end.": _by_variation(measured),
-        "How many times as fast as the peer. Bold is below the target.": _by_peer(measured, sizes),
+        "How many times as fast as the peer. Bold is below the target; (!) marks scores that disagree.": _by_peer(
+            measured, sizes
+        ),
         "Targets.": _targets(measured, sizes, imports),
     }
     return "\n\n".join(f"{caption}\n\n{_table(*table)}" for caption, table in sections.items() if len(table) > 1)
@@ -33,6 +35,8 @@ def _table(header, *rows):
 
 
 def _number(value):
+    if value < 0.01:
+        return "<0.01"
     return f"{value:.0f}" if value >= 10 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
 
 
