@@ -10,7 +10,7 @@ from vae_eval.kernels.distances import PANEL, aligned
 from vae_eval.kernels.lanes import LANES, add_scaled, load, splat, store
 
 _CHUNK = 128  # rows of the right factor, such that a panel of them stays in the first cache
-_BANDS = 2
+_MOST_THREADS = 4  # each sorts every chunk for itself
 
 
 @njit(nogil=True, cache=True, inline="always")
@@ -60,23 +60,25 @@ def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
 
 def gram(block: Any) -> np.ndarray:
     """Return `block.T @ block` of a CSR block, dense and in single precision."""
-    n_rows, n_columns = block.shape
+    n_columns = block.shape[1]
     n_panels = -(-n_columns // PANEL)
     indptr, indices = block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False)
     data = block.data.astype(np.float32, copy=False)
-
-    def band(rows: slice) -> np.ndarray:
-        sums = aligned(n_panels, n_panels * PANEL, PANEL)
-        _add_gram(indptr[rows.start : rows.stop + 1], indices, data, aligned(n_panels, _CHUNK, PANEL), sums)
-        return sums
-
-    bands = threads.run(band, threads.spans(n_rows, -(-n_rows // _BANDS)))
-    return _symmetric(sum(bands[1:], bands[0]), n_columns)
+    sums, step = aligned(n_panels, n_panels * PANEL, PANEL), min(threads.n_threads(), _MOST_THREADS)
+    threads.run(
+        lambda own: _add_gram(indptr, indices, data, aligned(n_panels, _CHUNK, PANEL), sums, own, step), range(step)
+    )
+    return _symmetric(sums, n_columns)
 
 
 @njit(nogil=True, cache=True)
-def _add_gram(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, panels: np.ndarray, sums: np.ndarray) -> None:
-    """Add to `sums[panel, i, j]` the product of columns i and `panel * PANEL + j`, for the upper triangle of panels."""
+def _add_gram(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, panels: np.ndarray, sums: np.ndarray, own: int, step: int
+) -> None:
+    """Add to `sums[panel, i, j]` the product of columns i and `panel * PANEL + j`, in the upper triangle.
+
+    Only every `step`-th panel is summed, from `own` on.
+    """
     width = sums.shape[1]
     places, values = np.empty(_CHUNK * width, np.uint32), np.empty(_CHUNK * width, np.float32)
     ends = np.empty(width + 2, np.int64)
@@ -94,7 +96,7 @@ def _add_gram(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, panels:
                 places[place], values[place] = row * PANEL, data[i]
                 ends[column + 1] += 1
                 panels[column // PANEL, row, column % PANEL] += data[i]
-        for panel in range(len(panels)):
+        for panel in range(own, len(panels), step):
             right, out = panels[panel], sums[panel]
             for left in range((panel + 1) * PANEL):
                 _accumulate(ends[left], ends[left + 1], places, values, right, out, left * PANEL, True)

@@ -44,7 +44,14 @@ def _group_sizes(first: Any, second: Any) -> list[np.ndarray]:
         raise ValueError(f"The labellings have {len(rows):,} and {len(columns):,} cells. Pass one label per cell.")
     known = (rows >= 0) & (columns >= 0)
     rows, columns = rows[known].astype(np.int64), columns[known]
-    return [np.unique(codes, return_counts=True)[1] for codes in (rows, columns, rows << 32 | columns)]
+    return [_counts(codes) for codes in (rows, columns, rows * (int(columns.max(initial=0)) + 1) + columns)]
+
+
+def _counts(codes: np.ndarray) -> np.ndarray:
+    if codes.max(initial=0) > 8 * len(codes):
+        return np.unique(codes, return_counts=True)[1]
+    counts = np.bincount(codes)
+    return counts[counts > 0]
 
 
 def _codes(labels: Any) -> np.ndarray:

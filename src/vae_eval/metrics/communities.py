@@ -51,17 +51,17 @@ class _Network:
 
         upper = sparse.triu(graph, 1, "coo")
         strengths = graph.sum(axis=1, dtype=np.float64)
-        self.graph = igraph.Graph(graph.shape[0], zip(upper.row.tolist(), upper.col.tolist(), strict=True))
+        self.graph = igraph.GraphBase(graph.shape[0], zip(upper.row.tolist(), upper.col.tolist(), strict=True))
         self.weights, self.strengths, self.total = upper.data.tolist(), strengths.tolist(), strengths.sum()
 
     def leiden(self, resolution: float, start: np.ndarray | None = None, n_iterations: int = 1) -> np.ndarray:
         """Maximise modularity, which is the constant Potts model with nodes weighted by their strength."""
-        found = self.graph.community_leiden(
-            "CPM",
-            self.weights,
-            resolution / self.total,
+        membership, _ = self.graph.community_leiden(
+            edge_weights=self.weights,
+            resolution=resolution / self.total,
+            normalize_resolution=False,
             initial_membership=None if start is None else start.tolist(),
             n_iterations=n_iterations,
             node_weights=self.strengths,
         )
-        return np.array(found.membership)
+        return np.array(membership)

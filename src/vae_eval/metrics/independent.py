@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import gammaln
 
+from vae_eval.kernels import threads
 from vae_eval.metrics.pca import moments
 
 _BORROWED_CELLS = 20
@@ -28,7 +29,9 @@ def fit_negative_binomial(counts: Any, batches: np.ndarray, n_batches: int) -> t
     totals = counts.sum(axis=1).astype(np.float64)
     overall = (moments(counts)[0] * len(totals) + 0.5) / totals.sum()
     shares, log_thetas = np.tile(overall, (n_batches, 1)), np.empty((n_batches, counts.shape[1]))
-    fits = {b: _profile(counts[batches == b], totals[batches == b], overall) for b in np.unique(batches)}
+    present = np.unique(batches).tolist()
+    found = threads.run(lambda b: _profile(counts[batches == b], totals[batches == b], overall), present)
+    fits = dict(zip(present, found, strict=True))
     pooled = np.sum([profile for profile, _ in fits.values()], axis=0) * (_BORROWED_CELLS / len(totals))
     log_thetas[:] = np.interp(_peak(pooled), np.arange(len(_LOG_THETAS)), _LOG_THETAS)
     for batch, (profile, by_theta) in fits.items():
@@ -83,30 +86,28 @@ def _profile(counts: Any, totals: np.ndarray, overall: np.ndarray) -> tuple[np.n
     bins = np.argsort(np.argsort(totals, kind="stable")) * n_bins // n_cells
     sums, sizes = _sums(counts, bins, n_bins), np.bincount(bins)[:, None]
     depths = np.bincount(bins, totals)[:, None] / sizes
-    # The gamma terms need only how often each gene takes each value.
-    levels, tally = _tally(counts)
-    profile, best = np.empty((2, len(_LOG_THETAS), n_genes))
+    profile, best = _gamma_terms(counts), np.empty((len(_LOG_THETAS), n_genes))
     shares = (sums.sum(axis=0) + 0.5) / (totals.sum() + 0.5 / overall)
     for i, theta in reversed(list(enumerate(np.exp(_LOG_THETAS)))):
         weights = 1 / (1 + depths * shares / theta)
         shares = ((weights * sums).sum(axis=0) + 0.5) / ((weights * sizes * depths).sum(axis=0) + 0.5 / overall)
         odds = depths * shares / theta
-        profile[i] = (sums * np.log(odds) - (sums + sizes * theta) * np.log1p(odds)).sum(axis=0)
-        profile[i] += tally @ (gammaln(levels + theta) - gammaln(theta))
+        profile[i] += (sums * np.log(odds) - (sums + sizes * theta) * np.log1p(odds)).sum(axis=0)
         best[i] = shares
     return profile, best
 
 
-def _tally(counts: Any) -> tuple[np.ndarray, Any]:
-    """Return the values that occur, and how often each gene takes each. Only the uncommon ones need sorting."""
+def _gamma_terms(counts: Any) -> np.ndarray:
+    """Sum log(Γ(x + θ) / Γ(θ)) by θ and gene, from how often each value occurs. Only uncommon ones need sorting."""
     whole = np.minimum(counts.data, _SMALL_COUNTS - 1).astype(np.int32)
     other = np.flatnonzero(whole != counts.data)
     whole[other] = 0  # a zero adds nothing to the gamma terms
     small = np.bincount(counts.indices * _SMALL_COUNTS + whole, minlength=counts.shape[1] * _SMALL_COUNTS)
     levels, level = np.unique(counts.data[other], return_inverse=True)
     rest = sparse.csr_array((np.ones(len(other)), (counts.indices[other], level)), (counts.shape[1], len(levels)))
-    tally = sparse.hstack([sparse.csr_array(small.reshape(-1, _SMALL_COUNTS)), rest], format="csr")
-    return np.concatenate([np.arange(_SMALL_COUNTS), levels], dtype=np.float64), tally
+    thetas = np.exp(_LOG_THETAS)
+    terms = gammaln(np.concatenate([np.arange(_SMALL_COUNTS), levels])[:, None] + thetas) - gammaln(thetas)
+    return (small.reshape(-1, _SMALL_COUNTS) @ terms[:_SMALL_COUNTS] + rest @ terms[_SMALL_COUNTS:]).T.copy()
 
 
 def _peak(profile: np.ndarray) -> np.ndarray:

@@ -97,12 +97,7 @@ class _Loss:
         inputs, chances = self._doubtful_cells(weights, _HESSIAN_CELLS if full else 20 * _HESSIAN_CELLS)
         ridge = np.diag(np.maximum(self.penalty, 1e-2))
         if not full:
-            blocks = []
-            for spread in chances * (1 - chances):
-                cells = np.flatnonzero(spread > 0.1 * spread.mean())
-                scaled = inputs[cells] * np.sqrt(spread[cells, None])
-                blocks.append(scaled.T @ scaled + ridge)
-            inverses = np.linalg.inv(blocks)
+            inverses = np.linalg.inv(_class_blocks(inputs, chances * (1 - chances)) + ridge)
             return lambda gradient: _centred((inverses @ gradient[:, :, None])[:, :, 0])
         products = (chances.T[:, :, None] * inputs[:, None, :]).reshape(len(inputs), -1)
         hessian = -(products.T @ products)
@@ -121,6 +116,24 @@ class _Loss:
         chosen = np.flatnonzero(np.diff(np.floor(np.cumsum(inclusion)), prepend=0))
         inputs = self.inputs.T[chosen]
         return inputs / np.sqrt(inclusion[chosen, None]), _softmax(weights @ inputs.T)[0]
+
+
+def _class_blocks(inputs: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+    """Sum the cells' outer products for each class, weighted by its row of `spreads`. Single precision is ample."""
+    inputs, spreads = inputs.astype(np.float32), np.maximum(spreads, 1e-12).astype(np.float32)
+    n_classes, width = len(spreads), inputs.shape[1]
+    blocks = np.zeros((n_classes, width, width))
+    if n_classes > width:  # the products are then worth forming once for all classes
+        for tile in spans(len(inputs), max(256, 2**20 // width**2)):
+            products = np.einsum("ij,ik->ijk", inputs[tile], inputs[tile])
+            blocks += np.tensordot(spreads[:, tile], products, 1)
+    else:
+        for block, spread in zip(blocks, spreads, strict=True):
+            cells = np.flatnonzero(spread > 0.1 * spread.mean())
+            scaled = inputs[cells] * np.sqrt(spread[cells, None])
+            block += scaled.T @ scaled
+    # Rounding must not make a block indefinite.
+    return blocks + 1e-6 * np.einsum("cii->c", blocks)[:, None, None] * np.eye(width)
 
 
 def _softmax(logits: np.ndarray) -> tuple[np.ndarray, float]:
