@@ -10,8 +10,8 @@ from sklearn.linear_model import TheilSenRegressor
 from sklearn.metrics import r2_score, roc_auc_score
 
 import vae_eval as ve
-from vae_eval.data.matrix import Matrix
-from vae_eval.evaluate.perturbation.screen import on_log_scale
+from vae_eval.evaluate.perturbation.screen import log_noise
+from vae_eval.kernels.group_sums import GroupSums
 from vae_eval.metrics import detection, shifts
 from vae_eval.metrics.interactions import ranking_auroc
 from vae_eval.metrics.response_baselines import Conditions, TrainingShifts, fit_baselines
@@ -71,9 +71,12 @@ def test_discrimination_by_mid_ranks(seed):
 
 def test_the_permutation_test_holds_its_level():
     rng = np.random.default_rng(0)
-    p_values = [shifts.pairing_p_value(shifts.pairings(*rng.normal(size=(2, 12, 20))), 199, rng) for _ in range(300)]
-    assert 0.02 < np.mean(np.array(p_values) <= 0.05) < 0.08
-    assert shifts.pairing_p_value(shifts.pairings(rng.normal(size=(12, 20)), np.ones((12, 20))), 199, rng) == 1
+
+    def p_value(true, predicted):
+        return shifts.pairing_p_value(shifts.pairings(true, predicted, shifts.assignments_for_test(12, 199, rng)))
+
+    assert 0.02 < np.mean([p_value(*rng.normal(size=(2, 12, 20))) <= 0.05 for _ in range(300)]) < 0.08
+    assert p_value(rng.normal(size=(12, 20)), np.ones((12, 20))) == 1
 
 
 def test_scores_agree_with_cell_eval(simulate, judge):
@@ -110,8 +113,9 @@ def test_profiles_sum_before_the_log(store):
 @pytest.mark.parametrize("library", [300, 5000])
 def test_the_noise_of_profiles_is_that_between_repeats(library):
     cells = ve.datasets.simulate_screen(n_singles=1, n_doubles=0, n_null=0, effect=0, n_controls=5920, library=library)
-    sums = shifts.group_sums(Matrix.of(cells), np.arange(6000) // 30, 200)
-    profiles, noise = on_log_scale(sums.rates(), sums.variances())
+    sums = GroupSums.zeros(200, cells.n_vars)
+    sums.add(cells.X, np.arange(6000) // 30)
+    profiles, noise = np.log1p(sums.rates()), log_noise(sums.rates(), sums.variances())
     assert noise.mean(axis=0).sum() == pytest.approx(profiles.var(axis=0, ddof=1).sum(), rel=0.1)
 
 

@@ -40,7 +40,7 @@ class Labels:
         return Labels(np.append(np.cumsum(used) - 1, -1)[codes].astype(np.int32), self.names[used])
 
 
-def encode(values: Any, what: str = "labels", *, cell_types: bool = False) -> Labels:
+def encode(values: Any, what: str = "labels", *, cell_types: bool = False, most: int = MAX_LEVELS) -> Labels:
     """Encode one label per cell.
 
     Missing values and blanks get -1. So do placeholders such as "unknown" among `cell_types`; elsewhere,
@@ -49,9 +49,9 @@ def encode(values: Any, what: str = "labels", *, cell_types: bool = False) -> La
     if np.ndim(values) != 1:
         raise ValueError(f"The {what} must be one value per cell, but have shape {np.shape(values)}.")
     codes, levels = pd.factorize(values if isinstance(values, pd.Series) else pd.Series(values))
-    if len(levels) > MAX_LEVELS:
+    if len(levels) > most:
         raise ValueError(
-            f"The {what} have {len(levels):,} distinct values, and the limit is {MAX_LEVELS:,}. "
+            f"The {what} have {len(levels):,} distinct values, and the limit is {most:,}. "
             "They look like cell names or measurements: pass a column of categories."
         )
     texts = np.array([_text(level) for level in levels], dtype=object)

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vae_eval.data.labels import Labels, encode
+from vae_eval.data.labels import MAX_LEVELS, Labels, encode
 from vae_eval.data.names import listing, unknown_key
 
 Targets = tuple[str, ...]
 Control = str | int | Sequence[str] | None
 
+MOST_CONDITIONS = 100_000
+
+_CELLS_PER_LABEL = 4
 _CONTROL = re.compile(r"ctrl|control|non[-_ ]?targeting|nt|ntc|negctrl\d*", re.IGNORECASE)
 _CONTROL_LIKE_GENE = "CTRL"
 # Never "-", which gene names hold (HLA-A, NKX2-1).
@@ -58,7 +61,8 @@ class Naming:
         simple = {p for p in parts if sep is not None or _CONTROL.fullmatch(p) or not _OTHER_SEPARATORS.search(p)}
         # A part that looks like a control, and is no label by itself, only fills the place of a second guide.
         fillers = {part for part in parts.difference(labels) - {_CONTROL_LIKE_GENE} if _CONTROL.fullmatch(part)}
-        known = (simple - fillers).union(gene for gene in genes if gene in parts or not _CONTROL.fullmatch(gene))
+        genes = set(genes)
+        known = (simple - fillers) | (genes - set(filter(_CONTROL.fullmatch, genes - parts)))
         # A name such as "IFN_beta", with no known name inside it, is one target, and may be part of a longer label.
         for part in sorted(parts - simple, key=len):
             if not _holds_a_name(_OTHER_SEPARATORS.split(part), known, controls):
@@ -128,15 +132,21 @@ class Perturbations:
         return [distinct[i] for i in perturbations], in_group, codes
 
 
+def most_labels(n_cells: int) -> int:
+    """Say how many perturbation labels so many cells may have. Labels that few cells share are barcodes."""
+    return max(MAX_LEVELS, min(MOST_CONDITIONS, n_cells // _CELLS_PER_LABEL))
+
+
 def read_perturbations(
     values: Any, genes: pd.Index, where: str, control: Control, sep: str | None, *, needs_control: bool = True
 ) -> Perturbations:
     """Read a column of labels; `where` names it in errors."""
-    labels = encode(values, f"values of {where}")
-    naming = Naming.of(labels.names, genes.astype(str), control, sep)
+    labels = encode(values, f"values of {where}", most=most_labels(len(values)) if needs_control else MOST_CONDITIONS)
+    names = genes.astype(str).tolist()
+    naming = Naming.of(labels.names, names, control, sep)
     targets = [naming.targets(label) for label in labels.names]
     if sep is None:
-        _refuse_hidden_combinations(set().union(*targets), set(genes.astype(str)), naming.controls)
+        _refuse_hidden_combinations(set().union(*targets), set(names), naming.controls)
     if needs_control and () not in targets:
         if control is not None:
             raise unknown_key(control, f"{where}, so there are no control cells", labels.names)

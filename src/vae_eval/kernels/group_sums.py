@@ -36,19 +36,19 @@ class GroupSums:
         """Start with no cells."""
         return cls(np.zeros((n_groups, 3)), np.zeros((n_groups, n_genes, 3 if noise else 1)))
 
-    def add(self, block: Any, codes: np.ndarray) -> None:
-        """Add the rows of a dense or CSR block to their groups, skipping those whose code is negative.
+    def add(self, block: Any, codes: np.ndarray, rows: np.ndarray | None = None) -> None:
+        """Add the rows of a dense or CSR block, or these `rows` of it, to their groups, skipping negative codes.
 
         Each group is summed by one thread, in the order of its rows, so the threads do not change the result.
         """
-        rows = np.flatnonzero(codes >= 0)
-        rows = rows[np.argsort(codes[rows], kind="stable")]
-        sorted_codes = codes[rows].astype(np.int64)
+        order = np.flatnonzero(codes >= 0)
+        order = order[np.argsort(codes[order], kind="stable")]
+        rows, sorted_codes = order if rows is None else rows[order], codes[order].astype(np.int64)
         if sparse.issparse(block):
             kernel, arrays = _add_sparse, (block.indptr, block.indices, _native(block.data))
         else:
             kernel, arrays = _add_dense, (_native(block),)  # type: ignore[assignment]
-        n_tasks = min(2 * threads.n_threads(), len(rows) * block.size // max(1, len(codes)) // _VALUES_PER_TASK)
+        n_tasks = min(2 * threads.n_threads(), len(rows) * block.size // max(1, block.shape[0]) // _VALUES_PER_TASK)
         inner = sorted_codes[np.arange(1, n_tasks) * len(rows) // max(1, n_tasks)]
         cuts = np.unique([0, *np.searchsorted(sorted_codes, inner), len(rows)])
         threads.run(
@@ -75,6 +75,11 @@ class GroupSums:
     def variances(self) -> np.ndarray:
         """Return the sampling variance of `rates`, that of a ratio of sums. It is zero without two cells."""
         return _variances(self.cells, np.ascontiguousarray(self.genes))
+
+
+def is_native(values: np.ndarray) -> bool:
+    """Say whether the kernels read these values as they are, with no copy."""
+    return values.dtype in _NATIVE and values.flags.c_contiguous
 
 
 def _native(values: np.ndarray) -> np.ndarray:

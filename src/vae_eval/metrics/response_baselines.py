@@ -1,11 +1,15 @@
 """Simple predictions of a held-out response, fitted on the training perturbations alone."""
 
+import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from vae_eval.data.perturbations import Targets
+from vae_eval.metrics.blockwise import by_rows, table_of
 from vae_eval.metrics.shifts import squares
+from vae_eval.metrics.weights import Weights
 
 DEFAULT_SHRINKAGE = 0.7
 LEAST_SIGNAL = 0.2  # of a sum of squares: with less, a correction for noise is itself mostly noise
@@ -50,15 +54,20 @@ class Conditions:
 class TrainingShifts:
     """The training conditions and their shifts, with the sampling variance of each profile where it is known.
 
-    `noise` is by condition and gene, and `control_noise` by group, summed over genes. Both cover only the
-    `compared` genes, a mask.
+    `noise` is by condition and gene, and only needs to multiply a vector over the genes. `control_noise` is by group,
+    summed over genes. Both cover only the `compared` genes, a mask.
     """
 
     conditions: Conditions
     shifts: np.ndarray
-    noise: np.ndarray
+    noise: Any
     control_noise: np.ndarray
     compared: np.ndarray | bool = True
+
+    @functools.cached_property
+    def total_noise(self) -> np.ndarray:
+        """Each condition's noise, summed over genes."""
+        return self.noise @ np.ones(self.shifts.shape[1], np.float32)
 
 
 @dataclass(frozen=True)
@@ -69,32 +78,39 @@ class Baseline:
     """
 
     shifts: np.ndarray
-    weights: np.ndarray
+    weights: Weights
     further_noise: np.ndarray | float = 0.0
+
+
+def no_change(n_wanted: int, n_training: int, n_genes: int) -> Baseline:
+    """Predict that nothing happens."""
+    return Baseline(np.broadcast_to(np.float32(0), (n_wanted, n_genes)), Weights.of([()] * n_wanted, n_training))
 
 
 def fit_baselines(training: TrainingShifts, wanted: Conditions) -> tuple[dict[str, Baseline], float]:
     """Predict the `wanted` conditions by every distinct baseline. Also returns the shrinkage of the sums."""
     known = training.conditions
-    nothing = np.zeros((len(wanted), len(known)), np.float32)
-    baselines = {"no_change": Baseline(np.zeros((len(wanted), training.shifts.shape[1]), np.float32), nothing)}
+    baselines = {"no_change": no_change(len(wanted), *training.shifts.shape)}
     if not len(known):
         return baselines, DEFAULT_SHRINKAGE
     averages = _Averages(known)
-    weights = {"mean": np.array([averages.over(np.ones(len(known), bool), group) for group in wanted.groups])}
+    weights = {"mean": averages.mean(wanted)}
     if any(targets in averages.rows for targets in wanted.targets):
-        weights["other_groups"] = averages.same(wanted, weights["mean"])
+        weights["other_groups"] = averages.same(wanted)
     shrinkage = DEFAULT_SHRINKAGE
-    if averages.singles.any():
+    if (known.n_targets == 1).any():
         additive = averages.summed(wanted)
         weights["additive"] = additive
         if (wanted.n_targets > 1).any():
             shrinkage = _shrinkage(training, averages)
-            weights["shrunk_additive"] = additive * np.where(wanted.n_targets > 1, shrinkage, 1)[:, None]
+            weights["shrunk_additive"] = additive.times(np.where(wanted.n_targets > 1, shrinkage, 1))
+    # Weights that do the same to arbitrary numbers are the same.
+    probe, met = np.random.default_rng(0).uniform(1, 2, (len(known), 2)), [np.zeros((len(wanted), 2))]
     for name, table in weights.items():
-        table = table.astype(np.float32)
-        if not any(np.array_equal(table, other.weights) for other in baselines.values()):
+        outcome = table @ probe
+        if all(np.abs(outcome - other).max() > 1e-6 for other in met):
             baselines[name] = Baseline(table @ training.shifts, table)
+        met.append(outcome)
     linear = _linear(training, wanted)
     return baselines if linear is None else {**baselines, "linear": linear}, shrinkage
 
@@ -103,37 +119,35 @@ class _Averages:
     """Weights that average training conditions, preferring those of a given group."""
 
     def __init__(self, known: Conditions) -> None:
-        self.known, self.singles = known, known.n_targets == 1
-        self.rows: dict[Targets, list[int]] = {}
+        self.known, self._sets = known, dict[Any, np.ndarray]()
+        self.rows: dict[Any, Any] = {}
         for row, targets in enumerate(known.targets):
             self.rows.setdefault(targets, []).append(row)
+        self.rows |= {"all": np.arange(len(known)), "singles": np.flatnonzero(known.n_targets == 1)}
 
-    def over(self, chosen: np.ndarray, group: int) -> np.ndarray:
-        inside = chosen & (self.known.groups == group)
-        chosen = inside if inside.any() else chosen
-        return chosen / np.float32(chosen.sum())
+    def mean(self, wanted: Conditions) -> Weights:
+        return self._weights([["all"]] * len(wanted), wanted)
 
-    def of(self, targets: Targets, group: int) -> np.ndarray:
-        chosen = np.zeros(len(self.known), bool)
-        chosen[self.rows[targets]] = True
-        return self.over(chosen, group)
+    def same(self, wanted: Conditions) -> Weights:
+        """Take the same perturbation in other groups, or else the mean of all."""
+        return self._weights([[targets if targets in self.rows else "all"] for targets in wanted.targets], wanted)
 
-    def same(self, wanted: Conditions, otherwise: np.ndarray) -> np.ndarray:
-        return np.array(
-            [
-                self.of(targets, group) if targets in self.rows else fallback
-                for targets, group, fallback in zip(wanted.targets, wanted.groups, otherwise, strict=True)
-            ]
-        )
-
-    def summed(self, wanted: Conditions) -> np.ndarray:
+    def summed(self, wanted: Conditions) -> Weights:
         """Add the singles. One that was not trained on contributes the mean of those that were."""
-        return np.array(
-            [
-                sum(self.of((t,), group) if (t,) in self.rows else self.over(self.singles, group) for t in targets)
-                for targets, group in zip(wanted.targets, wanted.groups, strict=True)
-            ]
-        )
+        return self._weights([[(t,) if (t,) in self.rows else "singles" for t in ts] for ts in wanted.targets], wanted)
+
+    def _weights(self, keys: list[list[Any]], wanted: Conditions) -> Weights:
+        terms = [
+            [self._set(key, group) for key in own] for own, group in zip(keys, wanted.groups.tolist(), strict=True)
+        ]
+        return Weights.of(terms, len(self.known))
+
+    def _set(self, key: Any, group: int) -> np.ndarray:
+        if (key, group) not in self._sets:
+            rows = np.asarray(self.rows[key])
+            inside = rows[self.known.groups[rows] == group]
+            self._sets[key, group] = inside if len(inside) else self._sets.setdefault((key, None), rows)
+        return self._sets[key, group]
 
 
 def _shrinkage(training: TrainingShifts, averages: _Averages) -> float:
@@ -142,12 +156,19 @@ def _shrinkage(training: TrainingShifts, averages: _Averages) -> float:
     rows = np.flatnonzero([len(ts) > 1 and all((t,) in averages.rows for t in ts) for ts in known.targets])
     if not len(rows):
         return DEFAULT_SHRINKAGE
-    weights = averages.summed(known[rows]).astype(np.float32)
-    sums = weights @ training.shifts * (known[rows].scored(training.shifts.shape[1]) & training.compared)
-    product, size = np.einsum("ij,ij->", sums, training.shifts[rows], dtype=np.float64), squares(sums).sum()
-    by_group = weights @ np.eye(len(training.control_noise))[known.groups]
+    weights, n_genes = averages.summed(known[rows]), training.shifts.shape[1]
+    singles = weights.averages @ training.shifts
+
+    def moments(some: slice) -> np.ndarray:
+        sums = weights.combine(singles, some) * (known[rows[some]].scored(n_genes) & training.compared)
+        return np.column_stack(
+            [np.einsum("ij,ij->i", sums, training.shifts[rows[some]], dtype=np.float64), squares(sums)]
+        )
+
+    product, size = by_rows(moments, len(rows), n_genes).sum(axis=0)
+    by_group = weights.by_group(known.groups, len(training.control_noise))
     own = by_group[np.arange(len(rows)), known.groups[rows]] @ training.control_noise[known.groups[rows]]
-    noise = (weights**2 @ training.noise.sum(axis=1) + by_group**2 @ training.control_noise).sum()
+    noise = (weights.noise(training.total_noise) + by_group**2 @ training.control_noise).sum()
     return best_multiple(product, size, own, noise)
 
 
@@ -164,30 +185,33 @@ def _linear(training: TrainingShifts, wanted: Conditions) -> Baseline | None:
     rows = np.flatnonzero([len(targets) == 1 and targets[0] in columns for targets in known.targets])
     if len(rows) < 2 or not any(target in columns for targets in wanted.targets for target in targets):
         return None
-    shifts = training.shifts[rows].astype(np.float64)
-    genes = _gene_scores(shifts - shifts.mean(axis=1, keepdims=True))
+    n, n_genes = len(rows), training.shifts.shape[1]
+    means = by_rows(lambda some: training.shifts[rows[some]].mean(axis=1, dtype=np.float64), n, n_genes)
+    precision = np.float32 if min(n, n_genes) > _EXACT_SIZE else np.float64
+    genes = _gene_scores(table_of(lambda some: training.shifts[rows[some]] - means[some, None], n, n_genes, precision))
     ridge = _PENALTY * np.eye(genes.shape[1])
     trained = genes[[columns[known.targets[row][0]] for row in rows]]
     new = np.array([genes[[columns[t] for t in targets if t in columns]].sum(axis=0) for targets in wanted.targets])
     # The control is one more training condition, with no shift and a zero embedding.
-    mixture = new @ np.linalg.solve(trained.T @ trained + ridge, trained.T)
-    mixture -= mixture.sum(axis=1, keepdims=True) / (len(rows) + 1)
+    mixture = np.linalg.solve(trained.T @ trained + ridge, trained.T)
+    mixture -= mixture.sum(axis=1, keepdims=True) / (n + 1)
     smoother = np.linalg.solve(genes.T @ genes + ridge, genes.T)
-    weights = np.zeros((len(wanted), len(known)), np.float32)
-    weights[:, rows] = 1 / (len(rows) + 1)
-    predicted = mixture @ (shifts @ genes) @ smoother + shifts.sum(axis=0) / (len(rows) + 1)
-    leverage = np.einsum("gk,kg->g", genes, smoother)
-    return Baseline(predicted.astype(np.float32), weights, mixture**2 @ (training.noise[rows] @ leverage))
+    weights = Weights.of([[rows]] * len(wanted), len(known)).times(n / (n + 1))
+    mean = (weights.averages @ training.shifts)[0] * (n / (n + 1))
+    responses = new @ (mixture @ by_rows(lambda some: training.shifts[rows[some]] @ genes, n, n_genes))
+    predicted = table_of(lambda some: responses[some] @ smoother + mean, len(wanted), n_genes)
+    noise = (training.noise @ np.einsum("gk,kg->g", genes, smoother))[rows]
+    return Baseline(predicted, weights, np.einsum("ik,ik->i", new @ (mixture * noise @ mixture.T), new))
 
 
 def _gene_scores(centred: np.ndarray) -> np.ndarray:
     """Return the leading principal component scores of the columns."""
-    if min(centred.shape) > _EXACT_SIZE:
-        from scipy.sparse.linalg import svds
+    wide = centred.shape[0] <= centred.shape[1]
+    scatter = centred @ centred.T if wide else centred.T @ centred
+    if len(scatter) > _EXACT_SIZE and scatter.any():
+        from scipy.sparse.linalg import eigsh
 
-        _, strengths, right = svds(centred, _COMPONENTS, v0=np.ones(min(centred.shape)))
-        return right.T * strengths
-    if centred.shape[0] <= centred.shape[1]:
-        return centred.T @ np.linalg.eigh(centred @ centred.T)[1][:, -_COMPONENTS:]
-    variances, vectors = np.linalg.eigh(centred.T @ centred)
-    return (vectors * np.sqrt(np.maximum(variances, 0)))[:, -_COMPONENTS:]
+        variances, vectors = eigsh(scatter, _COMPONENTS, which="LA", v0=np.ones(len(scatter), scatter.dtype))
+    else:
+        variances, vectors = (part[..., -_COMPONENTS:] for part in np.linalg.eigh(scatter))
+    return (centred.T @ vectors if wide else vectors * np.sqrt(np.maximum(variances, 0))).astype(np.float64)

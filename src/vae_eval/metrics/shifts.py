@@ -1,24 +1,24 @@
 """Scores of predicted against true shifts. Shifts are tables of perturbations × genes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from vae_eval.data.labels import encode
 from vae_eval.data.matrix import Matrix
-from vae_eval.data.tasks import Graph
+from vae_eval.data.perturbations import most_labels
 from vae_eval.kernels import threads
 from vae_eval.kernels.group_sums import PROFILE_TOTAL, GroupSums
-
-MOST_VALUES = 2**28
+from vae_eval.metrics.blockwise import by_rows
+from vae_eval.metrics.summing import check_size, sum_groups
 
 _CONSTANT = 1e-10  # a row whose variance is this small a share of its mean square is constant up to rounding
 _TIE_DECIMALS = 10
-_ROWS_PER_TASK = 256
-_CELLS_PER_GROUP = 8  # a Dask task takes so many, so that its sums are smaller than its cells
-_SUMS_AT_ONCE = 4
+_FEWEST_ROWS, _MOST_ROWS = 128, 1024
+_GENES_PER_TILE = 1024
+_TILE_VALUES = 2**23
 
 
 class TopGenes(NamedTuple):
@@ -27,63 +27,6 @@ class TopGenes(NamedTuple):
     overlap: np.ndarray
     jaccard: np.ndarray
     true: np.ndarray
-
-
-def group_sums(
-    matrix: Matrix, codes: np.ndarray, n_groups: int, *, logged: bool = False, noise: bool = True
-) -> GroupSums:
-    """Sum the rows of a matrix by group, skipping negative codes. `logged` values are first put back by expm1."""
-    if n_groups * matrix.shape[1] > MOST_VALUES:
-        raise ValueError(
-            f"{n_groups:,} conditions × {matrix.shape[1]:,} genes are over the limit of {MOST_VALUES:,} values. "
-            "Keep fewer genes, or check that the labels are perturbations and cell types."
-        )
-    sums, source = GroupSums.zeros(n_groups, matrix.shape[1], noise=noise), matrix.source
-    in_place = sparse.issparse(source) and source.format == "csr" and matrix.columns is None and not logged
-    if in_place and (not noise or source.has_canonical_format):
-        sums.add(source, codes)
-    elif matrix.in_chunks and (codes >= 0).any():
-        sums = _summed_in_tasks(matrix, codes, n_groups, logged, noise)
-    else:
-        rows = np.flatnonzero(codes >= 0)
-        for span, block in matrix.blocks(rows):
-            sums.add(unlogged(block) if logged else block, codes[rows[span]])
-    if not np.isfinite(sums.cells).all():
-        raise ValueError(f"{matrix.where} has NaN or infinite values. Remove those cells or restore their values.")
-    return sums
-
-
-def _summed_in_tasks(matrix: Matrix, codes: np.ndarray, n_groups: int, logged: bool, noise: bool) -> GroupSums:
-    """Sum each run of rows where it lies, and add the sums up in a tree, so that few are in memory at once."""
-    graph, rows = Graph(), np.flatnonzero(codes >= 0)
-    spans = matrix.spans(len(rows))
-    parts = []
-    for taken in threads.spans(len(spans), -(-_CELLS_PER_GROUP * n_groups // spans[0].stop)):
-        blocks = [matrix.plan(rows[span], graph) for span in spans[taken]]
-        own = [codes[rows[span]] for span in spans[taken]]
-        parts.append(graph.task(_sum_groups, own, n_groups, logged, noise, *blocks))
-    while len(parts) > 1:
-        parts = [graph.task(_add_sums, *parts[taken]) for taken in threads.spans(len(parts), _SUMS_AT_ONCE)]
-    return _add_sums(*graph.compute(parts))  # a copy, since what a cluster returns may be read-only
-
-
-def _sum_groups(codes: list[np.ndarray], n_groups: int, logged: bool, noise: bool, *blocks: Any) -> GroupSums:
-    sums = GroupSums.zeros(n_groups, blocks[0].shape[1], noise=noise)
-    for block, own in zip(blocks, codes, strict=True):
-        sums.add(unlogged(block) if logged else block, own)
-    return sums
-
-
-def _add_sums(*parts: GroupSums) -> GroupSums:
-    return GroupSums(np.asarray(sum(p.cells for p in parts)), np.asarray(sum(p.genes for p in parts)))
-
-
-def unlogged(block: Any) -> Any:
-    """Undo log1p, leaving the block as it was and the result as sparse."""
-    with np.errstate(over="ignore"):
-        if sparse.issparse(block):
-            return sparse.csr_array((np.expm1(block.data), block.indices, block.indptr), shape=block.shape)
-        return np.expm1(block)
 
 
 def profiles(counts: Any, labels: Any, *, total: float = PROFILE_TOTAL) -> pd.DataFrame:
@@ -97,14 +40,20 @@ def profiles(counts: Any, labels: Any, *, total: float = PROFILE_TOTAL) -> pd.Da
     >>> found = ve.metrics.profiles(adata.X, adata.obs["perturbation"])
     >>> shifts = found.drop("control") - found.loc["control"]
     """
-    groups = encode(labels)
+    groups = encode(labels, most=most_labels(np.size(labels)))
     if len(counts.shape) != 2 or counts.shape[0] != len(groups.codes):
         raise ValueError(f"counts must be cells × genes with a label for each cell, but have shape {counts.shape}.")
     matrix = Matrix(counts, pd.RangeIndex(counts.shape[1]), "counts")
-    sums = group_sums(matrix, groups.codes, len(groups.names), noise=False)
-    if (sums.genes < 0).any():
-        raise ValueError("counts holds negative values. Pass raw counts.")
-    return pd.DataFrame(np.log1p(sums.rates(total)), groups.names)
+    check_size(len(groups.names), counts.shape[1])
+    found = np.empty((len(groups.names), counts.shape[1]), np.float32)
+
+    def use(rows: slice, sums: GroupSums) -> None:
+        if sums.genes.min() < 0:
+            raise ValueError("counts holds negative values. Pass raw counts.")
+        np.log1p(sums.rates(total), out=found[rows])
+
+    sum_groups(matrix, groups.codes, len(found), use, noise=False)
+    return pd.DataFrame(found, groups.names, copy=False)
 
 
 def shift_r2(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
@@ -117,8 +66,7 @@ def shift_r2(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> 
     >>> ve.metrics.shift_r2([[1, 0, -1]], [[2, 0, -2]])
     array([0.])
     """
-    true, predicted, n_genes = _checked(true, predicted, scored)
-    return 1 - squares(true - predicted) / spread(true, n_genes)
+    return _by_rows(lambda true, predicted, n: 1 - squares(true - predicted) / spread(true, n), true, predicted, scored)
 
 
 def shift_pearson(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
@@ -129,9 +77,12 @@ def shift_pearson(true: Any, predicted: Any, *, scored: np.ndarray | None = None
     >>> ve.metrics.shift_pearson([[1, 0, -1]], [[2, 0, -2]])
     array([1.])
     """
-    true, predicted, n_genes = _checked(true, predicted, scored)
-    covariance = np.einsum("ij,ij->i", true, predicted) - true.sum(axis=1) * predicted.sum(axis=1) / n_genes
-    return np.clip(covariance / np.sqrt(spread(true, n_genes) * spread(predicted, n_genes)), -1, 1)
+
+    def pearson(true: np.ndarray, predicted: np.ndarray, n_genes: np.ndarray) -> np.ndarray:
+        covariance = np.einsum("ij,ij->i", true, predicted) - true.sum(axis=1) * predicted.sum(axis=1) / n_genes
+        return np.clip(covariance / np.sqrt(spread(true, n_genes) * spread(predicted, n_genes)), -1, 1)
+
+    return _by_rows(pearson, true, predicted, scored)
 
 
 def top_de(
@@ -154,7 +105,7 @@ def top_de(
     """
     if not isinstance(n_top, int | np.integer) or n_top < 1:
         raise ValueError(f"n_top must be a whole number of 1 or more, not {n_top!r}.")
-    true, predicted, _ = _checked(true, predicted, scored)
+    true, predicted, _ = _masked(*_tables(true, predicted), scored)
     in_true = _largest(np.abs(true if significant is None else true * significant), np.full(len(true), n_top))
     n_true = in_true.sum(axis=1)
     in_predicted = _largest(np.abs(predicted), n_true)
@@ -173,32 +124,61 @@ def discrimination(true: Any, predicted: Any, *, scored: np.ndarray | None = Non
     >>> ve.metrics.discrimination([[1, 0], [0, 1]], [[2, 1], [1, 2]])
     array([1., 1.])
     """
-    return pairings(true, predicted, scored=scored).diagonal().copy()
+    true, predicted = _tables(true, predicted)
+    return pairings(true, predicted, np.arange(len(true))[None], scored=scored)[0]
 
 
-def pairings(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
-    """Return the discrimination that each prediction (row) would have if each truth (column) were its own."""
-    true, predicted, _ = _checked(true, predicted, scored)
-    if len(true) < 2:
-        return np.full((len(true), len(true)), np.nan)
-    true, predicted = (side / np.sqrt(np.maximum(squares(side), 1e-300))[:, None] for side in (true, predicted))
+def pairings(
+    true: np.ndarray,
+    predicted: np.ndarray,
+    assignments: np.ndarray,
+    *,
+    scored: np.ndarray | None = None,
+    rows: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return the discrimination of each prediction (column) under each assignment (row) of truths to predictions.
 
-    def ranks(rows: slice) -> np.ndarray:
-        cosines = (predicted[rows] @ true.T).round(_TIE_DECIMALS)
-        for row in cosines:
-            order = np.argsort(row)
-            ordered = row[order]
-            row[order] = (ordered.searchsorted(ordered, "left") + ordered.searchsorted(ordered, "right") - 1) / 2
-        return cosines
+    With `rows`, the truths are these rows of `true`.
+    """
+    n, n_genes = predicted.shape
+    mask = None if scored is None else np.broadcast_to(scored, predicted.shape)
 
-    return np.concatenate(threads.run(ranks, threads.spans(len(true), _ROWS_PER_TASK))) / (len(true) - 1)
+    def tile(table: np.ndarray, places: slice, genes: slice = slice(None), own: np.ndarray | None = None) -> np.ndarray:
+        values = table[places if own is None else own[places], genes].astype(np.float64)
+        return values if mask is None else np.multiply(values, mask[places, genes], out=values)
+
+    def norms(table: np.ndarray, own: np.ndarray | None) -> np.ndarray:
+        return np.sqrt(np.maximum(by_rows(lambda places: squares(tile(table, places, own=own)), n, n_genes), 1e-300))
+
+    lengths = norms(true, rows), norms(predicted, None)
+    _check_finite(*lengths)
+    if n < 2:
+        return np.full(assignments.shape, np.nan)
+
+    def ranks(band: slice) -> np.ndarray:
+        cosines = np.zeros((band.stop - band.start, n))
+        for genes in threads.spans(n_genes, _GENES_PER_TILE):
+            ours = tile(predicted, band, genes)
+            for others in threads.spans(n, _MOST_ROWS):
+                cosines[:, others] += ours @ tile(true, others, genes, rows).T
+        cosines /= lengths[0]
+        cosines /= lengths[1][band, None]
+        return _mid_ranks(cosines.round(_TIE_DECIMALS, out=cosines), assignments[:, band].T)
+
+    height = max(_FEWEST_ROWS, min(_MOST_ROWS, -(-n // 4), _TILE_VALUES // n))
+    return np.concatenate(threads.run(ranks, threads.spans(n, height))).T / (n - 1)
 
 
-def pairing_p_value(scores: np.ndarray, n_shuffles: int, rng: np.random.Generator) -> float:
-    """Test the mean of the diagonal of `pairings` against random assignments of predictions to truths."""
-    rows = np.arange(len(scores))
-    shuffled = scores[rows, rng.permuted(np.tile(rows, (n_shuffles, 1)), axis=1)].mean(axis=1)
-    return (1 + (shuffled >= scores.diagonal().mean() - 10.0**-_TIE_DECIMALS).sum()) / (n_shuffles + 1)
+def assignments_for_test(n: int, n_shuffles: int, rng: np.random.Generator) -> np.ndarray:
+    """Assign `n` truths to their own predictions, and then at random."""
+    own = np.arange(n)
+    return np.vstack([own, rng.permuted(np.tile(own, (n_shuffles, 1)), axis=1)])
+
+
+def pairing_p_value(scores: np.ndarray) -> float:
+    """Test the mean of the first row of `pairings` against those of the others, which are random."""
+    means = scores.mean(axis=1)
+    return float(np.mean(means >= means[0] - 10.0**-_TIE_DECIMALS))
 
 
 def squares(values: np.ndarray) -> np.ndarray:
@@ -213,21 +193,55 @@ def spread(values: np.ndarray, n_genes: np.ndarray) -> np.ndarray:
     return np.where(centred > _CONSTANT * total, centred, np.nan)
 
 
-def _checked(true: Any, predicted: Any, scored: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return both tables with the unscored genes at zero, and the number of scored genes in each row."""
+def _tables(true: Any, predicted: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Match two tables of shifts, by name if both have names."""
     if isinstance(true, pd.DataFrame) and isinstance(predicted, pd.DataFrame):
         if not (true.index.equals(predicted.index) and true.columns.equals(predicted.columns)):
             predicted = predicted.loc[true.index, true.columns]
-    true, predicted = (np.atleast_2d(np.asarray(table, np.float64)) for table in (true, predicted))
+    true, predicted = (np.atleast_2d(np.asarray(table)) for table in (true, predicted))
     if true.ndim != 2 or true.shape != predicted.shape:
         raise ValueError(
             f"Both shifts must be perturbations × genes, but have shapes {true.shape} and {predicted.shape}."
         )
+    return true, predicted
+
+
+def _check_finite(true: np.ndarray, predicted: np.ndarray) -> None:
     if not np.isfinite(true.sum() + predicted.sum()):
         raise ValueError("The shifts hold NaN or infinite values. Drop those perturbations or genes.")
+
+
+def _masked(
+    true: np.ndarray, predicted: np.ndarray, scored: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return both tables in double precision with the unscored genes at zero, and each row's number of scored ones."""
+    true, predicted = np.asarray(true, np.float64), np.asarray(predicted, np.float64)
+    _check_finite(true, predicted)
     if scored is None:
         return true, predicted, np.full(len(true), true.shape[1])
-    return true * scored, predicted * scored, np.maximum(np.broadcast_to(scored, true.shape).sum(axis=1), 1)
+    n_genes = np.count_nonzero(np.broadcast_to(scored, true.shape), axis=1)
+    return true * scored, predicted * scored, np.maximum(n_genes, 1)
+
+
+def _by_rows(score: Callable[..., np.ndarray], true: Any, predicted: Any, scored: np.ndarray | None) -> np.ndarray:
+    true, predicted = _tables(true, predicted)
+    mask = None if scored is None else np.broadcast_to(scored, true.shape)
+    return by_rows(
+        lambda rows: score(*_masked(true[rows], predicted[rows], None if mask is None else mask[rows])), *true.shape
+    )
+
+
+def _mid_ranks(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Count in each row the values below those in its `columns`, and half of the others that are equal."""
+    asked = np.take_along_axis(values, columns, axis=1)
+    if asked.shape[1] == 1:
+        return ((values < asked).sum(axis=1, keepdims=True) + (values <= asked).sum(axis=1, keepdims=True) - 1) / 2
+    for row, places, found in zip(values, columns, asked, strict=True):
+        order = np.argsort(row)
+        ordered = row[order]
+        row[order] = (ordered.searchsorted(ordered, "left") + ordered.searchsorted(ordered, "right") - 1) / 2
+        found[:] = row[places]
+    return asked
 
 
 def _largest(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:

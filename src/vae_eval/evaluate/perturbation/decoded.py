@@ -3,16 +3,19 @@
 import numpy as np
 
 from vae_eval.data.labels import encode
+from vae_eval.data.perturbations import MOST_CONDITIONS
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.roles import Roles
 from vae_eval.evaluate.perturbation.screen import Screen
 from vae_eval.kernels.group_sums import PROFILE_TOTAL
+from vae_eval.kernels.threads import spans
 from vae_eval.models.counterfactual import TargetSets, conditioning, decoded_totals
 from vae_eval.models.interface import Adapter
 from vae_eval.models.wrapped import Wrapped
 
 _DECODED_ROWS = 2**15
+_TOTALS_AT_ONCE = 2**22
 _FEWEST_CONTROLS, _MOST_CONTROLS = 64, 1024
 
 
@@ -47,17 +50,24 @@ def from_model(context: Context, screen: Screen, roles: Roles, key: str, extrapo
             continue
         if len(controls) > size:
             context.sizes["decoded control cells"] = size
-        totals = decoded_totals(
-            inputs, key, controls[:size], like[chosen], context.rng("decoding"), logged=cells.logged
-        )
-        if not np.isfinite(totals).all() or (totals.sum(axis=1) <= 0).any():
-            raise ValueError(
-                "The decoder gave NaN, infinite or no counts for control cells. Check that training converged."
+        for part in spans(len(chosen), max(1, _TOTALS_AT_ONCE // len(design.genes))):
+            some, rng = chosen[part], context.rng("decoding")
+            found.shifts[some] = _shifts(
+                decoded_totals(inputs, key, controls[:size], like[some], rng, logged=cells.logged)
             )
-        profiles = np.log1p(PROFILE_TOTAL * np.maximum(totals, 0) / totals.sum(axis=1, keepdims=True))
-        found.shifts[chosen], found.obstacles[chosen] = profiles[1:] - profiles[0], ""
+        found.obstacles[chosen] = ""
     found.obstacles[~wanted & (found.obstacles == "")] = "not decoded"
     return found
+
+
+def _shifts(totals: np.ndarray) -> np.ndarray:
+    """Take the shifts of summed means from the first, which is the controls'."""
+    if not np.isfinite(totals).all() or (totals.sum(axis=1) <= 0).any():
+        raise ValueError(
+            "The decoder gave NaN, infinite or no counts for control cells. Check that training converged."
+        )
+    profiles = np.log1p(PROFILE_TOTAL * np.maximum(totals, 0) / totals.sum(axis=1, keepdims=True))
+    return profiles[1:] - profiles[0]
 
 
 def _obstacles(model: Adapter, key: str, screen: Screen, roles: Roles, extrapolates: bool) -> np.ndarray:
@@ -66,7 +76,7 @@ def _obstacles(model: Adapter, key: str, screen: Screen, roles: Roles, extrapola
     if isinstance(covariate, TargetSets):
         return np.array([covariate.obstacle(targets) for targets in perturbations.targets], object)
     names = perturbations.labels.names
-    listed = set(names if covariate.categories is None else encode(covariate.categories).names)
+    listed = set(names if covariate.categories is None else encode(covariate.categories, most=MOST_CONDITIONS).names)
     usable = listed if extrapolates else listed & roles.spellings
     untrained = "the decoder was never trained on this label and cannot represent it"
     if isinstance(model, Wrapped) and not extrapolates:

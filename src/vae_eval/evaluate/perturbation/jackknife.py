@@ -1,24 +1,68 @@
 """How a screen's profiles change when folds of cells, or whole replicates, are left out."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from vae_eval.data.labels import Labels
 from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.perturbation.screen import Cells, on_log_scale
+from vae_eval.evaluate.perturbation.screen import Cells, log_noise
+from vae_eval.kernels.group_sums import GroupSums
+from vae_eval.kernels.threads import spans
+from vae_eval.metrics.summing import sum_groups
 
 _FOLDS = 10
+_HELD_VALUES = 2**28
 
 
-@dataclass(frozen=True)
 class LeftOut:
-    """The rows of the cells' sums that change and, for each fold, their change and every row's total noise."""
+    """The `rows` of the cells' tables that change. It yields for each fold their change, and every row's total noise.
 
-    rows: np.ndarray
-    changes: list[np.ndarray]
-    noise: list[np.ndarray]
+    `folds` has each cell's fold, or -1. As many folds as fit in memory come from one pass over the cells.
+    """
+
+    def __init__(self, cells: Cells, folds: np.ndarray) -> None:
+        self.rows = np.union1d(cells.codes[folds >= 0], [cells.half, cells.whole])
+        used = np.unique(folds[folds >= 0])
+        self._cells, self._folds = cells, np.where(folds >= 0, used.searchsorted(folds), -1)
+        self._batches = spans(len(used), max(1, _HELD_VALUES // (len(self.rows) * len(cells.compared))))
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for batch in self._batches:
+            yield from zip(*(self._only_batch if len(self._batches) == 1 else self._without(batch)), strict=True)
+
+    @functools.cached_property
+    def _only_batch(self) -> tuple[list[np.ndarray], np.ndarray]:
+        return self._without(self._batches[0])
+
+    def _without(self, batch: slice) -> tuple[list[np.ndarray], np.ndarray]:
+        cells, n_folds, n_genes = self._cells, batch.stop - batch.start, len(self._cells.compared)
+        changes = [np.empty((len(self.rows), n_genes), np.float32) for _ in range(n_folds)]
+        noise, width = np.tile(cells.total_noise, (n_folds, 1)), n_folds + 1  # the last place is for all other cells
+
+        def keep(span: slice, sums: GroupSums) -> None:
+            places = slice(span.start // width, span.stop // width)
+            rows = self.rows[places]
+            whole = np.flatnonzero(np.isin(rows, cells.whole))
+            for table in (sums.cells, sums.genes):
+                by_row = table.reshape(len(rows), width, -1)
+                by_row[whole] += by_row[whole - 1]
+                np.subtract(by_row.sum(axis=1, keepdims=True), by_row, out=by_row)
+            rates, left = sums.rates(), (sums.sizes > 1).reshape(-1, width)  # a row that would vanish stays whole
+            totals = (log_noise(rates, sums.variances()) * cells.compared).sum(axis=1).reshape(-1, width)
+            profiles, before = np.log1p(rates).reshape(len(rows), width, -1), cells.profiles(rows)
+            for fold, change in enumerate(changes):
+                change[places] = (profiles[:, fold] - before) * left[:, fold, None]
+            noise[:, rows] = np.where(left, totals, cells.total_noise[rows, None]).T[:-1]
+
+        place = np.full(len(cells.rates) + 1, -1)
+        place[self.rows] = np.arange(len(self.rows))
+        slots = np.where((batch.start <= self._folds) & (self._folds < batch.stop), self._folds - batch.start, n_folds)
+        codes = place[cells.codes] * width + slots
+        sum_groups(cells.matrix, codes, len(self.rows) * width, keep, logged=cells.logged, together=2 * width)
+        return changes, noise
 
 
 @dataclass(frozen=True)
@@ -41,14 +85,14 @@ class Jackknife:
     @functools.cached_property
     def of_shared(self) -> LeftOut:
         """The changes that all held-out conditions have in common."""
-        return self._without(self._folds(self.shared))
+        return LeftOut(self.cells, self._folds(self.shared))
 
     @functools.cached_property
     def of_all(self) -> LeftOut:
         """The changes of the held-out conditions too."""
         if self.replicates is not None and self.unit == "replicates":
-            return self._without(np.where(self.cells.codes >= 0, self.replicates.codes, -1))
-        return self._without(self._folds(np.append(self.shared, self.held_out)))
+            return LeftOut(self.cells, np.where(self.cells.codes >= 0, self.replicates.codes, -1))
+        return LeftOut(self.cells, self._folds(np.append(self.shared, self.held_out)))
 
     def _folds(self, conditions: np.ndarray) -> np.ndarray:
         """Deal the cells of these conditions and of the controls into folds, evenly within each."""
@@ -59,16 +103,3 @@ class Jackknife:
         folds = np.full(len(codes), -1)
         folds[rows] = (np.arange(len(rows)) - np.searchsorted(codes[rows], codes[rows])) % _FOLDS
         return folds
-
-    def _without(self, folds: np.ndarray) -> LeftOut:
-        cells = self.cells
-        found = LeftOut(np.union1d(cells.codes[folds >= 0], [cells.half, cells.whole]), [], [])
-        before, totals = cells.sums[found.rows], cells.noise.sum(axis=1)
-        for fold in np.unique(folds[folds >= 0]):
-            rest = before - cells.summed(np.where(folds == fold, cells.codes, -1), found.rows)
-            profiles, noise = on_log_scale(rest.rates(), rest.variances())
-            left = rest.sizes > 1  # a row that would vanish stays whole
-            found.changes.append((profiles - cells.profiles[found.rows]) * left[:, None])
-            found.noise.append(totals.copy())
-            found.noise[-1][found.rows[left]] = noise.sum(axis=1, where=cells.compared)[left]
-        return found

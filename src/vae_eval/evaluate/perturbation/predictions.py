@@ -8,12 +8,16 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from vae_eval.data.labels import Labels, encode
+from vae_eval.data.labels import MAX_LEVELS, Labels, encode
 from vae_eval.data.matrix import Matrix, dense
 from vae_eval.data.names import listing, obs_column, positions
+from vae_eval.data.perturbations import MOST_CONDITIONS
 from vae_eval.data.scale import DESCRIPTIONS, scale_of
-from vae_eval.evaluate.perturbation.screen import Cells, Design, Screen, Values, on_log_scale, sample_of
-from vae_eval.metrics.shifts import group_sums, shift_pearson, unlogged
+from vae_eval.evaluate.perturbation.screen import Cells, Design, Screen, Values, log_noise, sample_of
+from vae_eval.kernels.group_sums import GroupSums
+from vae_eval.metrics.blockwise import each_block
+from vae_eval.metrics.shifts import shift_pearson
+from vae_eval.metrics.summing import sum_groups, unlogged
 
 _MISSING = "no prediction"
 _FEWEST_GENES = 2
@@ -77,8 +81,10 @@ def from_table(table: pd.DataFrame, screen: Screen) -> Predictions:
     ):
         raise ValueError("predictions has the genes as its rows. Transpose it, to perturbations × genes.")
     ours, theirs = common_genes(design.genes, columns)
-    values = table.to_numpy(np.float32, na_value=np.nan)[:, theirs]
-    labels = encode(labelled, "predictions' labels")
+    values = table.to_numpy(np.float32, na_value=np.nan)
+    if not np.array_equal(theirs, np.arange(table.shape[1])):
+        values = values[:, theirs]
+    labels = encode(labelled, "predictions' labels", most=MOST_CONDITIONS)
     if table.index.nlevels == 2:
         places = [_places(design, labels, _group_codes(design, table.index.get_level_values(1)))]
     else:
@@ -107,12 +113,17 @@ def from_table(table: pd.DataFrame, screen: Screen) -> Predictions:
             "spellings. Keep one row for each perturbation."
         )
     if screen.cells is not None and values.min() >= 0:
-        control = screen.cells.profiles[screen.cells.whole].mean(axis=0)[ours]
+        control = screen.cells.profiles(screen.cells.whole).mean(axis=0)[ours]
         if shift_pearson(control, values[rows].mean(axis=0))[0] > _LIKE_A_PROFILE:
             raise ValueError(
                 "predictions holds expression profiles, not shifts. Subtract the predicted control's profile."
             )
-    found.shifts[np.ix_(conditions, ours)], found.obstacles[conditions] = values[rows], ""
+
+    def copy(some: slice) -> None:
+        found.shifts[np.ix_(conditions[some], ours)] = values[rows[some]]
+
+    each_block(copy, len(rows), len(ours))
+    found.obstacles[conditions] = ""
     found.genes[:], found.genes[ours] = False, True
     return found
 
@@ -133,28 +144,41 @@ def from_cells(
     declared: Values | None,
 ) -> Predictions:
     """Take shifts from predicted cells, against their own controls or else the real ones that the truth leaves."""
-    design, cells, found = screen.design, screen.cells, Predictions.blank(screen)
+    design, cells = screen.design, screen.cells
     assert cells is not None
     matrix = Matrix.of(
         predictions, layer if layer is not None and layer in list(predictions.layers) else None, "predictions"
     )
     matrix = matrix.select(common_genes(design.genes, predictions.var_names)[1])
+    column = obs_column(predictions, key, "predictions.obs")
+    labels = encode(column, f"values of predictions.obs[{key!r}]", most=MAX_LEVELS + len(design.perturbations.targets))
     logged = _is_logged(matrix, cells, declared)
-    labels = encode(obs_column(predictions, key, "predictions.obs"), f"values of predictions.obs[{key!r}]")
     groups = np.zeros(predictions.n_obs, int)
     if groupby is not None:
         groups = _group_codes(design, obs_column(predictions, groupby, "predictions.obs"))
     n = len(design.conditions)
-    sums = group_sums(matrix, _places(design, labels, groups), n + design.n_groups, logged=logged)
-    present = sums.sizes > 0
+    profiles = np.empty((n + design.n_groups, matrix.shape[1]), np.float32)
+    present, noise = np.empty(len(profiles), bool), np.empty(len(profiles))
+
+    def keep(span: slice, sums: GroupSums) -> None:
+        rates = sums.rates()
+        profiles[span], present[span] = np.log1p(rates), sums.sizes > 0
+        noise[span] = log_noise(rates, sums.variances()).sum(axis=1)
+
+    sum_groups(matrix, _places(design, labels, groups), len(profiles), keep, logged=logged)
+    found = Predictions(
+        profiles[:n], np.where(present[:n], "", _MISSING).astype(object), np.ones(matrix.shape[1], bool), noise[:n]
+    )
     _check_match(design, labels, present[:n].sum(), found)
 
-    profiles, noise = on_log_scale(sums.rates(), sums.variances())
     # Some scorers have the real controls copied in. Their noise is shared with the truth, and would count as agreement.
-    own = present[n:] & ~np.isclose(profiles[n:], cells.profiles[cells.whole], atol=1e-4).all(axis=1)
+    own = present[n:] & ~np.isclose(profiles[n:], cells.profiles(cells.whole), atol=1e-4).all(axis=1)
     controls = np.where(own[:, None], profiles[n:], cells.other_half)
-    found.shifts[present[:n]] = (profiles[:n] - controls[design.conditions.groups])[present[:n]]
-    found.obstacles[present[:n]], found.noise[:] = "", noise[:n].sum(axis=1)
+
+    def subtract(rows: slice) -> None:
+        profiles[rows] -= controls[design.conditions.groups[rows]] * present[rows, None]
+
+    each_block(subtract, *found.shifts.shape)
     origins = ["the predicted control cells"] * int(own.any())
     origins += ["the half of the real controls that the true shifts do not use"] * int(not own.all())
     found.notes["controls"] = f"Predicted shifts start from {' or, where there are none, '.join(origins)}."
@@ -216,7 +240,7 @@ def _are_means(sample: Any, cells: Cells) -> bool:
     """Tell small expected counts from log values: they have next to no zeros, and fit the real profile as they are."""
     if sample.count_nonzero() < 0.9 * np.prod(sample.shape):
         return False
-    real = cells.sums.genes[:, :, 0].sum(axis=0)
+    real = cells.pooled(np.arange(len(cells.rates)))
     plain, undone = (
         np.abs(x / x.sum() - real / real.sum()).sum() for x in (sample.sum(axis=0), unlogged(sample).sum(axis=0))
     )

@@ -1,5 +1,6 @@
 """Put the two sides of a screen together, and say which conditions decide."""
 
+import functools
 import zlib
 from typing import Any
 
@@ -16,9 +17,10 @@ from vae_eval.evaluate.perturbation import predictions as given
 from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.roles import Roles, find_roles
 from vae_eval.evaluate.perturbation.scores import MEANS, Scorer, score_held_out
-from vae_eval.evaluate.perturbation.screen import Design, Screen, Values, screen_of_cells, screen_of_shifts
+from vae_eval.evaluate.perturbation.screen import Cells, Design, Screen, Values, screen_of_cells, screen_of_shifts
 from vae_eval.kernels import threads
 from vae_eval.metrics import detection
+from vae_eval.metrics.blockwise import by_rows, each_block
 from vae_eval.metrics.shifts import squares
 from vae_eval.results import Result
 
@@ -160,19 +162,21 @@ def _score(
     context: Context, screen: Screen, predicted: Predictions, roles: Roles, replicates: Labels | None, result: Result
 ) -> None:
     design, cells, n = screen.design, screen.cells, len(screen.true)
-    scored = design.conditions.scored(len(design.genes)) & predicted.genes
-    measured, sizes = screen.obstacles == "", squares(screen.true * scored)
+    scored = design.conditions.scored(len(design.genes))
+    scored &= predicted.genes
+    measured, sizes = (
+        screen.obstacles == "",
+        by_rows(lambda some: squares(screen.true[some] * scored[some]), *scored.shape),
+    )
     table = pd.DataFrame({"kind": roles.kinds(design), "held_out": roles.held_out})
     significant, detectable = None, measured & (sizes > 0)
     if cells is not None:
-        cells.compare_only(predicted.genes)
-        rows, q_values, significant = np.flatnonzero(measured), np.full(n, np.nan), np.zeros(scored.shape, bool)
-        q_values[rows] = detection.adjusted(cells.effect_p_values(rows, scored[rows]))
-        significant[rows] = cells.significant(rows)
+        cells.compared = predicted.genes
+        rows, q_values = np.flatnonzero(measured), np.full(n, np.nan)
+        q_values[rows] = detection.adjusted(cells.effect_p_values(rows, scored))
+        significant, n_significant = _significant(cells, rows, scored)
         detectable &= q_values < detection.FALSE_DISCOVERIES
-        table = table.assign(
-            n_cells=cells.sums.sizes[:n], n_de_genes=(significant & scored).sum(axis=1), effect_q=q_values
-        )
+        table = table.assign(n_cells=cells.sizes[:n], n_de_genes=n_significant, effect_q=q_values)
     usable = measured & (predicted.obstacles == "") & (roles.held_out | roles.seen)
     remarks = np.select(
         [~measured, predicted.obstacles != "", ~detectable], [screen.obstacles, predicted.obstacles, _NO_EFFECT], ""
@@ -183,11 +187,11 @@ def _score(
     order = np.argsort(sizes, kind="stable")
     rows, deciding = order[usable[order]], order[table["decides"].to_numpy()[order]]
     scorer = Scorer(context, screen, predicted, scored, significant, result.params["n_top"])
-    own, top = scorer.by_condition(rows, predicted.shifts[rows])
+    own, top = scorer.by_condition(rows)
     table = table.join([own, scorer.ceilings(rows)])
-    baseline = np.full(screen.true.shape, np.nan, np.float32)
+    baseline = screen.true[:0]
     if len(deciding):
-        further, baseline[deciding] = score_held_out(
+        further, baseline = score_held_out(
             scorer, table, deciding, np.flatnonzero(roles.seen & measured), replicates, result
         )
         table = table.join(further)
@@ -197,7 +201,7 @@ def _score(
         table["discrimination"] = np.nan
     seen = rows[(roles.seen & detectable)[rows]]
     if len(seen):
-        table.loc[seen, "discrimination"] = scorer.pairings(seen, predicted.shifts[seen]).diagonal()
+        table.loc[seen, "discrimination"] = scorer.discrimination(seen, predicted.shifts[seen])
         scorer.record_means(result, table.loc[seen], "seen_")
 
     lacking = np.flatnonzero(roles.held_out & detectable & ~usable)
@@ -214,12 +218,24 @@ def _score(
     }
     result.tables["per_perturbation"] = table.set_index(design.index)
     if len(rows):
-        result.tables["per_gene"] = scorer.per_gene(rows, top, baseline[rows])
-    digests = {
-        name: f"{zlib.crc32(shifts[rows].round(4).tobytes()):08x}"
-        for name, shifts in (("true", screen.true), ("predicted", predicted.shifts))
-    }
-    result.provenance["shifts"] = digests
+        result.tables["per_gene"] = scorer.per_gene(rows, top, deciding, baseline)
+    result.provenance["shifts"] = {"true": _digest(screen.true, rows), "predicted": _digest(predicted.shifts, rows)}
+
+
+def _significant(cells: Cells, rows: np.ndarray, scored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Mark the genes that respond in these conditions, and count those that are scored."""
+    significant, counts = np.zeros(scored.shape, bool), np.zeros(len(scored), np.int64)
+
+    def mark(some: slice) -> None:
+        significant[rows[some]] = found = cells.significant(rows[some])
+        counts[rows[some]] = np.count_nonzero(found & scored[rows[some]], axis=1)
+
+    each_block(mark, len(rows), scored.shape[1])
+    return significant, counts
+
+
+def _digest(shifts: np.ndarray, rows: np.ndarray) -> str:
+    return f"{functools.reduce(lambda crc, row: zlib.crc32(shifts[row].round(4), crc), rows, 0):08x}"
 
 
 def _explained(design: Design, rows: np.ndarray, remarks: np.ndarray) -> str:

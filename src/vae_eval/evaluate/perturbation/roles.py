@@ -7,7 +7,7 @@ import numpy as np
 
 from vae_eval.data.labels import encode
 from vae_eval.data.names import obs_column
-from vae_eval.data.perturbations import Targets, read_held_out
+from vae_eval.data.perturbations import MOST_CONDITIONS, Targets, read_held_out
 from vae_eval.data.splits import SPLIT_COLUMN, read_split
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.holdout import trained_on
@@ -116,5 +116,5 @@ def _record(context: Context, design: Design, key: str) -> tuple[frozenset[str],
         return frozenset(), covariate.trained
     if training.data is None:
         return frozenset(), frozenset()
-    spellings = frozenset(encode(obs_column(training.data, key).iloc[training.rows]).names)
+    spellings = frozenset(encode(obs_column(training.data, key).iloc[training.rows], most=MOST_CONDITIONS).names)
     return spellings, frozenset(map(design.perturbations.naming.targets, spellings))

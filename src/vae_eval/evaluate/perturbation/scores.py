@@ -14,6 +14,7 @@ from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.screen import Screen
 from vae_eval.evaluate.perturbation.skill import FEWEST_CONDITIONS, Contest, Skills, mean_of, training_shifts
 from vae_eval.metrics import shifts as metrics
+from vae_eval.metrics.blockwise import by_rows, column_totals, each_block
 from vae_eval.metrics.response_baselines import LEAST_SIGNAL, fit_baselines
 from vae_eval.results import Result
 
@@ -43,44 +44,60 @@ class Scorer:
     significant: np.ndarray | None
     n_top: int
 
-    def by_condition(self, rows: np.ndarray, predicted: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
-        """Return the scores that concern one condition at a time, and the mask of the true top genes."""
-        true, scored = self.screen.true[rows].astype(np.float64), self.scored[rows]
-        predicted = predicted.astype(np.float64)
-        significant = None if self.significant is None else self.significant[rows]
-        top = metrics.top_de(true, predicted, n_top=self.n_top, significant=significant, scored=scored)
-        columns = {
-            "r2": metrics.shift_r2(true, predicted, scored=scored),
-            "pearson": metrics.shift_pearson(true, predicted, scored=scored),
-            "top_de_overlap": top.overlap,
-            "top_de_jaccard": top.jaccard,
-        }
-        return pd.DataFrame(columns, rows), top.true
+    def by_condition(self, rows: np.ndarray, predicted: np.ndarray | None = None) -> tuple[pd.DataFrame, np.ndarray]:
+        """Return the scores that concern one condition at a time, and the mask of the true top genes.
+
+        `predicted` has a row for each of `rows`, and is by default the model's.
+        """
+        tops = np.empty((len(rows), self.scored.shape[1]), bool)
+
+        def block(some: slice) -> np.ndarray:
+            own = rows[some]
+            guess = (self.predictions.shifts[own] if predicted is None else predicted[some]).astype(np.float64)
+            true, scored = self.screen.true[own].astype(np.float64), self.scored[own]
+            significant = None if self.significant is None else self.significant[own]
+            overlap, jaccard, tops[some] = metrics.top_de(
+                true, guess, n_top=self.n_top, significant=significant, scored=scored
+            )
+            fits = metrics.shift_r2(true, guess, scored=scored), metrics.shift_pearson(true, guess, scored=scored)
+            return np.column_stack([*fits, overlap, jaccard])
+
+        return pd.DataFrame(by_rows(block, *tops.shape), rows, MEANS[:4]), tops
 
     def common(self, rows: np.ndarray) -> np.ndarray:
         """Mask the genes on which conditions are compared with each other: those that none of them targets."""
         common = self.scored[rows].all(axis=0)
         return common if common.sum() >= _FEWEST_GENES else self.scored[rows]
 
-    def pairings(self, rows: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        """Compare every prediction with every truth."""
-        return metrics.pairings(self.screen.true[rows], predicted, scored=self.common(rows))
+    def discrimination(self, rows: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """Compare each prediction with every truth."""
+        return self._pairings(rows, predicted, np.arange(len(rows))[None])[0]
 
-    def p_value(self, pairings: np.ndarray) -> float:
-        """Test discrimination by permutation, given enough conditions."""
-        if len(pairings) < FEWEST_CONDITIONS:
-            return np.nan
-        return metrics.pairing_p_value(pairings, _SHUFFLES, self.context.rng("pairings"))
+    def tested(self, rows: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return the discrimination and, given enough conditions, its p-value by permutation."""
+        if len(rows) < FEWEST_CONDITIONS:
+            return self.discrimination(rows, predicted), np.nan
+        assignments = metrics.assignments_for_test(len(rows), _SHUFFLES, self.context.rng("pairings"))
+        scores = self._pairings(rows, predicted, assignments)
+        return scores[0].copy(), metrics.pairing_p_value(scores)
+
+    def _pairings(self, rows: np.ndarray, predicted: np.ndarray, assignments: np.ndarray) -> np.ndarray:
+        return metrics.pairings(self.screen.true, predicted, assignments, scored=self.common(rows), rows=rows)
 
     def ceilings(self, rows: np.ndarray) -> pd.DataFrame:
         """Return the R², Pearson and squared error that a noise-free prediction can expect."""
-        cells, scored, error = self.screen.cells, self.scored[rows], np.full(len(rows), np.nan)
-        if cells is not None:
-            noise = cells.noise[rows] + cells.noise[cells.half[self.screen.design.conditions.groups[rows]]]
-            error = np.einsum("ij,ij->i", noise, scored).astype(np.float64)
-        r2 = 1 - error / metrics.spread(self.screen.true[rows] * scored, np.maximum(scored.sum(axis=1), 1))
-        columns = {"ceiling_r2": r2, "ceiling_pearson": np.sqrt(np.maximum(r2, 0)), "ceiling_error": error}
-        return pd.DataFrame(columns, rows)
+        cells, groups = self.screen.cells, self.screen.design.conditions.groups
+
+        def block(some: slice) -> np.ndarray:
+            own, scored = rows[some], self.scored[rows[some]]
+            error = np.full(len(own), np.nan)
+            if cells is not None:
+                error[:] = np.einsum("ij,ij->i", cells.noise(own) + cells.control_noise[groups[own]], scored)
+            r2 = 1 - error / metrics.spread(self.screen.true[own] * scored, np.maximum(scored.sum(axis=1), 1))
+            return np.column_stack([r2, np.sqrt(np.maximum(r2, 0)), error])
+
+        columns = ["ceiling_r2", "ceiling_pearson", "ceiling_error"]
+        return pd.DataFrame(by_rows(block, len(rows), self.scored.shape[1]), rows, columns)
 
     def record_means(self, result: Result, table: pd.DataFrame, prefix: str = "") -> None:
         """Record the mean of each score over the conditions of a table."""
@@ -89,30 +106,31 @@ class Scorer:
             better: Any = None if prefix else "higher"
             result.record(prefix + name, mean_of(self.context, values), better, or_else=_WHY_UNDEFINED[name])
 
-    def per_gene(self, rows: np.ndarray, top: np.ndarray, baseline: np.ndarray) -> pd.DataFrame:
-        """Tabulate the shifts. In a large screen each condition keeps its largest and an even sample of the rest."""
-        true, predicted, kept = self.screen.true[rows], self.predictions.shifts[rows], self.scored[rows]
+    def per_gene(self, rows: np.ndarray, top: np.ndarray, deciding: np.ndarray, baseline: np.ndarray) -> pd.DataFrame:
+        """Tabulate the shifts. In a large screen each condition keeps its largest and an even sample of the rest.
+
+        `top` has a row for each of `rows`, and `baseline` for each of those that are `deciding`.
+        """
+        true, predicted = self.screen.true, self.predictions.shifts
         allowed, n_genes = max(_FEWEST_STORED, _STORED_VALUES // len(rows)), true.shape[1]
-        if allowed < n_genes:
-            ranks = np.r_[: allowed // 2, np.linspace(allowed // 2, n_genes - 1, allowed // 2).astype(int)]
-            sampled = top.copy()
-            np.put_along_axis(
-                sampled, np.argsort(-np.maximum(abs(true), abs(predicted)), axis=1)[:, ranks], True, axis=1
-            )
-            kept = kept & sampled
-        places, genes = np.nonzero(kept)
+        ranks = np.r_[: allowed // 2, np.linspace(allowed // 2, n_genes - 1, allowed // 2).astype(int)]
+
+        def kept(some: slice) -> np.ndarray:
+            own, sampled = rows[some], top[some] | (allowed >= n_genes)
+            if allowed < n_genes:
+                order = np.argsort(-np.maximum(abs(true[own]), abs(predicted[own])), axis=1)
+                np.put_along_axis(sampled, order[:, ranks], True, axis=1)
+            return np.flatnonzero(sampled & self.scored[own]) + some.start * n_genes
+
+        places, genes = np.divmod(np.concatenate(each_block(kept, len(rows), n_genes)), n_genes)
+        in_baseline = pd.Index(deciding).get_indexer(rows)[places]
+        beside = np.full(len(places), np.nan, np.float32)
+        beside[in_baseline >= 0] = baseline[in_baseline[in_baseline >= 0], genes[in_baseline >= 0]]
         index = self.screen.design.index[rows]
         columns: dict[str, Any] = {name: pd.Categorical(index.get_level_values(name))[places] for name in index.names}
         columns["gene"] = pd.Categorical(self.screen.design.genes.astype(object))[genes]
-        return pd.DataFrame(
-            {
-                **columns,
-                "true": true[kept],
-                "predicted": predicted[kept],
-                "baseline": baseline[kept],
-                "top_de": top[kept],
-            }
-        )
+        shifts = {"true": true[rows[places], genes], "predicted": predicted[rows[places], genes], "baseline": beside}
+        return pd.DataFrame({**columns, **shifts, "top_de": top[places, genes]})
 
 
 def counted(values: pd.Series, name: str) -> np.ndarray:
@@ -131,14 +149,14 @@ def score_held_out(
     cells = scorer.screen.cells
     jackknife = None if cells is None else Jackknife(context, cells, contest.weighty, rows, replicates)
     skills, names = Skills(context, contest, kinds, jackknife), np.array(list(contest.baselines), object)
-    baseline = np.zeros_like(predicted)
-    for place in np.unique(skills.best):
-        baseline[skills.best == place] = contest.baselines[names[place]].shifts[skills.best == place]
+    baseline = np.empty_like(predicted)
+    for row, name in enumerate(names[skills.best]):
+        baseline[row] = contest.baselines[name].shifts[row]
 
-    pairings = scorer.pairings(rows, predicted)
-    beside = scorer.by_condition(rows, baseline)[0].assign(discrimination=scorer.pairings(rows, baseline).diagonal())
+    discrimination, p_value = scorer.tested(rows, predicted)
+    beside = scorer.by_condition(rows, baseline)[0].assign(discrimination=scorer.discrimination(rows, baseline))
     further = beside.add_prefix("baseline_").assign(
-        discrimination=pairings.diagonal(),
+        discrimination=discrimination,
         baseline=names[skills.best],
         error=contest.errors[:, 0],
         baseline_error=contest.errors[np.arange(len(rows)), 1 + skills.best],
@@ -147,7 +165,7 @@ def score_held_out(
     scorer.record_means(result, own)
     scorer.record_means(result, own, "baseline_")
     few = f"Testing discrimination takes {FEWEST_CONDITIONS} held-out conditions with an effect, not {len(rows)}."
-    result.record("discrimination_p", scorer.p_value(pairings), or_else=few)
+    result.record("discrimination_p", p_value, or_else=few)
     result.record("chance_discrimination", 0.5)
     result.record("variety", _variety(scorer, rows), or_else="Variety needs true shifts that differ beyond noise.")
 
@@ -161,25 +179,27 @@ def score_held_out(
         result.record(name, mean_of(context, own[name].to_numpy()), or_else=no_cells)
     resamples = "conditions" if len(rows) >= FEWEST_CONDITIONS else jackknife and jackknife.unit
     result.params |= {"resampled": resamples, "shrinkage": shrinkage if "shrunk_additive" in names else None}
-    result.tables["by_kind"] = _by_kind(scorer, own, skills)
+    result.tables["by_kind"] = _by_kind(scorer, own, skills, p_value)
     result.tables["baselines"] = _baselines(contest)
     score_doubles(skills, scorer.predictions, result)
     return further, baseline
 
 
-def _by_kind(scorer: Scorer, own: pd.DataFrame, skills: Skills) -> pd.DataFrame:
+def _by_kind(scorer: Scorer, own: pd.DataFrame, skills: Skills, overall_p: float) -> pd.DataFrame:
     """Judge each kind of held-out condition by itself."""
     summaries = {}
     for kind in np.unique(skills.kinds):
         chosen = skills.kinds == kind
         rows = own.index.to_numpy()[chosen]
         skill, low, high = skills.over(chosen)
-        pairings = scorer.pairings(rows, scorer.predictions.shifts[rows])
+        discrimination, p_value = own["discrimination"].to_numpy(), overall_p
+        if not chosen.all():
+            discrimination, p_value = scorer.tested(rows, scorer.predictions.shifts[rows])
         summaries[kind] = {
             "n": len(rows),
             **{name: mean_of(scorer.context, counted(own.loc[rows, name], name)).value for name in MEANS},
-            "discrimination": pairings.diagonal().mean(),
-            "discrimination_p": scorer.p_value(pairings),
+            "discrimination": discrimination.mean(),
+            "discrimination_p": p_value,
             "baseline": own["baseline"][rows[0]],
             "skill": skill,
             "skill_low": low,
@@ -191,9 +211,9 @@ def _by_kind(scorer: Scorer, own: pd.DataFrame, skills: Skills) -> pd.DataFrame:
 
 def _baselines(contest: Contest) -> pd.DataFrame:
     """Tabulate every baseline: its scores as it was measured, and the error that skill rests on."""
-    true, summaries = contest.screen.true[contest.rows].astype(np.float64), {}
+    true, summaries = contest.screen.true[contest.rows], {}
     for (name, baseline), error in zip(contest.baselines.items(), contest.errors[:, 1:].sum(axis=0), strict=True):
-        shifts = baseline.shifts.astype(np.float64)
+        shifts = baseline.shifts
         pearson = pd.Series(metrics.shift_pearson(true, shifts, scored=contest.scored)).dropna()
         r2 = pd.Series(metrics.shift_r2(true, shifts, scored=contest.scored)).mean()
         summaries[name] = {"error": error, "r2": r2, "pearson": pearson.mean(), "median_pearson": pearson.median()}
@@ -203,16 +223,25 @@ def _baselines(contest: Contest) -> pd.DataFrame:
 def _variety(scorer: Scorer, rows: np.ndarray) -> float:
     """Return how much predictions differ between conditions, as a share of how much the truths do, noise aside."""
     cells, common, kept = scorer.screen.cells, scorer.common(rows), 1 - 1 / len(rows)
-    true, predicted = (
-        len(rows) * (side[rows] * common).var(axis=0, dtype=np.float64).sum()
-        for side in (scorer.screen.true, scorer.predictions.shifts)
-    )
-    noise = 0.0
+    size, mask = (len(rows), common.shape[-1]), np.broadcast_to(common, (len(rows), common.shape[-1]))
+
+    def scatter(table: np.ndarray) -> float:
+        mean = column_totals(lambda some: table[rows[some]] * mask[some], *size) / len(rows)
+        return by_rows(lambda some: metrics.squares(table[rows[some]] * mask[some] - mean), *size).sum()
+
+    true, predicted, noise = scatter(scorer.screen.true), scatter(scorer.predictions.shifts), 0.0
     if cells is not None:
-        # Controls add to the differences between groups, and cancel within one.
         groups = scorer.screen.design.conditions.groups[rows]
-        elsewhere = 1 - np.bincount(groups)[groups, None] / len(rows)
-        noise = ((kept * cells.noise[rows] + elsewhere * cells.noise[cells.half[groups]]) * common).sum()
+
+        def noises(some: slice) -> np.ndarray:
+            both = cells.noise(rows[some]), cells.control_noise[groups[some]]
+            return np.column_stack([(side * mask[some]).sum(axis=1, dtype=np.float64) for side in both])
+
+        own, of_controls = by_rows(noises, *size).T
+        # Controls add to the differences between groups, and cancel within one.
+        noise = kept * own.sum() + (1 - np.bincount(groups)[groups] / len(rows)) @ of_controls
+        if own.any():  # predicted cells have about the same share of their noise in these genes as real ones
+            predicted -= kept * scorer.predictions.noise[rows].sum() * own.sum() / cells.total_noise[rows].sum()
     if not kept or true - noise <= LEAST_SIGNAL * true:
         return np.nan
-    return max(predicted - kept * scorer.predictions.noise[rows].sum(), 0) / (true - noise)
+    return max(predicted, 0) / (true - noise)

@@ -10,13 +10,15 @@ import pandas as pd
 from vae_eval.data.labels import Labels
 from vae_eval.data.matrix import Matrix, dense
 from vae_eval.data.names import listing
-from vae_eval.data.perturbations import Perturbations, name_of
+from vae_eval.data.perturbations import MOST_CONDITIONS, Perturbations, name_of
 from vae_eval.data.scale import DESCRIPTIONS, Scale, scale_of
 from vae_eval.evaluate.context import Context
 from vae_eval.kernels.group_sums import GroupSums
 from vae_eval.metrics import detection
+from vae_eval.metrics.blockwise import by_rows, column_totals, table_of
 from vae_eval.metrics.response_baselines import Conditions
-from vae_eval.metrics.shifts import group_sums, squares, unlogged
+from vae_eval.metrics.shifts import squares
+from vae_eval.metrics.summing import check_size, sum_groups, unlogged
 
 Values = Literal["counts", "log", "shifts"]
 
@@ -41,6 +43,11 @@ class Design:
         targets, in_group, codes = perturbations.conditions(groups)
         if not targets:
             raise ValueError("No perturbed cell has a group. Fill the groupby column, or leave groupby out.")
+        if len(targets) > MOST_CONDITIONS:
+            raise ValueError(
+                f"The perturbations and groups make {len(targets):,} conditions, and the limit is {MOST_CONDITIONS:,}. "
+                "Check that groupby holds cell types, or score a few groups at a time."
+            )
         targeted = np.flatnonzero(genes.isin(set().union(*targets)) & ~genes.duplicated())
         columns = dict(zip(genes[targeted], targeted.tolist(), strict=True))
         return cls(perturbations, groups, Conditions(targets, in_group, columns), codes, genes)
@@ -75,19 +82,19 @@ class Design:
 
 
 class Cells:
-    """The sums of a screen's cells.
+    """What a screen's cells say of each condition: its `rates`, and their sampling `variances`.
 
-    Their rows are the conditions, then for each group the half of the controls that true shifts start from,
-    then for each group all controls. The other half is left to predictions, so that noise in the controls
-    cannot make the two sides agree.
+    The rows are the conditions and then, for each group, the half of the controls that true shifts start from and
+    all its controls. The other half is left to predictions, so that noise in the controls cannot make the two
+    sides agree. Profiles and their noise are worked out for the rows that are asked for, to save two large tables.
     """
 
     def __init__(
         self, context: Context, design: Design, matrix: Matrix, logged: bool, replicates: Labels | None
     ) -> None:
         self.design, self.matrix, self.logged = design, matrix, logged
-        self.half = len(design.conditions) + np.arange(design.n_groups)
-        self.whole = self.half + design.n_groups
+        self.half = len(design.conditions) + 2 * np.arange(design.n_groups)
+        self.whole = self.half + 1
         controls = np.flatnonzero(design.control_groups >= 0)
         self.controls = context.sample(controls, len(controls), "halves of the controls")
         groups = design.control_groups[self.controls]
@@ -96,59 +103,89 @@ class Cells:
         self.codes[self.controls[order]] = np.where(
             np.arange(len(order)) % 2, *(r[groups[order]] for r in (self.whole, self.half))
         )
-        self.sums = self.summed(self.codes, np.arange(self.whole[-1] + 1))
-        if self.sums.genes[:, :, 0].min() < 0:
-            raise ValueError(f"{matrix.where} holds negative values. Pass raw counts.")
-        self.rates, self.variances = self.sums.rates(), self.sums.variances()
-        self.profiles, self.noise = on_log_scale(self.rates, self.variances)
-        self.compared = np.ones(matrix.shape[1], bool)
+        n_rows, n_genes = self.whole[-1] + 1, matrix.shape[1]
+        self.sizes, self.totals = np.empty(n_rows, np.int64), np.empty(n_rows, np.float32)
+        self.rates, self.variances = (np.empty((n_rows, n_genes), np.float32) for _ in range(2))
+        self.other_half = np.empty((design.n_groups, n_genes), np.float32)
+        self.compared = np.ones(n_genes, bool)
+        self._samples = [self.controls[groups == group][:_SAMPLE_CELLS] for group in range(design.n_groups)]
+        matrix.expect(*self._samples)
+        sum_groups(matrix, self.codes, n_rows, self._keep, logged=logged, together=2)
 
-    def compare_only(self, genes: np.ndarray) -> None:
-        """Drop the noise of the genes outside this mask: it is in no error, so it must be taken off none."""
-        self.compared = genes
-        self.noise[:, ~genes] = 0
-
-    def summed(self, codes: np.ndarray, rows: np.ndarray) -> GroupSums:
-        """Sum the cells whose code is not negative, into these sorted `rows`, which end with all those of controls."""
-        sums = group_sums(self.matrix, np.where(codes < 0, -1, rows.searchsorted(codes)), len(rows), logged=self.logged)
-        n_groups = len(self.half)
+    def _keep(self, span: slice, sums: GroupSums) -> None:
+        if sums.genes[:, :, 0].min() < 0:
+            raise ValueError(f"{self.matrix.where} holds negative values. Pass raw counts.")
+        groups = np.flatnonzero((span.start <= self.whole) & (self.whole < span.stop))
+        whole = self.whole[groups] - span.start
+        self.other_half[groups] = np.log1p(sums[whole].rates())
         for table in (sums.cells, sums.genes):
-            table[-n_groups:] += table[-2 * n_groups : -n_groups]
-        return sums
+            table[whole] += table[whole - 1]
+        self.sizes[span], self.totals[span] = sums.sizes, sums.cells[:, 1]
+        self.rates[span], self.variances[span] = sums.rates(), sums.variances()
 
-    @property
-    def other_half(self) -> np.ndarray:
-        """The profile of each group's controls that true shifts do not use."""
-        return np.log1p((self.sums[self.whole] - self.sums[self.half]).rates())
+    def profiles(self, rows: np.ndarray | slice) -> np.ndarray:
+        """Return the profiles of these rows."""
+        return np.log1p(self.rates[rows])
+
+    def shifts(self, rows: np.ndarray, controls: np.ndarray) -> np.ndarray:
+        """Return the shifts of these conditions from `controls`, which is `half` or `whole`."""
+        origins, groups = self.profiles(controls), self.design.conditions.groups[rows]
+        return table_of(lambda some: self.profiles(rows[some]) - origins[groups[some]], len(rows), len(self.compared))
+
+    def noise(self, rows: np.ndarray | slice) -> np.ndarray:
+        """Return the variances of these profiles. Genes that are not `compared` are in no error, so they have none."""
+        return log_noise(self.rates[rows], self.variances[rows]) * self.compared
+
+    @functools.cached_property
+    def total_noise(self) -> np.ndarray:
+        """Every row's noise, summed over genes."""
+        return by_rows(lambda rows: self.noise(rows).sum(axis=1), *self.rates.shape)
+
+    @functools.cached_property
+    def control_noise(self) -> np.ndarray:
+        """The noise of the controls that true shifts start from, by group and gene."""
+        return self.noise(self.half)
+
+    def pooled(self, rows: np.ndarray) -> np.ndarray:
+        """Return the rates of these rows' cells taken together."""
+        shares = (self.totals[rows] / self.totals[rows].sum())[:, None]
+        return column_totals(lambda some: self.rates[rows[some]] * shares[some], len(rows), len(self.compared))
 
     def effect_p_values(self, rows: np.ndarray, scored: np.ndarray) -> np.ndarray:
-        """Test each of these conditions for an effect on its scored genes."""
-        p_values, groups, sizes = np.ones(len(rows)), self.design.conditions.groups, self.sums.sizes
+        """Test each of these conditions for an effect on its genes. `scored` masks them, for all conditions."""
+        p_values, groups = np.ones(len(rows)), self.design.conditions.groups
         for group in np.unique(groups[rows]):
-            inside, control = groups[rows] == group, self.half[group]
-            members = np.append(np.flatnonzero(groups == group), self.whole[group])
-            totals = self.sums.cells[members, 1].astype(np.float32)
-            # The slope of log1p at the pooled profile, which does not depend on the labels.
-            slopes = 1 / (1 + totals @ self.rates[members] / totals.sum())
-            block = self.matrix.read(self.controls[self.design.control_groups[self.controls] == group][:_SAMPLE_CELLS])
-            sample = dense(unlogged(block) if self.logged else block)
-            shape = detection.NoiseShape.of(sample[sample.any(axis=1)], slopes)
-            own, weights = rows[inside], slopes * scored[inside]
-            p_values[inside] = detection.effect_p_values(
+            inside = groups[rows] == group
+            p_values[inside] = self._effect_p_values(group, rows[inside], scored)
+        return p_values
+
+    def _effect_p_values(self, group: int, rows: np.ndarray, scored: np.ndarray) -> np.ndarray:
+        members = np.append(np.flatnonzero(self.design.conditions.groups == group), self.whole[group])
+        # The slope of log1p at the pooled profile, which does not depend on the labels.
+        slopes, control = (1 / (1 + self.pooled(members))).astype(np.float32), self.half[group]
+        block = self.matrix.read(self._samples[group])
+        sample = dense(unlogged(block) if self.logged else block)
+        shape = detection.NoiseShape.of(sample[sample.any(axis=1)], slopes)
+
+        def test(some: slice) -> np.ndarray:
+            own, weights = rows[some], slopes * scored[rows[some]]
+            return detection.effect_p_values(
                 squares((self.rates[own] - self.rates[control]) * weights),
                 self.variances[own] * weights**2,
-                sizes[own],
+                self.sizes[own],
                 self.variances[control] * weights**2,
-                int(sizes[control]),
+                int(self.sizes[control]),
                 shape,
             )
-        return p_values
+
+        return by_rows(test, len(rows), len(slopes))
 
     def significant(self, rows: np.ndarray) -> np.ndarray:
         """Mark the genes that respond in each of these conditions."""
-        controls, totals = self.half[self.design.conditions.groups[rows]], self.sums.cells[:, 1:2].astype(np.float32)
+        controls = self.half[self.design.conditions.groups[rows]]
         # A gene with no count in a small group has no variance there, so neither side gets less than the other implies.
-        own, other, ratio = self.variances[rows], self.variances[controls], totals[controls] / totals[rows]
+        own, other = self.variances[rows], self.variances[controls]
+        ratio = (self.totals[controls] / self.totals[rows])[:, None]
         variances = np.maximum(own, other * ratio) + np.maximum(other, np.minimum(own / ratio, own))
         return detection.significant_genes(self.rates[rows] - self.rates[controls], variances)
 
@@ -167,11 +204,12 @@ def screen_of_cells(
     context: Context, design: Design, matrix: Matrix, values: Values, replicates: Labels | None
 ) -> Screen:
     """Measure the shifts from counts or log-normalised values."""
+    check_size(len(design.conditions), matrix.shape[1])
     found = scale_of(sample_of(matrix))
     if found == "signed" or (found == "log") != (values == "log"):
         raise ValueError(f"values={values!r}, but {matrix.where} holds {DESCRIPTIONS[found]}. {_REMEDIES[found]}")
     cells = Cells(context, design, matrix, values == "log", replicates)
-    n, groups, sizes = len(design.conditions), design.conditions.groups, cells.sums.sizes
+    n, groups, sizes = len(design.conditions), design.conditions.groups, cells.sizes
     obstacles = np.full(n, "", object)
     obstacles[sizes[:n] < FEWEST_CELLS] = f"fewer than {FEWEST_CELLS} cells"
     lacking = (sizes[cells.whole] < FEWEST_CELLS) | (sizes[cells.half] < 2)
@@ -182,11 +220,12 @@ def screen_of_cells(
             f"There are too few control cells: shifts need {FEWEST_CELLS}{within}, and the most is "
             f"{sizes[cells.whole][groups].max()}. Check control=, or pass values='shifts' if each row is a shift."
         )
-    return Screen(design, cells.profiles[:n] - cells.profiles[cells.half[groups]], obstacles, cells)
+    return Screen(design, cells.shifts(np.arange(n), cells.half), obstacles, cells)
 
 
 def screen_of_shifts(design: Design, matrix: Matrix) -> Screen:
     """Take each row as one condition's shift."""
+    check_size(len(design.conditions), matrix.shape[1])
     rows = np.flatnonzero(design.codes >= 0)
     repeated = np.flatnonzero(np.bincount(design.codes[rows]) > 1)
     if len(repeated):
@@ -204,14 +243,14 @@ def screen_of_shifts(design: Design, matrix: Matrix) -> Screen:
     return Screen(design, true, np.full(len(true), "", object))
 
 
-def on_log_scale(rates: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Turn rates into profiles, and their variances with them by the delta method.
+def log_noise(rates: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Turn the variances of rates into those of profiles, by the delta method.
 
     The slope is taken half a count below the rate, a count being variance / rate. At the rate itself it would
     miss a tenth to a half of the noise where most genes have few counts.
     """
     half_count = np.minimum(variances / np.maximum(rates, 1e-12), rates) / 2
-    return np.log1p(rates), variances / (1 + rates - half_count) ** 2
+    return variances / (1 + rates - half_count) ** 2
 
 
 def sample_of(matrix: Matrix) -> Any:

@@ -1,15 +1,20 @@
 """Skill: the share of the best baseline's squared error that the model removes, and how sure that is."""
 
 import functools
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.perturbation.jackknife import Jackknife, LeftOut
 from vae_eval.evaluate.perturbation.screen import Cells, Screen
+from vae_eval.kernels.threads import spans
 from vae_eval.metrics import intervals
+from vae_eval.metrics.blockwise import BLOCK_VALUES, by_rows
 from vae_eval.metrics.response_baselines import Baseline, TrainingShifts
 from vae_eval.metrics.shifts import squares
 from vae_eval.results import Estimate
@@ -17,6 +22,7 @@ from vae_eval.results import Estimate
 FEWEST_CONDITIONS = 10
 
 _WEIGHTY = 0.02
+_MOST_KEPT = 20_000  # conditions whose bootstrap samples are drawn only once
 _ROUNDING = 1e-6  # of the true shifts' sum of squares: smaller errors are all alike
 
 
@@ -25,9 +31,22 @@ def training_shifts(screen: Screen, seen: np.ndarray, genes: np.ndarray) -> Trai
     conditions, cells = screen.design.conditions[seen], screen.cells
     if cells is None:
         shifts = screen.true[seen]
-        return TrainingShifts(conditions, shifts, np.zeros_like(shifts), np.zeros(screen.design.n_groups), genes)
-    shifts = cells.profiles[seen] - cells.profiles[cells.whole[conditions.groups]]
-    return TrainingShifts(conditions, shifts, cells.noise[seen], cells.noise[cells.whole].sum(axis=1), genes)
+        return TrainingShifts(conditions, shifts, _Noise(None, seen), np.zeros(screen.design.n_groups), genes)
+    shifts = cells.shifts(seen, cells.whole)
+    return TrainingShifts(conditions, shifts, _Noise(cells, seen), cells.total_noise[cells.whole], genes)
+
+
+@dataclass(frozen=True)
+class _Noise:
+    """The noise of these rows by gene, which is zero without cells."""
+
+    cells: Cells | None
+    rows: np.ndarray
+
+    def __matmul__(self, weights: np.ndarray) -> np.ndarray:
+        if (cells := self.cells) is None:
+            return np.zeros(len(self.rows))
+        return by_rows(lambda some: cells.noise(self.rows[some]) @ weights, len(self.rows), len(weights))
 
 
 @dataclass(frozen=True)
@@ -56,43 +75,59 @@ class Contest:
     @functools.cached_property
     def errors(self) -> np.ndarray:
         """Squared errors, conditions × (the model, then each baseline)."""
-        errors, cells = np.column_stack([squares(residuals) for residuals in self._residuals]), self.screen.cells
-        return errors if cells is None else errors - self._own_noise(cells, cells.noise.sum(axis=1))
+        errors, cells = self._squares(lambda some: self.screen.true[self.rows[some]], None), self.screen.cells
+        return errors if cells is None else errors - self._own_noise(cells, cells.total_noise)
 
     @property
     def weighty(self) -> np.ndarray:
         """The training conditions that weigh enough in some baseline for their noise to matter."""
-        weights = [baseline.weights.max(axis=0, initial=0) for baseline in self.baselines.values()]
-        return self.seen[np.max(weights, axis=0) >= _WEIGHTY]
+        return self.seen[np.max([baseline.weights.largest for baseline in self.baselines.values()], axis=0) >= _WEIGHTY]
 
     def errors_without(self, cells: Cells, left_out: LeftOut) -> np.ndarray:
         """Return the errors without each fold of cells, the baselines' weights staying as they were fitted."""
-        places, groups = np.arange(len(self.rows)), self.screen.design.conditions.groups[self.rows]
-        truth = np.zeros((len(self.rows), len(cells.profiles)), np.float32)
-        truth[places, self.rows], truth[places, cells.half[groups]] = 1, -1
-        influences = [truth[:, left_out.rows]]
-        for baseline, by_group in zip(self.baselines.values(), self._by_group, strict=True):
-            truth[:, self.seen], truth[:, cells.whole] = -baseline.weights, by_group
-            influences.append(truth[:, left_out.rows])
-        pairs, scored = list(zip(self._residuals, influences, strict=True)), self.scored.astype(np.float32)
-        return np.array(
-            [
-                np.column_stack([squares(residuals + table @ change * scored) for residuals, table in pairs])
-                - self._own_noise(cells, noise)
-                for change, noise in zip(left_out.changes, left_out.noise, strict=True)
-            ]
+        place = np.full(len(cells.rates), -1)
+        place[left_out.rows] = np.arange(len(left_out.rows))
+        own, controls = place[self.rows], place[cells.half[self.screen.design.conditions.groups[self.rows]]]
+        # How each of a baseline's averages follows the rows that change: its members, less their controls.
+        changing, n_seen = np.flatnonzero(place[self.seen] >= 0), len(self.seen)
+        members = (
+            np.r_[changing, :n_seen],
+            place[np.r_[self.seen[changing], cells.whole[self.training.conditions.groups]]],
         )
+        signs = np.repeat(np.array([1, -1], np.float32), [len(changing), n_seen])
+        to_shifts = sparse.csr_array((signs, members), (n_seen, len(left_out.rows)))
+        influences = [baseline.weights.averages @ to_shifts for baseline in self.baselines.values()]
 
-    @functools.cached_property
-    def _residuals(self) -> list[np.ndarray]:
-        guesses = (self.predicted, *(baseline.shifts for baseline in self.baselines.values()))
-        return [(self.screen.true[self.rows] - guess) * self.scored for guess in guesses]
+        def without(change: np.ndarray, noise: np.ndarray) -> np.ndarray:
+            def true(some: slice) -> np.ndarray:
+                shifts = self.screen.true[self.rows[some]] - change[controls[some]]
+                shifts[own[some] >= 0] += change[own[some][own[some] >= 0]]
+                return shifts
+
+            return self._squares(true, [table @ change for table in influences]) - self._own_noise(cells, noise)
+
+        return np.array(list(itertools.starmap(without, left_out)))
+
+    def _squares(self, true: Callable[[slice], np.ndarray], changes: list[np.ndarray] | None) -> np.ndarray:
+        """Sum the squared residuals from the `true` shifts, after any `changes` in each baseline's averages."""
+
+        def block(some: slice) -> np.ndarray:
+            shifts, scored = true(some), self.scored[some].astype(np.float32)
+            errors = [squares((shifts - self.predicted[some]) * scored)]
+            for place, baseline in enumerate(self.baselines.values()):
+                residuals = shifts - baseline.shifts[some]
+                if changes is not None:
+                    residuals -= baseline.weights.combine(changes[place], some)
+                errors.append(squares(np.multiply(residuals, scored, out=residuals)))
+            return np.column_stack(errors)
+
+        return by_rows(block, *self.predicted.shape)
 
     @functools.cached_property
     def _by_group(self) -> list[np.ndarray]:
         """For each baseline, how many times it subtracts each group's controls."""
-        membership = np.eye(self.screen.design.n_groups, dtype=np.float32)[self.training.conditions.groups]
-        return [baseline.weights @ membership for baseline in self.baselines.values()]
+        groups, n_groups = self.training.conditions.groups, self.screen.design.n_groups
+        return [baseline.weights.by_group(groups, n_groups) for baseline in self.baselines.values()]
 
     def _own_noise(self, cells: Cells, noise: np.ndarray) -> np.ndarray:
         """Return the part of each error that is due to noise in the training cells; the model's is not known.
@@ -103,7 +138,9 @@ class Contest:
         parts = [np.zeros(len(groups))]
         for baseline, times in zip(self.baselines.values(), self._by_group, strict=True):
             from_controls = times**2 @ controls - 2 * times[np.arange(len(groups)), groups] * controls[groups]
-            parts.append(baseline.weights**2 @ noise[self.seen] + np.maximum(from_controls, 0) + baseline.further_noise)
+            parts.append(
+                baseline.weights.noise(noise[self.seen]) + np.maximum(from_controls, 0) + baseline.further_noise
+            )
         return np.column_stack(parts)
 
 
@@ -180,8 +217,11 @@ def _resampled(context: Context, n: int) -> np.ndarray:
     """Return how often each of `n` conditions is drawn in each bootstrap sample."""
 
     def draw() -> np.ndarray:
-        n_draws = context.preset.resamples
-        picks = context.rng("conditions").integers(n, size=(n_draws, n)) + n * np.arange(n_draws)[:, None]
-        return np.bincount(picks.ravel(), minlength=n_draws * n).reshape(n_draws, n).astype(np.float64)
+        rng, counts = context.rng("conditions"), np.empty((context.preset.resamples, n))
+        for draws in spans(len(counts), max(1, BLOCK_VALUES // n)):
+            n_draws = draws.stop - draws.start
+            picks = rng.integers(n, size=(n_draws, n)) + n * np.arange(n_draws)[:, None]
+            counts[draws] = np.bincount(picks.ravel(), minlength=n_draws * n).reshape(n_draws, n)
+        return counts
 
-    return context.once(("resampled conditions", n), draw)
+    return context.once(("resampled conditions", n), draw) if n <= _MOST_KEPT else draw()
