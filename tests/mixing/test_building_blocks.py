@@ -2,16 +2,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist, pdist
 from sklearn import metrics as oracle
 from sklearn.cluster import KMeans
 
-from vae_eval.kernels.neighbors import nearest
+from vae_eval.kernels.descent import refined
+from vae_eval.kernels.neighbors import nearest, roughly_nearest
 from vae_eval.metrics import neighborhoods
 from vae_eval.metrics.agreement import ari, nmi
 from vae_eval.metrics.cells import members_of
-from vae_eval.metrics.diffusion import diffusion_map
+from vae_eval.metrics.diffusion import diffusion_map, leading_eigenpairs
 from vae_eval.metrics.graph import fuzzy_graph
 from vae_eval.metrics.kmeans import kmeans, typical_kmeans
 from vae_eval.metrics.silhouettes import cosine_silhouettes, silhouettes
@@ -56,6 +58,25 @@ def test_kmeans_is_as_tight_as_scikit_learns_in_any_row_order(n):
     )
 
 
+@given(seeds, st.integers(2, 30), st.integers(1, 12))
+def test_kmeans_leaves_each_point_with_the_nearest_mean(seed, n_groups, n_dims):
+    points = clusters(seed, 500, 4, n_dims, 1)[0]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vae_eval.metrics.kmeans._BLOCK", 200)
+        found = np.unique(kmeans(points, n_groups, np.random.default_rng(seed)), return_inverse=True)[1]
+    gaps = cdist(points, [points[found == code].mean(axis=0) for code in range(found.max() + 1)])
+    np.testing.assert_allclose(gaps[np.arange(500), found], gaps.min(axis=1), atol=1e-4)
+
+
+def test_descent_finds_most_of_the_neighbours_that_a_rough_search_missed():
+    points = np.random.default_rng(0).normal(size=(3000, 20)).astype(np.float32)
+    rough, exact = roughly_nearest(points, 30, 800), nearest(points, 10)[1]
+    indices, found = refined(points, np.arange(3000), *rough, 10)
+    np.testing.assert_allclose(found, np.linalg.norm(points[indices] - points[:, None], axis=2), rtol=1e-5)
+    assert (found <= rough[1][:, :10]).all() and (found >= exact - 1e-5).all()
+    assert np.mean(found > exact[:, -1:] + 1e-5) < np.mean(rough[1][:, :10] > exact[:, -1:]) / 2
+
+
 @given(seeds, st.integers(2, 25), st.integers(1, 12), st.sampled_from([0, 1, 3, 30]))
 def test_silhouettes_equal_scikit_learns_whatever_is_pruned(seed, n_groups, n_dims, separation):
     points, codes = clusters(seed, 400, n_groups, n_dims, separation)
@@ -80,7 +101,7 @@ def test_cosine_silhouettes_equal_the_sum_over_pairs(seed, n_groups):
 @pytest.mark.parametrize(
     ("n", "n_dims", "n_parts"), [(60, 5, 1), (350, 30, 1), (1100, 30, 1), (1100, 2, 1), (900, 1, 3)]
 )
-def test_diffusion_distances_equal_those_of_a_dense_decomposition(n, n_dims, n_parts):
+def test_diffusion_distances_equal_those_of_a_dense_decomposition(n, n_dims, n_parts, monkeypatch):
     points = np.random.default_rng(0).normal(size=(n, n_dims)) + 100 * (np.arange(n) % n_parts)[:, None]
     graph = fuzzy_graph(*nearest(points, 49))
     kernel = graph.toarray().astype(float)
@@ -88,8 +109,20 @@ def test_diffusion_distances_equal_those_of_a_dense_decomposition(n, n_dims, n_p
     values, vectors = np.linalg.eigh(kernel / np.sqrt(np.outer(kernel.sum(axis=1), kernel.sum(axis=1))))
     best = np.argsort(-np.abs(values))[: min(100, n - 1)]
     scales = np.append(np.ones(n_parts), values[best[n_parts:]] / (1 - values[best[n_parts:]]))
-    found = diffusion_map(graph, connected_components(graph)[1], 100)
-    np.testing.assert_allclose(pdist(found), pdist(vectors[:, best] * scales), rtol=1e-2, atol=1e-3)
+    for blocks_from in (n + 1, 0):
+        monkeypatch.setattr("vae_eval.metrics.diffusion._BLOCKS_FROM", blocks_from)
+        found = diffusion_map(graph, connected_components(graph)[1], 100)
+        np.testing.assert_allclose(pdist(found), pdist(vectors[:, best] * scales), rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("n_distinct", [40, 300])
+def test_blocks_find_the_leading_values_when_they_repeat(n_distinct, monkeypatch):
+    monkeypatch.setattr("vae_eval.metrics.diffusion._BLOCKS_FROM", 0)
+    spectrum = np.append(1, np.resize(np.linspace(0.99, 0, n_distinct), 1200)).astype(np.float32)
+    matrix = sparse.diags_array(spectrum, format="csr")
+    values, vectors = leading_eigenpairs(matrix, np.eye(1, 1201, dtype=np.float32), 100)
+    np.testing.assert_allclose(values, np.sort(spectrum)[-2:-102:-1], atol=1e-3)
+    np.testing.assert_allclose(vectors @ vectors.T, np.eye(100), atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ import math
 import numpy as np
 from scipy import linalg, sparse
 
+from vae_eval.kernels.chebyshev import WIDTH, polynomial
 from vae_eval.kernels.distances import aligned
 from vae_eval.kernels.lanczos import extend
 
 _DENSE_UP_TO = 300
+_BLOCKS_FROM = 3_000
 _NEGLIGIBLE = 1e-8
 _STATIONARY = 1 - 2e-7
 _PILOT_STEPS = 48
@@ -63,7 +65,7 @@ def leading_eigenpairs(matrix: sparse.csr_array, known: np.ndarray, wanted: int)
     steepness = math.acosh(1 / np.clip(edge, 1e-3, 1 - 1e-6))
     degree = (min(_MAX_DEGREE, int(math.acosh(_LARGEST_GAIN) / steepness)) - 1) | 1
     if degree > 1:
-        gains, vectors = _Lanczos(matrix, known, degree, edge).converge(wanted)
+        gains, vectors = (_Lanczos if n < _BLOCKS_FROM else _BlockLanczos)(matrix, known, degree, edge).converge(wanted)
         if abs(gains[-1]) > 1:  # otherwise the edge was set too high, and the polynomial hid some of the values
             return np.sign(gains) * edge * np.cosh(np.arccosh(np.abs(gains)) / degree), vectors
     return plain.converge(wanted)
@@ -71,6 +73,8 @@ def leading_eigenpairs(matrix: sparse.csr_array, known: np.ndarray, wanted: int)
 
 class _Lanczos:
     """A growing Krylov basis for the Chebyshev polynomial of `matrix / edge` of an odd degree."""
+
+    width, first_steps = 1, 2
 
     def __init__(self, matrix: sparse.csr_array, known: np.ndarray, degree: int, edge: float) -> None:
         n, rng = matrix.shape[0], np.random.default_rng(0)
@@ -84,24 +88,88 @@ class _Lanczos:
 
     def advance(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Take more steps, and return the Ritz values, largest in size first, with their vectors in the basis."""
-        n = self.basis.shape[1]
-        stop = min(self.end + steps, n)
-        if stop >= len(self.basis):
-            filled, self.basis = self.basis[: self.end + 1], aligned(2 * stop, n)  # untouched rows take no memory
-            self.basis[: len(filled)] = filled
+        stop = min(self.end + steps, self.basis.shape[1])
+        self.make_room(stop)
         extend(*self.matrix, self.degree, self.basis, self.end, stop, self.diagonal, self.beside, self.room)
         self.end = stop
-        values, rotation = linalg.eigh_tridiagonal(self.diagonal[self.first : stop], self.beside[self.first : stop - 1])
-        order = np.argsort(-np.abs(values))
-        return values[order], rotation[:, order]
+        return _largest_first(
+            *linalg.eigh_tridiagonal(self.diagonal[self.first : stop], self.beside[self.first : stop - 1])
+        )
 
     def converge(self, wanted: int) -> tuple[np.ndarray, np.ndarray]:
         """Step on until the leading Ritz pairs have small residuals, and return them."""
-        steps = 2 * wanted + 20
+        steps = self.first_steps * wanted + 20
         while True:
             values, rotation = self.advance(steps)
             values, rotation = values[:wanted], rotation[:, :wanted]
-            unsettled = np.sum(np.abs(rotation[-1]) * self.beside[self.end - 1] > _TOLERANCE * abs(values[-1]))
-            if not unsettled or self.end == self.basis.shape[1]:
+            unsettled = np.sum(self.residuals(rotation) > _TOLERANCE * abs(values[-1]))
+            if not unsettled or self.exhausted:
                 return values, rotation.T.astype(np.float32) @ self.basis[self.first : self.end]
             steps = 20 + int(0.8 * (self.end - self.first) * min(1, unsettled / max(1, wanted - unsettled)))
+
+    def residuals(self, rotation: np.ndarray) -> np.ndarray:
+        return np.abs(rotation[-1]) * self.beside[self.end - 1]
+
+    @property
+    def exhausted(self) -> bool:
+        return self.end + self.width > self.basis.shape[1]
+
+    def make_room(self, stop: int) -> None:
+        if stop + self.width > len(self.basis):
+            filled = self.basis[: self.end + self.width]
+            self.basis = aligned(2 * stop, filled.shape[1])  # untouched rows take no memory
+            self.basis[: len(filled)] = filled
+
+
+class _BlockLanczos(_Lanczos):
+    """The same with several vectors to a step. It needs more of them, but reads the matrix and the basis less often."""
+
+    width, first_steps = WIDTH, 4
+
+    def __init__(self, matrix: sparse.csr_array, known: np.ndarray, degree: int, edge: float) -> None:
+        super().__init__(matrix, known, degree, edge)
+        self.projected = np.zeros((WIDTH, 0))
+        start = np.random.default_rng(1).standard_normal((WIDTH, matrix.shape[0]), np.float32)
+        self.basis = np.vstack([known, _orthonormal(start, known)])
+
+    def advance(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """Take more steps, and return the Ritz values, largest in size first, with their vectors in the basis."""
+        n = self.basis.shape[1]
+        stop = self.end + WIDTH * min(-(-steps // WIDTH), (n - self.end) // WIDTH)
+        self.make_room(stop)
+        self.projected, block = np.pad(self.projected, (0, stop - self.end)), aligned(2, n, WIDTH)
+        for start in range(self.end, stop, WIDTH):
+            end, place = start + WIDTH, start - self.first
+            block[0], block[1] = self.basis[start:end].T, 0
+            polynomial(*self.matrix, self.degree, block[0], block[1])
+            new = block[1].T + self.noise(start)
+            recent = self.basis[max(0, start - WIDTH) : end]
+            self.basis[end : end + WIDTH] = _orthonormal(new - (new @ recent.T) @ recent, self.basis[:end])
+            self.projected[place : place + 2 * WIDTH, place : place + WIDTH] = self.basis[start : end + WIDTH] @ new.T
+        self.end = stop
+        return _largest_first(*np.linalg.eigh(self.projected[:-WIDTH]))
+
+    def noise(self, step: int) -> np.ndarray:
+        """Return rows at the level of rounding, which keep the basis growing in an invariant subspace."""
+        n = self.basis.shape[1]
+        return np.lib.stride_tricks.sliding_window_view(self.room[2], n)[step : step + WIDTH]
+
+    def residuals(self, rotation: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(self.projected[-WIDTH:, -WIDTH:] @ rotation[-WIDTH:], axis=0)
+
+
+def _orthonormal(rows: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """Return orthonormal rows that span what these add to an orthonormal basis."""
+    for attempt in range(4):
+        wide = rows.astype(np.float64)
+        squares, axes = np.linalg.eigh(wide @ wide.T)
+        rows = ((axes / np.sqrt(np.maximum(squares, 1e-14 * squares[-1] + 1e-60))).T @ wide).astype(np.float32)
+        if attempt and squares[0] > 0.5:
+            break
+        rows -= (basis @ rows.T).T @ basis
+    return rows
+
+
+def _largest_first(values: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(-np.abs(values))
+    return values[order], vectors[:, order]

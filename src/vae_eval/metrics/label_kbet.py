@@ -63,12 +63,18 @@ class LabelKbet:
         self._places = np.empty(len(cells), np.int32)
         self.passing, self.errors = np.zeros((len(cells.members), 2)), np.zeros(len(cells.members))
         self.rejected, self.weights = np.ones(len(cells)), np.ones(len(cells))
-        maps = [m for m in threads.run(self._map, np.argsort(-cells.labels.sizes).tolist(), "Diffusion maps") if m]
-        # A large label's search takes all threads, and the small labels take one each.
         large = min(len(cells) / (2 * threads.n_threads()), 2 * landmarks)
-        while maps and len(maps[0].rows) > large:
-            self._test(maps.pop(0))
-        threads.run(self._test, maps, "kBET")
+
+        def start(code: int) -> _Map | None:
+            """Test a small label on this thread. Hand back a large one's map, whose search can use all threads."""
+            label = self._map(code)
+            if label is None or len(label.rows) > large:
+                return label
+            self._test(label)
+            return None
+
+        for label in filter(None, threads.run(start, np.argsort(-cells.labels.sizes).tolist(), "kBET")):
+            self._test(label)
 
     def _map(self, code: int) -> _Map | None:
         """Map a label, unless it cannot be tested or fails as a whole."""
