@@ -228,7 +228,7 @@ class Context:
     def _key(self, argument: str, given: str | None, customs: tuple[str, ...], result: Result) -> str | None:
         result.params[argument] = given
         if given is not None:
-            self.column(given)
+            self.labels(given, cell_types=argument == "label_key")
             return given
         registered: Any = getattr(self.model, argument, None)
         tables = [self.data.obs, *(mod.obs for mod in getattr(self.data, "mod", {}).values())]

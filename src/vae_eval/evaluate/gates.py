@@ -6,6 +6,7 @@ from typing import Any
 
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.holdout import holdout
+from vae_eval.evaluate.targets import read_classes
 from vae_eval.kernels.threads import serial_blas
 from vae_eval.metrics.predictability import predictability
 from vae_eval.metrics.sampling import scored_size
@@ -84,20 +85,16 @@ class _Run:
         self.context, self.keys, self.judge = context, keys, judge
         self.result = Result("gates", dict(vars(keys)))
         # Mistakes in the arguments are reported at once, even if an early gate would stop the run.
-        scored_size(min(context.data.n_obs, context.preset.embedding_cells), "all")
-        model = context.inputs.model
+        model = context.model or context.inputs.model
         context.reserved = {keys.perturbation_key} if keys.perturbation_key else set()
         self.label_key = context.label_key(keys.label_key, self.result)
         self.batch_key = context.batch_key(keys.batch_key, self.result)
-        if self.label_key is not None and len(context.labels(self.label_key, cell_types=True).names) < 2:
-            raise ValueError(
-                f"obs[{self.label_key!r}] has one class only, so there is nothing to tell apart. Pass other labels."
-            )
-        context.strata = [
-            context.labels(key, cell_types=cell_types)
-            for key, cell_types in ((self.label_key, True), (self.batch_key, False))
-            if key is not None
-        ]
+        if self.label_key is not None:
+            context.strata.append(read_classes(context, self.label_key, given=keys.label_key is not None))
+        if self.batch_key is not None:
+            context.strata.append(context.labels(self.batch_key))
+        if self.batch_key is not None or len(model.modalities) > 1:
+            scored_size(min(context.data.n_obs, context.preset.embedding_cells), "all")
         for key in (keys.perturbation_key, keys.groupby):
             if key is not None:
                 context.column(key)
@@ -105,11 +102,11 @@ class _Run:
             given is not None for given in (keys.control, keys.held_out, keys.groupby)
         ):
             raise ValueError("control, held_out and groupby describe a perturbation screen: pass perturbation_key too.")
-        context.ood = holdout(context, keys.split_key).ood
         if keys.perturbation_key is not None:
             from vae_eval.evaluate.perturbation import held_out_cells
 
-            context.ood = context.ood | held_out_cells(context, **keys.screen)
+            context.ood = held_out_cells(context, **keys.screen) | context.ood
+        context.ood = holdout(context, keys.split_key).ood
         context.inputs.require_readable(~context.ood)
         wanted = {
             "probe": True,

@@ -46,11 +46,12 @@ def intrinsic(context: Context, *, split_key: str | None, label_key: str | None,
     n_samples = context.preset.importance_samples if n_samples is None else n_samples
     if not isinstance(n_samples, numbers.Integral) or not 1 <= n_samples <= MOST_SAMPLES:
         raise ValueError(f"n_importance_samples must be a whole number from 1 to {MOST_SAMPLES:,}, not {n_samples!r}.")
-    inputs, split = context.inputs, holdout(context, split_key)
-    model = inputs.model
-    result = Result("intrinsic", {"split_key": split.split_key, "n_importance_samples": n_samples})
-    result.params["has_record"] = model.training.cells is not None
+    result = Result("intrinsic")
     label_key = context.label_key(label_key, result)
+    split, inputs = holdout(context, split_key), context.inputs
+    model = inputs.model
+    result.params |= {"split_key": split.split_key, "n_importance_samples": n_samples}
+    result.params["has_record"] = model.training.cells is not None
     labels = None if label_key is None else context.labels(label_key, cell_types=True)
     measured = inputs.measured
     if not measured.all():

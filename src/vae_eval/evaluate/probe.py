@@ -32,6 +32,8 @@ def probe(
     `ood_key` is a split that is read only for its `ood` cells, where the probe is to be cross-validated all the same.
     """
     result = Result("probe", {"use_rep": context.use_rep, "split_key": split_key, "group_key": group_key})
+    if group_key is not None:
+        context.labels(group_key)  # refused now, if at all, and not after the model's pass
     targets = read_targets(context, label_key, split_key or ood_key, result)
     if targets is None:
         return undefined_beside_pca(result, SCORES, why_no_labels(result))

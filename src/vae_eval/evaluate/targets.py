@@ -71,10 +71,7 @@ def read_targets(context: Context, label_key: str | None, split_key: str | None,
     key = context.label_key(label_key, result)
     if key is None:
         return None
-    everywhere = context.labels(key, cell_types=True)
-    if len(everywhere.names) < 2:
-        held = f"only one class, {listing(everywhere.names)}" if len(everywhere.names) else "no labels"
-        raise ValueError(f"obs[{key!r}] holds {held}. Pass a label_key with at least two classes.")
+    everywhere = read_classes(context, key, given=label_key is not None)
     context.ood = holdout(context, split_key).ood
     labels, ood = Labels(everywhere.codes[context.cells], everywhere.names), context.ood[context.cells]
     targets = Targets(key, labels, np.ones(len(ood), bool), revealed_cells(context, key), ood, context.drawn)
@@ -82,15 +79,8 @@ def read_targets(context: Context, label_key: str | None, split_key: str | None,
     targets.drop(labels.codes < 0, "unlabelled")
     small = targets.sizes(targets.usable) < MIN_CLASS_SIZE
     targets.drop_classes(small, f"in classes of fewer than {MIN_CLASS_SIZE} cells")
-    if (~small).sum() > _MAX_CLASSES:
-        raise ValueError(
-            f"obs[{key!r}] has {(~small).sum():,} classes, over the limit of {_MAX_CLASSES:,}. Merge some."
-        )
-    if (~small).sum() < 2 and label_key is not None and len(context.cells) == context.data.n_obs:
-        raise ValueError(
-            f"Fewer than two of the {len(small):,} classes in obs[{key!r}] have {MIN_CLASS_SIZE} usable cells or more. "
-            "Pass a label_key with larger classes, such as cell types."
-        )
+    if label_key is not None and len(context.cells) == context.data.n_obs:
+        _require_two(key, small)
     if context.model is not None and any(covariate.key == key for covariate in context.model.covariates):
         from vae_eval.models.passes import encoder_reads  # imports torch
 
@@ -100,6 +90,28 @@ def read_targets(context: Context, label_key: str | None, split_key: str | None,
             + (", and a high score may only show that the encoder was told them." if told else ".")
         )
     return targets
+
+
+def read_classes(context: Context, key: str, *, given: bool) -> Labels:
+    """Encode the labels of all cells, and refuse those that cannot be scored, before any costly work."""
+    labels = context.labels(key, cell_types=True)
+    if len(labels.names) < 2:
+        held = f"only one class, {listing(labels.names)}" if len(labels.names) else "no labels"
+        raise ValueError(f"obs[{key!r}] holds {held}. Pass a label_key with at least two classes.")
+    small = labels.sizes < MIN_CLASS_SIZE
+    if (n_classes := (~small).sum()) > _MAX_CLASSES:
+        raise ValueError(f"obs[{key!r}] has {n_classes:,} classes, over the limit of {_MAX_CLASSES:,}. Merge some.")
+    if given:
+        _require_two(key, small)
+    return labels
+
+
+def _require_two(key: str, small: np.ndarray) -> None:
+    if (~small).sum() < 2:
+        raise ValueError(
+            f"Fewer than two of the {len(small):,} classes in obs[{key!r}] have {MIN_CLASS_SIZE} usable cells or more. "
+            "Pass a label_key with larger classes, such as cell types."
+        )
 
 
 def why_no_labels(result: Result) -> str:

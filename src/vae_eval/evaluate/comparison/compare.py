@@ -29,6 +29,8 @@ def compare(
     group_key: str | None,
 ) -> Result:
     """Score every candidate by each tool that the data allow. `base` holds the data and the seed."""
+    for key in filter(None, (label_key, batch_key, group_key)):
+        base.labels(key)  # refused now, if at all, and not after the models' passes
     candidates = resolve(base, entries, split_key)
     live = {candidate: candidate.context for candidate in candidates if candidate.context is not None}
     result = Result("compare", {"split_key": split_key, "group_key": group_key, "method": "leiden", **MIXING_SETTINGS})
