@@ -208,3 +208,11 @@ def test_a_saved_scvi_model_reads_its_genes_from_the_file(atlas, tmp_path):
     assert not in_memory(model.adata.X)
     np.testing.assert_allclose(model.get_latent_representation(), trained.get_latent_representation(), atol=1e-5)
     same(atlas.judge(backed, model), atlas.judge(atlas.adata, ve.models.load(tmp_path / "model", atlas.adata)))
+
+
+def test_a_model_of_unknown_class_leaves_the_file_open(atlas, tmp_path):
+    adata = atlas.adata[:300].copy()
+    scvi.model.AUTOZI.setup_anndata(adata)
+    model = scvi.model.AUTOZI(adata, n_hidden=8)
+    model.is_trained_ = True  # its first weights will do
+    same(ve.tl.cluster(opened(adata, "subset csr", tmp_path), model), ve.tl.cluster(adata, model))

@@ -41,7 +41,7 @@ def open_large(path: Path) -> Any:
             mods = {
                 name: anndata.AnnData(**_parts(root["mod"][name])) for name in dict.fromkeys([*order, *root["mod"]])
             }
-            data = mudata.MuData._init_from_dict_(mod=mods, axis=root.attrs.get("axis", 0), **_parts(root))
+            data = mudata.MuData(mods, axis=root.attrs.get("axis", 0), **_parts(root))
         else:
             data = anndata.AnnData(**_parts(root))
         stack.pop_all()  # the file closes with the last of its matrices

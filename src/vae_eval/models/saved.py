@@ -16,12 +16,12 @@ import pandas as pd
 import torch
 from anndata.abc import CSRDataset
 
-from vae_eval._on_disk import column_of, has_x, is_dask, loaded
+from vae_eval._on_disk import column_of, is_dask
 from vae_eval.data.files import SCVI_FILE, data_beside, read_data
-from vae_eval.data.matrix import Matrix
+from vae_eval.data.matrix import Matrix, dense
 from vae_eval.data.names import listing, positions
 from vae_eval.data.readers import in_memory
-from vae_eval.data.subset import Subset
+from vae_eval.data.subset import Subset, rebuilt
 from vae_eval.models.cvae.model import CVAE, DESCRIPTION_FILE
 
 _SETUP_METHODS = ("setup_anndata", "setup_mudata")
@@ -144,12 +144,18 @@ def _stand_in(data: Any, genes: Any, registry: Mapping[str, Any]) -> Any:
         return _part(data, genes, cells, "adata")
     mods = genes if isinstance(genes, Mapping) else {name: mod.var_names for name, mod in data.mod.items()}
     positions(pd.Index(list(mods)), pd.Index(list(data.mod)), "modalities", "mdata.mod")
-    stand_in = type(data)({name: _part(data[name], mods[name], cells, f"mdata[{name!r}]") for name in mods})
+    proteins = registry["field_registries"].get("proteins", {}).get("data_registry", {}).get("mod_key")
+    # scvi-tools fits the proteins' background to a table in memory.
+    stand_in = type(data)(
+        {name: _part(data[name], mods[name], cells, f"mdata[{name!r}]", load=name == proteins) for name in mods}
+    )
     stand_in.obs = data.obs.loc[stand_in.obs_names]
     return stand_in
 
 
-def _part(adata: anndata.AnnData, genes: Any, cells: pd.Index | None, owner: str) -> anndata.AnnData:
+def _part(
+    adata: anndata.AnnData, genes: Any, cells: pd.Index | None, owner: str, *, load: bool = False
+) -> anndata.AnnData:
     """Share the matrices where all of them are wanted. Otherwise copy the wanted part, unless it is on disk."""
     uns = {name: value for name, value in adata.uns.items() if name == "_scvi_adata_minify_type"}
     rows = None if cells is None else np.flatnonzero(adata.obs_names.isin(cells))
@@ -157,31 +163,19 @@ def _part(adata: anndata.AnnData, genes: Any, cells: pd.Index | None, owner: str
     if not np.array_equal(genes, adata.var_names):
         columns = positions(pd.Index(genes), adata.var_names, "genes", f"{owner}.var_names")
 
-    def part(layer: str | None) -> Any:
-        matrix = Matrix.of(adata, layer, owner)
+    def part(matrix: Matrix) -> Any:
         source, chosen = matrix.source, matrix.select(columns)
         if in_memory(source):
             source = source if rows is None else source[rows]
             return source if chosen is matrix else source[:, columns]
-        whole = rows is None and chosen.rows is None and chosen.columns is None
+        if load:
+            return dense(chosen.read(np.arange(adata.n_obs) if rows is None else rows))
+        uncut = rows is None and chosen.rows is None and chosen.columns is None
         # scvi-tools reads these kinds a few rows at a time by itself.
         readable = isinstance(source, CSRDataset | h5py.Dataset) or is_dask(source)
-        return source if whole and readable else Subset(matrix, rows, columns)
+        return source if uncut and readable else Subset(matrix, rows, columns)
 
-    def by_cell(table: Any) -> Any:
-        return table if rows is None else table.iloc[rows] if isinstance(table, pd.DataFrame) else table[rows]
-
-    obs = by_cell(loaded(adata.obs)).copy()
-    for key in obs.select_dtypes("category") if rows is not None else ():
-        obs[key] = obs[key].cat.remove_unused_categories()
-    return anndata.AnnData(
-        part(None) if has_x(adata) else None,
-        obs,
-        loaded(adata.var).iloc[columns].copy(),
-        uns,
-        obsm={name: by_cell(loaded(table)) for name, table in adata.obsm.items()},
-        layers={name: part(name) for name in adata.layers if name is not None},
-    )
+    return rebuilt(adata, rows, columns, part, uns)
 
 
 def _build(family: Any, saved: Mapping[str, Any], data: Any) -> Any:

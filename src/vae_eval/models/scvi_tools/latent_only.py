@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
+from vae_eval._on_disk import has_x, stored
 from vae_eval.data.names import lookup, positions
+from vae_eval.data.readers import in_memory
+from vae_eval.data.subset import excerpt, modalities_excerpt
 from vae_eval.models.interface import Batch
 from vae_eval.models.likelihood import Likelihood
 from vae_eval.models.scvi_tools.base import ScviTools
@@ -44,8 +47,8 @@ class Minified(LatentOnly):
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the stored posterior."""
         keys = (self._fields[field]["data_registry"]["attr_key"] for field in ("latent_qzm", "latent_qzv"))
-        stored = (np.asarray(lookup(batch.data.obsm, key, "adata.obsm")[batch.rows]) for key in keys)
-        mean, variance = (torch.from_numpy(values).to(**self.placement) for values in stored)
+        given = (np.asarray(lookup(batch.data.obsm, key, "adata.obsm")[batch.rows]) for key in keys)
+        mean, variance = (torch.from_numpy(values).to(**self.placement) for values in given)
         return {"z": Normal(mean, variance.sqrt())}
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
@@ -103,14 +106,18 @@ class Unknown(LatentOnly):
 
     def _copy_of(self, batch: Batch) -> Any:
         """Copy the cells, with the model's features in the model's order, since scvi-tools checks only their number."""
-        cells = batch.data[batch.rows]
+        data, rows = batch.data, batch.rows
+        assert rows is not None
         modalities = [self.modality(field, field, "continuous") for field in self._matrices]
-        if not hasattr(cells, "mod"):
-            columns = positions(self.modalities[0].features, batch.data.var_names, "genes or features", "adata")
-            cells = batch.data[batch.rows, columns]
-        elif any(not cells[m.mod].var_names.astype(str).equals(m.features) for m in modalities):
+        if not hasattr(data, "mod"):
+            columns = positions(self.modalities[0].features, data.var_names, "genes or features", "adata")
+            cells = data[rows, columns].copy() if _in_memory(data) else excerpt(data, rows, columns)
+        elif any(not data[m.mod].var_names.astype(str).equals(m.features) for m in modalities):
             raise ValueError(f"{self.name} needs every modality with the features that it was trained on, in order.")
-        cells = cells.copy() if hasattr(cells, "mod") else cells.to_memory(copy=True)
+        elif all(map(_in_memory, data.mod.values())):
+            cells = data[rows].copy()
+        else:
+            cells = modalities_excerpt(data, rows)
         for key in ("_scvi_uuid", "_scvi_manager_uuid"):
             cells.uns.pop(key, None)
         return cells
@@ -136,3 +143,8 @@ class Unknown(LatentOnly):
             logger.setLevel(level)
             np.random.set_state(states[0])
             random.setstate(states[1])
+
+
+def _in_memory(adata: Any) -> bool:
+    layers = [*([None] if has_x(adata) else []), *adata.layers]
+    return all(in_memory(stored(adata, layer)[0]) for layer in layers)
