@@ -34,7 +34,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet $(PINS) --editable ".[$*]"
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) $(PINS) --editable ".[$*]"
 	touch $@
 
 .venv-latest/.with-test: pyproject.toml

@@ -1,6 +1,7 @@
 """Trained scVI models of known condition. The whole zoo is in benchmarks/zoo."""
 
 import pytest
+import torch
 
 import vae_eval as ve
 from benchmarks import real_data
@@ -16,6 +17,14 @@ def fresh_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "CACHE", tmp_path_factory.mktemp("zoo"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_subnormals():
+    """A collapsing model's weights decay into subnormal numbers, which make its training several times as slow."""
+    torch.set_flush_denormal(True)
+    yield
+    torch.set_flush_denormal(False)
 
 
 def verdict_on(dataset, recipe):
