@@ -49,10 +49,10 @@ def scib(adata, **options):
 
 def measure(adata, size, n_seeds):
     """Return each score's coverage, mean error and mean width."""
-    exact, runs = scib(adata, sample_size="all")["value"], []
+    exact, runs = scib(adata, sample_size="all")["value"].copy(), []
     for seed in range(n_seeds):
         found = scib(adata, sample_size=size, rng=seed)
-        exact[["kmeans_nmi", "kmeans_ari"]] = found["value"]
+        exact.update(found["value"].filter(like="kmeans"))
         bio, batch = exact[list(BIO)].mean(), exact[list(BATCH)].mean()
         truth = pd.Series({**exact[SHOWN], "bio_conservation": bio, "batch_correction": batch})
         truth["total"] = 0.6 * bio + 0.4 * batch

@@ -52,9 +52,9 @@ def test_small_clumps_of_one_batch_are_not_thinned_away(blobs):
     adata, clumps = blobs(6000, n_labels=1), np.arange(6000) % 150
     adata.obsm["latent"] = adata.obsm["latent"][clumps] + adata.X / 30
     adata.obs["batch"] = np.char.mod("batch %d", clumps % 2)
-    thinned, sampled = scib(adata[:300].copy()).scores, scib(adata, sample_size=300).scores
-    assert (thinned[["kbet_per_label", "graph_connectivity"]] > 0.6).all()
-    assert (sampled[["kbet_per_label", "graph_connectivity"]] < 0.2).all()
+    exact, thinned, sampled = scib(adata).scores, scib(adata[:300].copy()).scores, scib(adata, sample_size=300)
+    for name in ("kbet_per_label", "graph_connectivity"):
+        assert sampled.estimates[name].low <= exact[name] <= sampled.estimates[name].high < thinned[name]
 
 
 def test_every_label_is_scored_however_small_the_sample(blobs):

@@ -21,8 +21,8 @@ FEWEST_PER_LABEL = 20
 _FEWEST_CANDIDATES = 2_000
 _FEWEST_LANDMARKS = 500
 
-# Allowances for bias, set against exact values. benchmarks/scib_coverage.py checks them on other data.
-_KBET_ABOVE, _KBET_BELOW, _KBET_LEAST_SPREAD = 0.2, 0.1, 0.05
+# Allowances for bias, set against exact values. benchmarks/scib_coverage.py measures the coverage.
+_KBET_ALLOWANCE, _KBET_LEAST_SPREAD = 0.2, 0.05
 _KBET_ALIKE = 10
 _CONNECTIVITY_ALLOWANCE = 0.07
 _LIKELY_MISS = 0.025
@@ -49,7 +49,7 @@ class SampledSuite(Suite):
         self._landmarks = max(_FEWEST_LANDMARKS, 5 * sample.core // max(20, len(cells.members)))
 
     def kbet_per_label(self) -> Estimate:
-        """Add the sampling error and an allowance for the approximate maps, which tend to let more cells pass."""
+        """Allow for the sampling error and for the bias of the approximate maps."""
         value = super().kbet_per_label().value
         scored = ~np.isnan(self._kbet.passing[:, 0])
         passing, sizes = self._kbet.passing[scored, 0], self.cells.labels.sizes[scored]
@@ -59,8 +59,8 @@ class SampledSuite(Suite):
         # Any change of the map draws other neighbours, and close cells then pass or fail together.
         variances = self._kbet.errors[scored] ** 2 + _KBET_ALIKE * (inexact > 0) * spreads**2 / sizes
         chance, bias = Z_95 * math.sqrt(variances.sum()) / len(sizes), float(np.mean(inexact * spreads))
-        low, high = value - math.hypot(chance, _KBET_ABOVE * bias), value + math.hypot(chance, _KBET_BELOW * bias)
-        return Estimate(value, max(0.0, low), min(1.0, high))
+        reach = math.hypot(chance, _KBET_ALLOWANCE * bias)
+        return Estimate(value, max(0.0, value - reach), min(1.0, value + reach))
 
     def graph_connectivity(self) -> Estimate:
         """Allow for the links that the graph lacks: each may be a cell's only one, or join a label's two parts."""
