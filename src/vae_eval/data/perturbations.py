@@ -61,8 +61,7 @@ class Naming:
         simple = {p for p in parts if sep is not None or _CONTROL.fullmatch(p) or not _OTHER_SEPARATORS.search(p)}
         # A part that looks like a control, and is no label by itself, only fills the place of a second guide.
         fillers = {part for part in parts.difference(labels) - {_CONTROL_LIKE_GENE} if _CONTROL.fullmatch(part)}
-        genes = set(genes)
-        known = (simple - fillers) | (genes - set(filter(_CONTROL.fullmatch, genes - parts)))
+        known = (simple - fillers).union(gene for gene in genes if gene in parts or not _CONTROL.fullmatch(gene))
         # A name such as "IFN_beta", with no known name inside it, is one target, and may be part of a longer label.
         for part in sorted(parts - simple, key=len):
             if not _holds_a_name(_OTHER_SEPARATORS.split(part), known, controls):

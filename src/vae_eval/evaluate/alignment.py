@@ -67,7 +67,7 @@ def align(
         obstacle = getattr(context.model, "joint_only", "")
     if not obstacle:
         for a, b in itertools.combinations(views, 2):
-            _size(context, np.count_nonzero(scored & a.present & b.present), sample_size)
+            _size(context, int(np.sum(scored & a.present & b.present)), sample_size)
         rows = context.sample(paired, len(paired), "aligned cells")
         embeddings = _embeddings(context, views, rows)
         result.provenance["embeddings"] = {

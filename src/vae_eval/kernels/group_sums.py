@@ -48,8 +48,9 @@ class GroupSums:
             kernel, arrays = _add_sparse, (block.indptr, block.indices, _native(block.data))
         else:
             kernel, arrays = _add_dense, (_native(block),)  # type: ignore[assignment]
-        n_tasks = min(2 * threads.n_threads(), len(rows) * block.size // max(1, block.shape[0]) // _VALUES_PER_TASK)
-        inner = sorted_codes[np.arange(1, n_tasks) * len(rows) // max(1, n_tasks)]
+        n_tasks = len(rows) * block.size // max(1, block.shape[0]) // _VALUES_PER_TASK
+        n_tasks = min(2 * threads.n_threads(), n_tasks) if n_tasks > 1 else 1
+        inner = sorted_codes[np.arange(1, n_tasks) * len(rows) // n_tasks]
         cuts = np.unique([0, *np.searchsorted(sorted_codes, inner), len(rows)])
         threads.run(
             lambda part: kernel(*arrays, rows[part], sorted_codes[part], self.cells, self.genes),

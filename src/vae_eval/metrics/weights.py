@@ -58,11 +58,11 @@ class Weights:
         return self @ np.eye(n_groups, dtype=np.float32)[groups]
 
     def noise(self, variances: np.ndarray) -> np.ndarray:
-        """Return each prediction's variance, given those of the independent training conditions."""
+        """Return each prediction's variance, given those of the independent training conditions (by rows)."""
         if not self.places.size:
-            return np.zeros(len(self.places))
+            return np.zeros((len(self.places), *variances.shape[1:]))
         overlaps, pairs = self._overlaps
-        return np.einsum("it,iu,itu->i", self.factors, self.factors, (overlaps @ variances)[pairs])
+        return np.einsum("it,iu,itu...->i...", self.factors, self.factors, (overlaps @ variances)[pairs])
 
     @property
     def largest(self) -> np.ndarray:

@@ -50,6 +50,7 @@ def from_model(context: Context, screen: Screen, roles: Roles, key: str, extrapo
             continue
         if len(controls) > size:
             context.sizes["decoded control cells"] = size
+        inputs.expect(controls[:size])
         for part in spans(len(chosen), max(1, _TOTALS_AT_ONCE // len(design.genes))):
             some, rng = chosen[part], context.rng("decoding")
             found.shifts[some] = _shifts(

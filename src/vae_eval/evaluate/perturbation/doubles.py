@@ -7,8 +7,8 @@ import pandas as pd
 
 from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.skill import Contest, Skills, mean_of
-from vae_eval.metrics.blockwise import by_rows, each_block, table_of
-from vae_eval.metrics.interactions import interaction_fit, ranking_auroc
+from vae_eval.metrics.blockwise import by_rows, table_of
+from vae_eval.metrics.interactions import FIT_COLUMNS, interaction_fit, ranking_auroc
 from vae_eval.metrics.response_baselines import LEAST_SIGNAL, Baseline, best_multiple, no_change
 from vae_eval.metrics.shifts import squares
 from vae_eval.metrics.weights import Weights
@@ -68,17 +68,16 @@ def score_doubles(skills: Skills, predictions: Predictions, result: Result) -> N
     result.record("interaction_skill", skill, "higher")
     own_scale = best_multiple(predicted_product.sum(), size.sum(), 0, 0)
 
-    def departures(some: slice) -> pd.DataFrame:
+    def departures(some: slice) -> np.ndarray:
         true, predicted, measured, own = sides(some)
         summed, covariance = measured.sum(axis=0), own_scale * (scale * noise - shared)[some]
         pearson = _departure_pearson(true - scale * summed, predicted, own_scale * summed, covariance)
-        fits = [
-            interaction_fit(measured[0], measured[1], true).add_prefix("true_"),
-            interaction_fit(own[0], own[1], predicted).add_prefix("predicted_"),
-        ]
-        return pd.concat([pd.Series(pearson, name="interaction_pearson"), *fits], axis=1)
+        return np.column_stack(
+            [pearson, interaction_fit(measured[0], measured[1], true), interaction_fit(own[0], own[1], predicted)]
+        )
 
-    fits = pd.concat(each_block(departures, *scored.shape), ignore_index=True)
+    columns = ["interaction_pearson", *(side + name for side in ("true_", "predicted_") for name in FIT_COLUMNS)]
+    fits = pd.DataFrame(by_rows(departures, *scored.shape), columns=columns)
     pearson = fits["interaction_pearson"].to_numpy()
     only_sums = "The predictions are one multiple of the sums of the singles, and so hold no interaction."
     result.record("interaction_pearson", mean_of(skills.context, pearson), "higher", or_else=only_sums)

@@ -213,10 +213,19 @@ def _baselines(contest: Contest) -> pd.DataFrame:
     """Tabulate every baseline: its scores as it was measured, and the error that skill rests on."""
     true, summaries = contest.screen.true[contest.rows], {}
     for (name, baseline), error in zip(contest.baselines.items(), contest.errors[:, 1:].sum(axis=0), strict=True):
-        shifts = baseline.shifts
-        pearson = pd.Series(metrics.shift_pearson(true, shifts, scored=contest.scored)).dropna()
-        r2 = pd.Series(metrics.shift_r2(true, shifts, scored=contest.scored)).mean()
-        summaries[name] = {"error": error, "r2": r2, "pearson": pearson.mean(), "median_pearson": pearson.median()}
+        r2, pearson = (
+            found[~np.isnan(found)] if not np.isnan(found).all() else found
+            for found in (
+                score(true, baseline.shifts, scored=contest.scored)
+                for score in (metrics.shift_r2, metrics.shift_pearson)
+            )
+        )
+        summaries[name] = {
+            "error": error,
+            "r2": r2.mean(),
+            "pearson": pearson.mean(),
+            "median_pearson": np.median(pearson),
+        }
     return pd.DataFrame.from_dict(summaries, orient="index").rename_axis("baseline")
 
 

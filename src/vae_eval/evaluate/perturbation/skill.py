@@ -76,7 +76,7 @@ class Contest:
     def errors(self) -> np.ndarray:
         """Squared errors, conditions × (the model, then each baseline)."""
         errors, cells = self._squares(lambda some: self.screen.true[self.rows[some]], None), self.screen.cells
-        return errors if cells is None else errors - self._own_noise(cells, cells.total_noise)
+        return errors if cells is None else errors - self._own_noise(cells, cells.total_noise[:, None])[0]
 
     @property
     def weighty(self) -> np.ndarray:
@@ -98,15 +98,16 @@ class Contest:
         to_shifts = sparse.csr_array((signs, members), (n_seen, len(left_out.rows)))
         influences = [baseline.weights.averages @ to_shifts for baseline in self.baselines.values()]
 
-        def without(change: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        def without(change: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             def true(some: slice) -> np.ndarray:
                 shifts = self.screen.true[self.rows[some]] - change[controls[some]]
                 shifts[own[some] >= 0] += change[own[some][own[some] >= 0]]
                 return shifts
 
-            return self._squares(true, [table @ change for table in influences]) - self._own_noise(cells, noise)
+            return self._squares(true, [table @ change for table in influences]), noise
 
-        return np.array(list(itertools.starmap(without, left_out)))
+        errors, noise = zip(*itertools.starmap(without, left_out), strict=True)
+        return np.array(errors) - self._own_noise(cells, np.column_stack(noise))
 
     def _squares(self, true: Callable[[slice], np.ndarray], changes: list[np.ndarray] | None) -> np.ndarray:
         """Sum the squared residuals from the `true` shifts, after any `changes` in each baseline's averages."""
@@ -132,16 +133,16 @@ class Contest:
     def _own_noise(self, cells: Cells, noise: np.ndarray) -> np.ndarray:
         """Return the part of each error that is due to noise in the training cells; the model's is not known.
 
+        `noise` has a column for each fold, and the parts a table of conditions × rivals.
         Sharing controls with the truth may lower an error instead, and that gain is left to the baseline.
         """
         groups, controls = self.screen.design.conditions.groups[self.rows], noise[cells.whole]
-        parts = [np.zeros(len(groups))]
+        parts = [np.zeros((len(groups), noise.shape[1]))]
         for baseline, times in zip(self.baselines.values(), self._by_group, strict=True):
-            from_controls = times**2 @ controls - 2 * times[np.arange(len(groups)), groups] * controls[groups]
-            parts.append(
-                baseline.weights.noise(noise[self.seen]) + np.maximum(from_controls, 0) + baseline.further_noise
-            )
-        return np.column_stack(parts)
+            from_controls = times**2 @ controls - 2 * times[np.arange(len(groups)), groups, None] * controls[groups]
+            further = np.reshape(baseline.further_noise, (-1, 1))
+            parts.append(baseline.weights.noise(noise[self.seen]) + np.maximum(from_controls, 0) + further)
+        return np.transpose(parts)
 
 
 @dataclass(frozen=True)
