@@ -51,10 +51,17 @@ def _codes(adata):
     return adata.obs["cell_type"].cat.codes.to_numpy()
 
 
+@functools.cache
+def _warm_by_hand():
+    from benchmarks import by_hand
+
+    by_hand.scores(*inputs.trained(Case(SIZES[0])))  # scvi-tools' sampling compiles kernels too
+
+
 def _by_hand(case, verdict):
     from benchmarks import by_hand
 
-    _warm_scanpy()
+    _warm_by_hand()
     adata, model = inputs.trained(case)
     seconds, expected = best_of(lambda: by_hand.scores(adata, model), 1)
     embeddings = functools.cache(lambda: [model.get_latent_representation(), *by_hand.pcas(adata, case.dims)])
