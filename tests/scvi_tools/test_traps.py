@@ -81,8 +81,15 @@ def test_cell_without_counts_is_left_out(cells, fit):
 @pytest.mark.parametrize(("family", "options"), [(SCVI, {}), (SCVI, {"gene_likelihood": "normal"}), (PEAKVI, {})])
 def test_drawn_cells_average_to_the_mean(cells, fit, family, options):
     inputs, draws = Context(cells, fit(cells, family, model=options)).inputs, []
-    passes.generate(inputs, np.tile(np.arange(200), 10), np.random.default_rng(0), draws.append, from_prior=True)
-    assert sum(draw.drawn.sum() for draw in draws) == pytest.approx(sum(draw.mean.sum() for draw in draws), rel=0.03)
+    rng = np.random.default_rng(0)
+
+    def keep(draw):
+        for features in (slice(None), np.arange(draw.real.shape[1])[::-2].copy()):
+            draws.append([draw.likelihood.sample(rng, features).sum(), draw.likelihood.mean[:, features].sum()])
+
+    passes.generate(inputs, *inputs.matrices, np.tile(np.arange(200), 10), rng, keep, from_prior=True)
+    drawn, expected = np.reshape(draws, (-1, 2, 2)).sum(axis=0).T
+    assert drawn == pytest.approx(expected, rel=0.03)
 
 
 def test_every_cell_weighs_the_same(cells, fit):

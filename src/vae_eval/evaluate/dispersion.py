@@ -5,6 +5,7 @@ import numpy as np
 from vae_eval.evaluate.context import Context
 from vae_eval.metrics import intervals
 from vae_eval.models import passes
+from vae_eval.models.likelihood import array
 from vae_eval.results import Estimate
 
 _GENES = 100
@@ -32,13 +33,13 @@ def dispersion(context: Context, name: str, rows: np.ndarray) -> tuple[Estimate,
     errors = []
 
     def keep(draw: passes.Draw) -> None:
-        if draw.modality == name:
-            real = draw.real[:, genes] > 0 if inputs.kinds[name] == "binary" else draw.real[:, genes]
-            depth = draw.real.sum(axis=1, keepdims=True) / mean_depth if inputs.kinds[name] == "counts" else 1
-            mean, constant = draw.mean[:, genes], np.broadcast_to(profile * depth, real.shape)
-            errors.append(np.square(on_scale([real, draw.drawn[:, genes], real]) - on_scale([mean, mean, constant])))
+        real = draw.real[:, genes] > 0 if inputs.kinds[name] == "binary" else draw.real[:, genes]
+        depth = draw.real.sum(axis=1, keepdims=True) / mean_depth if inputs.kinds[name] == "counts" else 1
+        drawn, mean = draw.likelihood.sample(draw.rng, genes), array(draw.likelihood.mean)[:, genes]
+        constant = np.broadcast_to(profile * depth, real.shape)
+        errors.append(np.square(on_scale([real, drawn, real]) - on_scale([mean, mean, constant])))
 
-    passes.generate(inputs, rows, context.rng("dispersion"), keep, from_prior=False)
+    passes.generate(inputs, name, rows, context.rng("dispersion"), keep, from_prior=False)
     weights = context.rng("dispersion resamples").poisson(size=(_RESAMPLES + 1, len(rows))).astype(np.float32)
     weights[0] = 1
     real, drawn, plain = weights @ np.concatenate(errors, axis=1)

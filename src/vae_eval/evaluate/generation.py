@@ -1,7 +1,7 @@
 """Hold generated and reconstructed cells against real held-out ones, between a floor and a null."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from scipy import sparse
 from vae_eval.data.labels import Labels
 from vae_eval.data.scale import log_normalise
 from vae_eval.evaluate.context import Context
+from vae_eval.kernels import threads
 from vae_eval.metrics import generated, intervals, moments
 from vae_eval.metrics.pca import fit_pca
 from vae_eval.models import passes
@@ -112,7 +113,9 @@ def compare_cells(
             )
             pairs[prefix] = [(real, space.sample(block)) for block in blocks]
 
-    frechet = {prefix: _record(result, prefix, found, bandwidth, kind) for prefix, found in pairs.items()}
+    jobs = [pair for found in pairs.values() for pair in found]
+    compared = iter(threads.run(lambda pair: _compare(*pair, bandwidth, kind), jobs))
+    frechet = {prefix: _record(result, prefix, [next(compared) for _ in found]) for prefix, found in pairs.items()}
     _record_positions(result, frechet, size)
     if "" in pairs:
         _record_labels(result, labels, rest[size:], space, real, [sample for _, sample in pairs[""]])
@@ -136,12 +139,12 @@ def _draw(context: Context, name: str, rows: np.ndarray, purpose: str, *, from_p
     blocks = []
 
     def keep(draw: passes.Draw) -> None:
-        if draw.modality == name:
-            if not np.isfinite(draw.drawn).all():
-                raise NotFiniteError("NaN or infinite values when it decodes some latent vectors")
-            blocks.append(draw.drawn if context.inputs.kinds[name] == "continuous" else _compressed(draw.drawn))
+        drawn = draw.likelihood.sample(draw.rng)
+        if not np.isfinite(drawn).all():
+            raise NotFiniteError("NaN or infinite values when it decodes some latent vectors")
+        blocks.append(drawn if context.inputs.kinds[name] == "continuous" else _compressed(drawn))
 
-    passes.generate(context.inputs, rows, context.rng(purpose), keep, from_prior=from_prior)
+    passes.generate(context.inputs, name, rows, context.rng(purpose), keep, from_prior=from_prior)
     return sparse.vstack(blocks, format="csr") if sparse.issparse(blocks[0]) else np.concatenate(blocks)
 
 
@@ -159,19 +162,31 @@ def _shuffle_genes(block: Any, rng: np.random.Generator) -> Any:
     return sparse.csr_array((block.data, ((block.row + steps[block.col]) % block.shape[0], block.col)), block.shape)
 
 
-def _record(
-    result: Result, prefix: str, pairs: list[tuple[_Sample, _Sample]], bandwidth: float, kind: str
-) -> np.ndarray:
-    """Record every score, averaged over the pairs of samples, and return the Fréchet distance with its jackknife."""
-    genes = pd.DataFrame([moments.agreement(a.genes, b.genes, counts=kind == "counts") for a, b in pairs]).mean()
-    found: dict[str, Estimate] = {name: Estimate(value) for name, value in genes.items()}
-    frechet = np.mean([generated.frechet_jackknife(a.points, b.points, _JACKKNIFE_GROUPS) for a, b in pairs], axis=0)
-    mmd = np.mean([generated.mmd_jackknife(a.points, b.points, bandwidth, _JACKKNIFE_GROUPS) for a, b in pairs], axis=0)
+class _Comparison(NamedTuple):
+    genes: dict[str, float]
+    frechet: np.ndarray
+    mmd: np.ndarray
+    balls: dict[str, np.ndarray]
+
+
+def _compare(real: _Sample, other: _Sample, bandwidth: float, kind: str) -> _Comparison:
+    return _Comparison(
+        moments.agreement(real.genes, other.genes, counts=kind == "counts"),
+        generated.frechet_jackknife(real.points, other.points, _JACKKNIFE_GROUPS),
+        generated.mmd_jackknife(real.points, other.points, bandwidth, _JACKKNIFE_GROUPS),
+        generated.in_balls(real.points, other.points, generated.NEIGHBOURS),
+    )
+
+
+def _record(result: Result, prefix: str, replicates: list[_Comparison]) -> np.ndarray:
+    """Record every score, averaged over the replicates, and return the Fréchet distance with its jackknife."""
+    genes, frechets, mmds, balls = zip(*replicates, strict=True)
+    frechet, mmd = np.mean(frechets, axis=0), np.mean(mmds, axis=0)
+    found: dict[str, Estimate] = {name: Estimate(value) for name, value in pd.DataFrame(genes).mean().items()}
     found |= {
         "mmd": intervals.of_jackknife(mmd[0], mmd[1:]),
         "frechet": intervals.of_jackknife(frechet[0], frechet[1:]),
     }
-    balls = [generated.in_balls(a.points, b.points, generated.NEIGHBOURS) for a, b in pairs]
     for name, marks in balls[0].items():
         found[name] = intervals.of_share(np.mean([ball[name] for ball in balls]), len(marks))
     for name, estimate in found.items():

@@ -53,8 +53,9 @@ class NoLatent:
         values, n_batches = inputs.read(name, rows), len(self._seen) + 1
         if inputs.kinds[name] == "counts":
             shares, theta = map(_tensor, independent.fit_negative_binomial(values, codes, n_batches))
+            logits = shares.log()
             return lambda x, b: Counts(
-                shares.log()[b] + x.sum(1, keepdim=True).clamp(min=1e-6).log(), theta=theta, theta_rows=b
+                logits[b].add_(x.sum(1, keepdim=True).clamp(min=1e-6).log()), theta=theta, theta_rows=b
             )
         if inputs.kinds[name] == "continuous":
             means, spreads = map(_tensor, independent.fit_normal(values, codes, n_batches))

@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from vae_eval.kernels import threads
-from vae_eval.kernels.distances import PANEL, aligned
+from vae_eval.kernels.distances import PANEL, aligned, pack
 from vae_eval.kernels.lanes import LANES, add_scaled, load, splat, store
 
 _CHUNK = 128  # rows of the right factor, such that a panel of them stays in the first cache
@@ -55,6 +55,26 @@ def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
             _accumulate(
                 ends[row], ends[row + 1], places, values, weights, out, row * out.shape[1] + panel * PANEL, False
             )
+    return out
+
+
+def sparse_times(block: Any, factor: np.ndarray) -> np.ndarray:
+    """Return `block @ factor` of a CSR block, in single precision."""
+    indptr, indices = block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False)
+    product = _sparse_times(indptr, indices, block.data.astype(np.float32, copy=False), pack(factor.T))
+    return product[:, : factor.shape[1]]
+
+
+@njit(nogil=True, cache=True)
+def _sparse_times(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, panels: np.ndarray) -> np.ndarray:
+    out = np.empty((len(indptr) - 1, len(panels) * PANEL), np.float32)
+    places = np.empty(np.diff(indptr).max() if len(out) else 0, np.uint32)
+    for row in range(len(out)):
+        columns, values = indices[indptr[row] : indptr[row + 1]], data[indptr[row] : indptr[row + 1]]
+        for i in range(len(columns)):
+            places[i] = columns[i] * PANEL
+        for panel in range(len(panels)):
+            _accumulate(0, len(columns), places, values, panels[panel], out, row * out.shape[1] + panel * PANEL, False)
     return out
 
 

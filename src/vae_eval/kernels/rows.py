@@ -34,3 +34,25 @@ def summarise(
             lowest = min(lowest, value)
         fingerprints[row], totals[row], detected[row] = fingerprint, total, found
     return fingerprints, totals, detected, np.array([lowest, fractional], np.float64)
+
+
+@njit(nogil=True, cache=True)
+def tally(
+    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, groups: np.ndarray, sums: np.ndarray, often: np.ndarray
+) -> np.ndarray:
+    """Add CSR rows to the `sums` of their groups, and count in `often[column, value]` the whole values that fit.
+
+    Returns the places of all other values.
+    """
+    others, n_others = np.empty(len(values), np.int64), 0
+    for row in range(len(groups)):
+        own = sums[groups[row]]
+        for i in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column, value = np.uint32(indices[i]), values[i]
+            own[column] += value
+            if 0 <= value < often.shape[1] and value == int(value):
+                often[column, int(value)] += 1
+            else:
+                others[n_others] = i
+                n_others += 1
+    return others[:n_others]

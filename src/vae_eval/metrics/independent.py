@@ -11,6 +11,7 @@ from scipy import sparse
 from scipy.special import gammaln
 
 from vae_eval.kernels import threads
+from vae_eval.kernels.rows import tally
 from vae_eval.metrics.pca import moments
 
 _BORROWED_CELLS = 20
@@ -81,12 +82,12 @@ def _sums(values: Any, groups: np.ndarray, n_groups: int) -> np.ndarray:
 
 def _profile(counts: Any, totals: np.ndarray, overall: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return one batch's log-likelihood, and the best shares, at each θ of the grid (grid × genes)."""
-    n_cells, n_genes = counts.shape
+    n_cells = counts.shape[0]
     n_bins = int(np.clip(n_cells // _CELLS_PER_BIN, 1, _DEPTH_BINS))
     bins = np.argsort(np.argsort(totals, kind="stable")) * n_bins // n_cells
-    sums, sizes = _sums(counts, bins, n_bins), np.bincount(bins)[:, None]
+    (sums, profile), sizes = _summaries(counts, bins, n_bins), np.bincount(bins)[:, None]
     depths = np.bincount(bins, totals)[:, None] / sizes
-    profile, best = _gamma_terms(counts), np.empty((len(_LOG_THETAS), n_genes))
+    best = np.empty_like(profile)
     shares = (sums.sum(axis=0) + 0.5) / (totals.sum() + 0.5 / overall)
     for i, theta in reversed(list(enumerate(np.exp(_LOG_THETAS)))):
         weights = 1 / (1 + depths * shares / theta)
@@ -97,17 +98,16 @@ def _profile(counts: Any, totals: np.ndarray, overall: np.ndarray) -> tuple[np.n
     return profile, best
 
 
-def _gamma_terms(counts: Any) -> np.ndarray:
-    """Sum log(Γ(x + θ) / Γ(θ)) by θ and gene, from how often each value occurs. Only uncommon ones need sorting."""
-    whole = np.minimum(counts.data, _SMALL_COUNTS - 1).astype(np.int32)
-    other = np.flatnonzero(whole != counts.data)
-    whole[other] = 0  # a zero adds nothing to the gamma terms
-    small = np.bincount(counts.indices * _SMALL_COUNTS + whole, minlength=counts.shape[1] * _SMALL_COUNTS)
-    levels, level = np.unique(counts.data[other], return_inverse=True)
-    rest = sparse.csr_array((np.ones(len(other)), (counts.indices[other], level)), (counts.shape[1], len(levels)))
+def _summaries(counts: Any, bins: np.ndarray, n_bins: int) -> tuple[np.ndarray, np.ndarray]:
+    """Sum each gene's counts by bin, and its log(Γ(x + θ) / Γ(θ)) by θ. Only uncommon values need sorting."""
+    sums, small = np.zeros((n_bins, counts.shape[1])), np.zeros((counts.shape[1], _SMALL_COUNTS))
+    indices, values = counts.indices.astype(np.int32, copy=False), counts.data.astype(np.float32, copy=False)
+    other = tally(counts.indptr.astype(np.int64), indices, values, bins, sums, small)
+    levels, level = np.unique(values[other], return_inverse=True)
+    rest = sparse.csr_array((np.ones(len(other)), (indices[other], level)), (counts.shape[1], len(levels)))
     thetas = np.exp(_LOG_THETAS)
     terms = gammaln(np.concatenate([np.arange(_SMALL_COUNTS), levels])[:, None] + thetas) - gammaln(thetas)
-    return (small.reshape(-1, _SMALL_COUNTS) @ terms[:_SMALL_COUNTS] + rest @ terms[_SMALL_COUNTS:]).T.copy()
+    return sums, (small @ terms[:_SMALL_COUNTS] + rest @ terms[_SMALL_COUNTS:]).T.copy()
 
 
 def _peak(profile: np.ndarray) -> np.ndarray:

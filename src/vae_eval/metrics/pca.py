@@ -7,7 +7,7 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from vae_eval.kernels.products import column_sums, gram
+from vae_eval.kernels.products import column_sums, gram, sparse_times
 from vae_eval.kernels.threads import spans
 
 _TILE_VALUES = 2**21
@@ -30,7 +30,8 @@ class PCA:
         """Return the float32 coordinates of a dense or CSR block of cells."""
         block = _capped(block, self.ceiling)
         if sparse.issparse(block):
-            return (block @ self.loadings.astype(block.dtype) - self.mean @ self.loadings).astype(np.float32)
+            product = sparse_times(block, self.loadings) if block.dtype == np.float32 else block @ self.loadings
+            return (product - self.mean @ self.loadings).astype(np.float32)
         mean, loadings = self.mean.astype(block.dtype), self.loadings.astype(block.dtype)
         return np.concatenate([(block[rows] - mean) @ loadings for rows in _tiles(block)], dtype=np.float32)
 

@@ -16,7 +16,9 @@ from vae_eval.kernels.products import times_packed
 from vae_eval.models import on_device
 
 Kind = Literal["counts", "binary", "continuous"]
+Features = np.ndarray | slice
 
+ALL = slice(None)
 _TILE_VALUES = 2**18
 _DEVICE_TILE_VALUES = 2**23
 
@@ -35,8 +37,8 @@ class Likelihood(Protocol):
     def log_prob(self, values: Tensor) -> Tensor:
         """Score cells × features, and return cells × samples in float64 on the CPU, summed over features."""
 
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
-        """Draw one float32 value per row and feature."""
+    def sample(self, rng: np.random.Generator, features: Features = ALL) -> np.ndarray:
+        """Draw one float32 value per row and chosen feature."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,9 @@ class General:
         terms = self.distribution.log_prob(values.repeat_interleave(n_rows // len(values), dim=0))
         return terms.reshape(n_rows, -1).sum(dim=1).cpu().double().view(len(values), -1)
 
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
+    def sample(self, rng: np.random.Generator, features: Features = ALL) -> np.ndarray:
         """Draw from torch's generator, which the caller has seeded."""
-        return array(self.distribution.sample())
+        return array(self.distribution.sample())[:, features]
 
 
 @dataclass(frozen=True)
@@ -152,18 +154,22 @@ class Counts:
             ]
         )
 
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
+    def sample(self, rng: np.random.Generator, features: Features = ALL) -> np.ndarray:
         """Draw counts."""
-        rate, (theta, theta_rows) = array(self._rate), self._dispersions
-        uniforms = rng.random(rate.shape, np.float32)
-        if self._zero_share is not None:  # the lowest draws are the extra zeros, and the others are spread out again
-            share = array(self._zero_share)
-            uniforms = (uniforms - share) / np.maximum(1 - share, np.float32(1e-30))
+        rate, (theta, theta_rows) = np.ascontiguousarray(array(self._rate)[:, features]), self._dispersions
+        theta = np.ascontiguousarray(theta[:, features]) if len(theta) else theta
+        share = None if self._zero_share is None else array(self._zero_share)[:, features]
+        uniforms, counts = rng.random(rate.shape, np.float32), np.empty_like(rate)
+
+        def walk(tile: slice) -> np.ndarray:
+            if share is not None:  # the lowest draws are the extra zeros, and the others are spread out again
+                uniforms[tile] = (uniforms[tile] - share[tile]) / np.maximum(1 - share[tile], np.float32(1e-30))
+            counts[tile] = kernel.quantiles(uniforms[tile], rate[tile], theta, theta_rows[tile])
+            too_large = np.flatnonzero((rate[tile] > kernel.LARGEST_WALKED_MEAN) & (rate[tile] < 1e12))
+            return too_large + tile.start * rate.shape[1]
+
         tiles = threads.spans(len(rate), max(1, _TILE_VALUES // 4 // rate.shape[1]))
-        counts = np.concatenate(
-            threads.run(lambda t: kernel.quantiles(uniforms[t], rate[t], theta, theta_rows[t]), tiles)
-        )
-        rows, genes = np.divmod(np.flatnonzero((rate > kernel.LARGEST_WALKED_MEAN) & (rate < 1e12)), rate.shape[1])
+        rows, genes = np.divmod(np.concatenate(threads.run(walk, tiles)), rate.shape[1])
         large = rate[rows, genes].astype(np.float64)
         if len(theta):
             shape = theta[theta_rows[rows], genes]

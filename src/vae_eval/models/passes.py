@@ -51,12 +51,11 @@ class LatentUse(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """Cells × features of one modality: real values, values drawn from the decoder, and the decoder's means."""
+    """Cells × features of one modality: the real values, and the decoder's distribution with a stream to draw by."""
 
-    modality: str
     real: np.ndarray
-    drawn: np.ndarray
-    mean: np.ndarray
+    likelihood: Likelihood
+    rng: np.random.Generator
 
 
 def batch_size(inputs: Inputs) -> int:
@@ -103,11 +102,17 @@ def cell_scores(inputs: Inputs, rows: np.ndarray, n_samples: int, rng: np.random
 
 
 def generate(
-    inputs: Inputs, rows: np.ndarray, rng: np.random.Generator, fold: Callable[[Draw], None], *, from_prior: bool
+    inputs: Inputs,
+    name: str,
+    rows: np.ndarray,
+    rng: np.random.Generator,
+    fold: Callable[[Draw], None],
+    *,
+    from_prior: bool,
 ) -> None:
     """Draw a cell for each of these, with its library size and covariates, and z from the prior or its posterior.
 
-    Each modality of each batch is handed to `fold`, in order, so that the cells are never all in memory.
+    The modality `name` of each batch is handed to `fold`, in order, so that the cells are never all in memory.
     """
     model = inputs.model
     with model.evaluating():
@@ -117,9 +122,8 @@ def generate(
             posterior = model.encode(batch)
             # Only z is drawn from the prior: a latent library size stays that of the real cell.
             sources = posterior | {"z": model.prior(posterior, batch)["z"]} if from_prior else posterior
-            decoded = decode_sample(model, {name: source.sample() for name, source in sources.items()}, batch)
-            for name, found in decoded.items():
-                fold(Draw(name, array(batch.values[name]), found.sample(stream), array(found.mean)))
+            decoded = decode_sample(model, {latent: source.sample() for latent, source in sources.items()}, batch)
+            fold(Draw(array(batch.values[name]), decoded[name], stream))
 
 
 def decode_sample(model: Adapter, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:

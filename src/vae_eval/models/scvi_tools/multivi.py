@@ -13,7 +13,7 @@ from torch.distributions import Distribution, Normal
 
 from vae_eval.kernels.threads import spans
 from vae_eval.models.interface import Batch
-from vae_eval.models.likelihood import Counts, Kind, Likelihood, array
+from vae_eval.models.likelihood import ALL, Counts, Features, Kind, Likelihood, array
 from vae_eval.models.multimodal import Multimodal
 from vae_eval.models.scvi_tools.base import ScviTools
 from vae_eval.models.scvi_tools.proteins import Proteins, decoder_inputs, features
@@ -166,9 +166,9 @@ class Regions:
             parts.append(chance.log_().clamp_(min=_LEAST_LOG).sum(dim=2))
         return torch.cat(parts).cpu().double()
 
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
+    def sample(self, rng: np.random.Generator, features: Features = ALL) -> np.ndarray:
         """Draw zeros and ones."""
-        chance = array(self.mean)
+        chance = array(self.mean)[:, features]
         return (rng.random(chance.shape, np.float32) < chance).astype(np.float32)
 
     def _probabilities(self, rows: slice) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from scvi.distributions import NegativeBinomialMixture
 from torch import Tensor
 
-from vae_eval.models.likelihood import Kind, array
+from vae_eval.models.likelihood import ALL, Features, Kind, array
 
 
 def decoder_inputs(z: Tensor, tensors: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -52,9 +52,9 @@ class Proteins:
         terms = self.mixture.log_prob(values.repeat_interleave(len(self.mixture.mu1) // len(values), dim=0))
         return self._masked(terms).sum(dim=1).cpu().double().view(len(values), -1)
 
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
+    def sample(self, rng: np.random.Generator, features: Features = ALL) -> np.ndarray:
         """Draw from torch's generator, which the caller has seeded."""
-        return array(self._masked(self.mixture.sample()))
+        return array(self._masked(self.mixture.sample()))[:, features]
 
     def _masked(self, values: Tensor) -> Tensor:
         # On Apple's GPUs scvi-tools draws on the CPU.
