@@ -51,7 +51,7 @@ def main():
                 if name in PEERS and case.name not in PEERS[name].too_slow and not options.no_peers:
                     row |= for_peers.submit(measuring.theirs, name, case, result).result()
                     measured[name][case.name].update(row)
-                    assert not row["disagree"], f"ours and the peer's differ: {row['disagree']}"
+                    assert not row.get("disagree"), f"ours and the peer's differ: {row['disagree']}"
                 progress = ", ".join(f"{key} {value:.2f}" for key, value in row.items() if isinstance(value, float))
             except Exception as error:  # noqa: BLE001  one failure must not cost the rest of the run
                 progress = repr(error)

@@ -4,10 +4,10 @@ Those processes are forked from a server that has imported the libraries but not
 """
 
 import contextlib
-import gc
 import io
 import logging
 import multiprocessing
+import signal
 import subprocess
 import sys
 import warnings
@@ -22,8 +22,10 @@ from benchmarks.sweep.jobs import JOBS, SOURCES
 from benchmarks.sweep.peers import PEERS
 from benchmarks.timing import best_of, peak_megabytes
 
-LONG_SECONDS = 8
+# A first call that takes longer is not repeated: base cases and jobs with a peer, then the rest.
+_LONG_SECONDS, _LONG_VARIATION_SECONDS = 8, 1
 _REPEATED_UNDER_SECONDS = 0.3
+_PEER_SECONDS = 120  # with its warming up
 _LIBRARIES = [
     *("anndata", "mudata", "numba", "igraph", "joblib", "jinja2", "typer", "threadpoolctl"),
     *("scipy.linalg", "scipy.special", "scipy.sparse.csgraph", "scipy.sparse.linalg"),
@@ -71,14 +73,13 @@ def _measure(name, case):
         arguments = job.load(case)
     if set(inputs.CACHE.glob(f"{case.cells}-*")) - cached:
         return None
-    gc.collect()
     before = peak_megabytes()
     with event.install_recorder("numba:compile") as compiled:
         first, result = best_of(lambda: job.call(*arguments), 1)
     if compiled.buffer:
         return None
     row = {"first": first, "warm": None, "megabytes": peak_megabytes() - before}
-    if first < LONG_SECONDS:
+    if first < (_LONG_SECONDS if case.varied == "base" or name in PEERS else _LONG_VARIATION_SECONDS):
         row["warm"] = best_of(lambda: job.call(*arguments), 1)[0]
         if row["warm"] < _REPEATED_UNDER_SECONDS:
             row["warm"] = min(row["warm"], best_of(lambda: job.call(*arguments), 2)[0])
@@ -87,10 +88,25 @@ def _measure(name, case):
     return row, result if name in PEERS else None
 
 
+class _TooSlow(BaseException):
+    """Not an Exception, which a peer might catch."""
+
+
+def _give_up(*_):
+    raise _TooSlow
+
+
 def theirs(name, case, result):
-    """Return the peer's time, and the scores in which it differs from our result by more than is allowed."""
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        seconds, scores = PEERS[name].run(case, result)
+    """Return the peer's time and the scores that differ from ours by more than is allowed, or nothing if it is slow."""
+    signal.signal(signal.SIGALRM, _give_up)
+    signal.alarm(_PEER_SECONDS)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            seconds, scores = PEERS[name].run(case, result)
+    except _TooSlow:
+        return {}
+    finally:
+        signal.alarm(0)
     apart = {score: (own, other) for score, (own, other, allowed) in scores.items() if not abs(own - other) <= allowed}
     return {"peer": seconds, "disagree": apart}
 

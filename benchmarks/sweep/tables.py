@@ -7,7 +7,6 @@ import itertools
 
 from benchmarks.sweep.cases import VARIED
 from benchmarks.sweep.jobs import JOBS
-from benchmarks.sweep.measuring import LONG_SECONDS
 from benchmarks.sweep.peers import PEERS
 
 _LINEAR = ("tl.gates", "tl.probe", "tl.intrinsic", "tl.perturb_response")
@@ -19,9 +18,12 @@ def markdown(measured, imports):
     measured = {name: measured[name] for name in JOBS if name in measured}
     sizes = sorted({case for rows in measured.values() for case in rows if case.isdigit()}, key=int)
     sections = {
-        f"Seconds, and the memory that the call adds. A * marks a first call of over {LONG_SECONDS} s, "
-        "which was not repeated.": _by_size(measured, sizes),
-        "Seconds with one thing varied, at its low and high end.": _by_variation(measured),
+        r"Seconds of a warm call, and the memory that a first call adds. A \* marks a long first call, not repeated.": _by_size(
+            measured, sizes
+        ),
+        "Seconds with one thing varied, at its low and high end. Calls that stay under a second are left out.": _by_variation(
+            measured
+        ),
         "How many times as fast as the peer. Bold is below the target; (!) marks scores that disagree.": _by_peer(
             measured, sizes
         ),
@@ -68,17 +70,18 @@ def _delays(rows):
 
 
 def _by_size(measured, sizes):
-    lines = [["Call", *map(_title, sizes), "Most memory", "First call adds"]]
+    lines = [["Call", *map(_title, sizes), "More memory in a variation", "First call adds"]]
     for name, rows in measured.items():
         cells = [f"{_time(rows[size])} ({rows[size]['megabytes']:,.0f} MB)" if size in rows else "" for size in sizes]
         most, delays = max(rows, key=lambda case: rows[case]["megabytes"]), _delays(rows).values()
-        memory = f"{rows[most]['megabytes']:,.0f} MB at {_title(most)}" if rows[most]["megabytes"] >= 100 else ""
+        memory = f"{rows[most]['megabytes']:,.0f} MB at {_title(most)}" if most not in sizes else ""
         lines.append([f"`{name}`", *cells, memory, f"≤ {max(0, *delays):.1f}" if delays else ""])
     return lines
 
 
 def _by_variation(measured):
-    lines = [[f"`{name}`", *_ends(rows, _time)] for name, rows in measured.items()]
+    slow = {name: rows for name, rows in measured.items() if max(map(_seconds, rows.values())) >= 1}
+    lines = [[f"`{name}`", *_ends(rows, _time)] for name, rows in slow.items()]
     return [["Call", *_end_titles()], *(line for line in lines if any(line[1:]))]
 
 
