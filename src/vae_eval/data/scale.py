@@ -45,5 +45,6 @@ def log_normalise(block: Any, target: float) -> Any:
     factors = (target / np.where(totals > 0, totals, 1)).astype(np.float32)
     if not sparse.issparse(block):
         return np.log1p(block * factors[:, None])
-    values = np.log1p(block.data * np.repeat(factors, np.diff(block.indptr)))
+    values = np.repeat(factors.astype(np.result_type(factors, block.dtype)), np.diff(block.indptr))
+    np.log1p(np.multiply(values, block.data, out=values), out=values)
     return sparse.csr_array((values, block.indices, block.indptr), shape=block.shape)
