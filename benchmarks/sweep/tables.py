@@ -11,25 +11,21 @@ from benchmarks.sweep.peers import PEERS
 
 _LINEAR = ("tl.gates", "tl.probe", "tl.intrinsic", "tl.perturb_response")
 _MOST_GROWTH, _MOST_IMPORT, _MOST_FIRST_SECONDS = 12, 0.2, 1
+_CAPTIONS = (
+    r"Seconds of a warm call, and the memory that a first call adds. A \* marks a long first call, not repeated.",
+    "Seconds with one thing varied, at its low and high end. Calls that stay under a second are left out.",
+    "How many times as fast as the peer. Bold is below the target; (!) marks scores that disagree.",
+    "Growth, import and first calls.",
+)
 
 
 def markdown(measured, imports):
     """Return all the tables."""
     measured = {name: measured[name] for name in JOBS if name in measured}
     sizes = sorted({case for rows in measured.values() for case in rows if case.isdigit()}, key=int)
-    sections = {
-        r"Seconds of a warm call, and the memory that a first call adds. A \* marks a long first call, not repeated.": _by_size(
-            measured, sizes
-        ),
-        "Seconds with one thing varied, at its low and high end. Calls that stay under a second are left out.": _by_variation(
-            measured
-        ),
-        "How many times as fast as the peer. Bold is below the target; (!) marks scores that disagree.": _by_peer(
-            measured, sizes
-        ),
-        "Targets.": _targets(measured, sizes, imports),
-    }
-    return "\n\n".join(f"{caption}\n\n{_table(*table)}" for caption, table in sections.items() if len(table) > 1)
+    tables = _by_size(measured, sizes), _by_variation(measured), _by_peer(measured, sizes)
+    sections = zip(_CAPTIONS, (*tables, _targets(measured, sizes, imports)), strict=True)
+    return "\n\n".join(f"{caption}\n\n{_table(*table)}" for caption, table in sections if len(table) > 1)
 
 
 def _table(header, *rows):
