@@ -19,6 +19,7 @@ from vae_eval.evaluate.holdout import REMEDY, holdout
 from vae_eval.evaluate.linear_alignment import cca_embeddings
 from vae_eval.evaluate.pairing import Options, Pairing
 from vae_eval.evaluate.views import FUSED, Reps, View, find_views
+from vae_eval.kernels.threads import serial_blas
 from vae_eval.metrics.alignment import are_one_embedding
 from vae_eval.metrics.sampling import Sample, SampleSize, scored_size, stratified
 from vae_eval.protocol.alignment import LEAST_PAIRS
@@ -83,7 +84,8 @@ def align(
                 raise ValueError(f"{a.name!r} and {b.name!r} have the same embedding, identical in every cell. {FUSED}")
             linear: list[np.ndarray] | str = "The CCA baseline was switched off."
             if baseline:
-                linear = cca_embeddings(context, (a, b), train, rows[both], first.shape[1])
+                with serial_blas():
+                    linear = cca_embeddings(context, (a, b), train, rows[both], first.shape[1])
             types = labels and labels.take(rows[both])
             sample = stratified(len(first), _size(context, len(first), sample_size), [types.codes] if types else [])
             _remark_on_sample(context, sample, sample_size, result)
