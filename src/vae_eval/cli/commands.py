@@ -197,7 +197,7 @@ def scib(
     """Compute the scIB metrics of batch integration for a latent or an embedding."""
     job = _start(data, outputs, overwrite, model)
     keys = {"use_rep": use_rep, "unintegrated_rep": unintegrated_rep, "label_key": label_key, "batch_key": batch_key}
-    _finish(job, ve.tl.scib(job.data, job.model(model, trust), **keys, rng=seed))
+    _finish(job, ve.tl.scib(job.data, job.model(model, trust), **keys, sample_size="auto", rng=seed))
 
 
 @app.command()

@@ -44,7 +44,7 @@ def scib(
         result.notes["sample_size"] = (
             f"{len(sample):,} cells, with small labels and batches represented, were scored against all "
             f"{len(cells):,}. kbet_per_label and graph_connectivity rest on an approximate graph of all cells. The "
-            "intervals are for the exact values, which sample_size='all' gives. Scores without one are exact."
+            "intervals are for the exact values, which sample_size='all' gives. k-means, BRAS and PCR use every cell."
         )
         scib_scores(SampledSuite(cells, context.rng("scib"), unintegrated, result.notes, sample), result)
     if not isinstance(unintegrated, str) and (fitted := context.sizes.get("cells that fit the PCA")):

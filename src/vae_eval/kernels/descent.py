@@ -56,7 +56,7 @@ def _reverse(rows: np.ndarray, indices: np.ndarray, distances: np.ndarray, best:
     last = best.shape[1] - 1
     for row in rows:
         for column in range(indices.shape[1]):
-            other = np.int64(indices[row, column])
+            other = indices[row, column] + 0  # as wide as a row's number, so that `_offer` compiles once
             if distances[row, column] < gaps[other, last]:
                 _offer(best, gaps, other, np.int32(row), distances[row, column])
 

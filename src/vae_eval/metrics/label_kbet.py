@@ -79,7 +79,7 @@ class LabelKbet:
     def _map(self, code: int) -> _Map | None:
         """Map a label, unless it cannot be tested or fails as a whole."""
         rows, points, batches = self._cells.members[code], self._cells.points, self._cells.batches.codes
-        present = np.count_nonzero(np.bincount(batches[rows]))
+        present = int(np.count_nonzero(np.bincount(batches[rows])))
         k = min(_LARGEST_K, max(SMALLEST_K, len(rows) // (4 * present)))
         if present < 2 or len(rows) <= k + 1:  # a neighbourhood of the whole label could not fail
             self.passing[code] = math.nan
