@@ -26,11 +26,12 @@ def one_call() -> Iterator[None]:
     if _kept.get() is not None:
         yield
         return
-    importlib.import_module("scipy.linalg")  # its BLAS would escape the limit if it were loaded later
     with contextlib.ExitStack() as stack:
         stack.callback(_kept.reset, _kept.set({_AT_END: stack}))
-        stack.enter_context(using_threads(n_threads()))
-        stack.enter_context(library_threads(n_threads(), raising=settings.n_threads is not None))
+        if _threads.get() is None:  # else this is a thread of a call, which has set the libraries already
+            importlib.import_module("scipy.linalg")  # its BLAS would escape the limit if it were loaded later
+            stack.enter_context(using_threads(n_threads()))
+            stack.enter_context(library_threads(n_threads(), raising=settings.n_threads is not None))
         yield
 
 

@@ -19,7 +19,7 @@ def test_importing_loads_nothing_heavy_and_changes_nothing():
         "state = lambda: (dict(os.environ), list(warnings.filters), list(logging.root.handlers))\n"
         "before = state()\n"
         "import vae_eval\n"
-        f"assert state() == before and not ({HEAVY} | {{'numba', 'anndata'}}) & set(sys.modules)"
+        f"assert state() == before and not ({HEAVY} | {{'numba', 'anndata', 'dask'}}) & set(sys.modules)"
     )
 
 

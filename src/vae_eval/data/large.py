@@ -26,7 +26,7 @@ def open_large(path: Path) -> Any:
         if path.suffix.lower() == ".zarr":
             import zarr
 
-            root = zarr.open_group(path, mode="r")
+            root: Any = zarr.open_group(path, mode="r")
         else:
             root = stack.enter_context(h5py.File(path, "r"))
         owners = [root["mod"][name] for name in root["mod"]] if "mod" in root else [root]
@@ -74,7 +74,7 @@ def _parts(group: Any) -> dict[str, Any]:
             return function(node)
         return node if hasattr(node, "shape") else anndata.io.sparse_dataset(node)
 
-    return {key: read_dispatched(group[key], read) for key in group if key != "mod"}  # type: ignore[arg-type]
+    return {key: read_dispatched(group[key], read) for key in group if key != "mod"}
 
 
 def _slots(data: Any) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:

@@ -40,7 +40,10 @@ class Parcel:
             return
         from vae_eval.data.plugin import Keeper
 
-        client.register_plugin(Keeper(self._packed), self._name)
+        try:
+            client.register_plugin(Keeper(self._packed), self._name)
+        except OSError:  # a worker died just then, and the scheduler has dropped it since
+            client.register_plugin(Keeper(self._packed), self._name)
         self._delivered = True
         try:
             yield self
