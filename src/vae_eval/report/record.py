@@ -73,4 +73,4 @@ def _texts(column: pd.Series) -> list[str]:
         values = column.to_numpy()
         return _encode(np.where(np.isfinite(values), values.astype(object), None).tolist())[1:-1].split(", ")
     codes, levels = pd.factorize(column)
-    return np.array([*map(_encode, levels.tolist()), "null"], object)[codes].tolist()
+    return np.array([*map(_encode, pd.Index(levels).tolist()), "null"], object)[codes].tolist()
