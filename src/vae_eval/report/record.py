@@ -70,7 +70,8 @@ def _rows(table: pd.DataFrame) -> Iterator[str]:
 def _texts(column: pd.Series) -> list[str]:
     """Encode a column at once, which is several times as fast as a dict for each row."""
     if column.dtype.kind == "f":
-        values = column.to_numpy()
-        return _encode(np.where(np.isfinite(values), values.astype(object), None).tolist())[1:-1].split(", ")
+        values = column.to_numpy(object)
+        values[~np.isfinite(column.to_numpy())] = None
+        return _encode(values.tolist())[1:-1].split(", ")
     codes, levels = pd.factorize(column)
-    return np.array([*map(_encode, pd.Index(levels).tolist()), "null"], object)[codes].tolist()
+    return np.array([*map(_encode, levels.tolist()), "null"], object)[codes].tolist()
