@@ -190,6 +190,7 @@ def scib(
     ] = None,
     label_key: options.LabelKey = None,
     batch_key: options.BatchKey = None,
+    exact: options.Exact = False,
     seed: options.Seed = 0,
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
@@ -197,7 +198,9 @@ def scib(
     """Compute the scIB metrics of batch integration for a latent or an embedding."""
     job = _start(data, outputs, overwrite, model)
     keys = {"use_rep": use_rep, "unintegrated_rep": unintegrated_rep, "label_key": label_key, "batch_key": batch_key}
-    _finish(job, ve.tl.scib(job.data, job.model(model, trust), **keys, sample_size="auto", rng=seed))
+    _finish(
+        job, ve.tl.scib(job.data, job.model(model, trust), **keys, sample_size="all" if exact else "auto", rng=seed)
+    )
 
 
 @app.command()
@@ -265,6 +268,7 @@ def align(
     ] = None,
     label_key: options.LabelKey = None,
     split_key: options.SplitKey = None,
+    exact: options.Exact = False,
     seed: options.Seed = 0,
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
@@ -278,6 +282,7 @@ def align(
         modalities=modalities or None,
         label_key=label_key,
         split_key=split_key,
+        sample_size="all" if exact else "auto",
         rng=seed,
     )
     _finish(job, result)

@@ -31,6 +31,7 @@ Thresholds = Annotated[
     list[str] | None, typer.Option("--threshold", metavar="NAME=VALUE", help="Change a threshold. Repeatable.")
 ]
 StopEarly = Annotated[bool, typer.Option(help="Whether a failed gate stops the run.")]
+Exact = Annotated[bool, typer.Option("--exact", help="Score every cell, and not a sample, even past 250,000.")]
 Control = Annotated[str | None, typer.Option(metavar="LABEL", help="The label of the unperturbed cells.")]
 HeldOut = Annotated[
     list[str] | None,
