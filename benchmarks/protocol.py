@@ -68,8 +68,7 @@ def gates(n_cells):
     adata, model = trained(n_cells, "zinb")
     first, _ = best_of(lambda: ve.tl.gates(adata, model, stop_early=False), 1)
     ours, verdict = best_of(lambda: ve.tl.gates(adata, model, stop_early=False), 2)
-    by_hand.warm_up(adata)
-    theirs, expected = best_of(lambda: by_hand.scores(adata, model), 1)
+    theirs, expected = best_of(lambda: by_hand.scores(adata, model), 2)
     for name, (value, tolerance) in expected.items():
         print(f"  {name}: {verdict.scores[name]:.3f} against {value:.3f}")
         assert abs(verdict.scores[name] - value) <= tolerance, name
