@@ -83,8 +83,8 @@ def library_threads(count: int, *, raising: bool) -> Iterator[None]:
             if before > count or (raising and before < count):
                 set_threads(count)
                 stack.callback(set_threads, before)
-        if raising and hasattr(config := getattr(zarr, "config", None), "set"):
-            stack.enter_context(config.set({"async.concurrency": count}))
+        if raising and zarr is not None and hasattr(zarr, "config"):  # zarr 3
+            stack.enter_context(zarr.config.set({"async.concurrency": count}))
         yield
 
 

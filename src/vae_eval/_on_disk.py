@@ -1,7 +1,7 @@
 """Treat AnnData that lie on disk like those in memory: find their matrices, load their tables, and add to them."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ def loaded(value: Any) -> Any:
     return value.compute() if is_dask(value) else value
 
 
-def column_of(table: Any, key: str) -> pd.Series:
+def column_of(table: Any, key: Hashable) -> pd.Series:
     """Return one column of a table that may have been read lazily."""
     return table[key] if isinstance(table, pd.DataFrame) else loaded(table[[key]])[key]
 

@@ -70,7 +70,7 @@ def _signatures(matrix: Matrix, by_pattern: bool) -> pd.Index:
 def _labels_moved(model: Any) -> bool:
     """Compare the labels that a semi-supervised model saves by position with those of its data."""
     then, key = getattr(model, "labels_", None), getattr(model, "original_label_key", None)
-    if then is None or key is None or key not in model.adata.obs or len(then) != model.adata.n_obs:
+    if then is None or key not in model.adata.obs or len(then) != model.adata.n_obs:
         return False
     then, now = pd.Series(then).astype(str), column_of(model.adata.obs, key).astype(str).reset_index(drop=True)
     return bool((then != now).any()) and sorted(then) == sorted(now)
