@@ -116,7 +116,8 @@ def _sources(context: Context) -> list[_Source]:
         elif data.obs_names.isin(adata.obs_names).all():  # a modality that some cells lack would set them apart
             matrix = Matrix.of(adata, owner=f"mdata[{name!r}]")
             own = positions(data.obs_names, adata.obs_names, "cells", matrix.where)
-            sources.append(_Source(matrix, *(functools.partial(_on_own, f, own) for f in (matrix.read, matrix.expect))))
+            read, expect = (functools.partial(_on_own, function, own) for function in (matrix.read, matrix.expect))
+            sources.append(_Source(matrix, read, expect))
     return sources
 
 
@@ -167,6 +168,7 @@ def _streamed_pca(sources: list[_Source], cells: np.ndarray, n_components: int) 
     """Fit on every cell, by summing the scatter matrix over blocks."""
     rows, calibrated = np.sort(cells), []
     for source in sources:
+        source.expect(cells[:_SCALE_SAMPLE])
         source = _calibrate(source, cells[:_SCALE_SAMPLE], choose_genes=False)[0]
         if source.counts:
             source = replace(source, total=_median_total(np.concatenate([b.sum(axis=1) for b in source.blocks(rows)])))

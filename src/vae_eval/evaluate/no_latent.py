@@ -17,6 +17,7 @@ Decoder = Callable[[Tensor, Tensor], Likelihood]
 # Batches with fewer training cells than the first, on average, may fit worse than no batches at all.
 _AMPLE_CELLS, _FEWEST_CELLS = 100, 4
 _TRIAL_CELLS = 500
+_MOST_CELLS = 50_000  # they are read at once
 
 
 class NoLatent:
@@ -71,6 +72,7 @@ def fit_no_latent(inputs: Inputs, rows: np.ndarray) -> NoLatent:
     A weak reference would flatter the model. So where it is unclear which covariate is the batch, or the batches
     are small, each choice and that of no batches is tried on cells set aside, and the best is kept.
     """
+    rows = rows[:_MOST_CELLS]
     coded = [key for key, values in inputs.covariates.items() if values.ndim == 1 and values.dtype.kind == "i"]
     keys = [inputs.model.batch_key] if inputs.model.batch_key in coded else coded
     sizes = {key: len(rows) / len(np.unique(inputs.covariates[key][rows])) for key in keys}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy.special import entr, gammaln
 
+from vae_eval._call import one_call
 from vae_eval.kernels.distances import single_precision
 from vae_eval.kernels.neighbors import nearest, nearest_others
 from vae_eval.kernels.ranks import rank_counts, sampled_rank_counts
@@ -51,6 +52,7 @@ class Ranks:
         return np.clip(np.cumsum(by_place)[ks - 1] / (2 * weights.sum()), 0, 1)
 
 
+@one_call()
 def foscttm(first: Any, second: Any, *, metric: Metric = "euclidean") -> float:
     """Return the fraction of samples closer than the true match, as the mean of both directions.
 
@@ -64,6 +66,7 @@ def foscttm(first: Any, second: Any, *, metric: Metric = "euclidean") -> float:
     return float(_exact_ranks(first, second, metric).foscttm.mean())
 
 
+@one_call()
 def recall_at_k(first: Any, second: Any, k: int, *, metric: Metric = "euclidean") -> float:
     """Return the share of cells whose partner is among their `k` nearest, as the mean of both directions.
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vae_eval._call import one_call
 from vae_eval.kernels import distances
 from vae_eval.kernels.neighbors import nearest
 
@@ -13,6 +14,7 @@ NEIGHBOURS = 5
 _BANDWIDTH_POINTS = 1000
 
 
+@one_call()
 def frechet(real: Any, generated: Any) -> float:
     """Return the Fréchet distance ‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2 (Σ₁Σ₂)^½) between two samples. Lower is better.
 
@@ -24,6 +26,7 @@ def frechet(real: Any, generated: Any) -> float:
     return float(frechet_jackknife(real, generated, 1)[0])
 
 
+@one_call()
 def mmd(real: Any, generated: Any, *, bandwidth: float | None = None) -> float:
     """Return the unbiased squared maximum mean discrepancy. Lower is better, and it can be a little below 0.
 
@@ -41,6 +44,7 @@ def mmd(real: Any, generated: Any, *, bandwidth: float | None = None) -> float:
     return float(mmd_jackknife(real, generated, bandwidth, 1)[0])
 
 
+@one_call()
 def precision_recall(real: Any, generated: Any, *, k: int = NEIGHBOURS) -> dict[str, float]:
     """Return `precision`, `recall` and `coverage`, from 0 to 1. Higher is better.
 

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from vae_eval._call import one_call
 from vae_eval.data.labels import Labels, encode
 from vae_eval.kernels.distances import standard_order
 from vae_eval.kernels.neighbors import nearest
@@ -27,6 +28,7 @@ from vae_eval.results import Result
 Seed = int | np.random.Generator | None
 
 
+@one_call()
 def kbet_rejection(points: Any, batches: Any, *, k: int = 100, alpha: float = 0.01) -> float:
     """Return the share of cells whose `k` neighbours fail a chi-square test of their batches. Lower is better.
 
@@ -37,6 +39,7 @@ def kbet_rejection(points: Any, batches: Any, *, k: int = 100, alpha: float = 0.
     return _mixing("kbet_rejection", _Input(points, batches=batches), k, alpha)
 
 
+@one_call()
 def local_silhouette(points: Any, batches: Any, *, k: int = 100) -> float:
     """Return the mean batch silhouette among each cell's `k` neighbours. Nearer 0 is better, and 1 is apart.
 
@@ -47,6 +50,7 @@ def local_silhouette(points: Any, batches: Any, *, k: int = 100) -> float:
     return _mixing("local_silhouette", _Input(points, batches=batches), k)
 
 
+@one_call()
 def mean_kbet_rejection(points: Any, batches: Any, labels: Any, *, k: int = 100, alpha: float = 0.01) -> float:
     """Return m-kBET: :func:`kbet_rejection` inside each label, averaged over labels. Lower is better.
 
@@ -57,6 +61,7 @@ def mean_kbet_rejection(points: Any, batches: Any, labels: Any, *, k: int = 100,
     return _mixing("mean_kbet_rejection", _Input(points, batches=batches, labels=labels), k, alpha)
 
 
+@one_call()
 def mean_local_silhouette(points: Any, batches: Any, labels: Any, *, k: int = 100) -> float:
     """Return :func:`local_silhouette` inside each label, averaged over labels. Nearer 0 is better.
 
@@ -67,6 +72,7 @@ def mean_local_silhouette(points: Any, batches: Any, labels: Any, *, k: int = 10
     return _mixing("mean_local_silhouette", _Input(points, batches=batches, labels=labels), k)
 
 
+@one_call()
 def within_label_mixing(points: Any, batches: Any, labels: Any) -> float:
     """Return close neighbours of the same label from other batches, as a share of perfect mixing's. Higher is better.
 
@@ -77,6 +83,7 @@ def within_label_mixing(points: Any, batches: Any, labels: Any) -> float:
     return _mixing("within_label_mixing", _Input(points, batches=batches, labels=labels))
 
 
+@one_call()
 def label_conservation(points: Any, labels: Any) -> float:
     """Return the share of close neighbours with the same label, averaged over labels: 0 by chance, 1 at best.
 
@@ -87,6 +94,7 @@ def label_conservation(points: Any, labels: Any) -> float:
     return _mixing("label_conservation", _Input(points, labels=labels))
 
 
+@one_call()
 def ilisi(points: Any, batches: Any) -> float:
     """Return scIB's iLISI: the median number of batches around a cell, from 0 for one to 1 for all.
 
@@ -97,6 +105,7 @@ def ilisi(points: Any, batches: Any) -> float:
     return _scib("ilisi", _Input(points, batches=batches))
 
 
+@one_call()
 def clisi(points: Any, labels: Any) -> float:
     """Return scIB's cLISI: the median number of labels around a cell, from 0 for all to 1 for one.
 
@@ -107,6 +116,7 @@ def clisi(points: Any, labels: Any) -> float:
     return _scib("clisi", _Input(points, labels=labels))
 
 
+@one_call()
 def silhouette_label(points: Any, labels: Any) -> float:
     """Return the mean silhouette of the labels over all cells, rescaled to 0 to 1. Higher is better.
 
@@ -117,6 +127,7 @@ def silhouette_label(points: Any, labels: Any) -> float:
     return _scib("silhouette_label", _Input(points, labels=labels))
 
 
+@one_call()
 def isolated_labels(points: Any, batches: Any, labels: Any) -> float:
     """Return the rescaled silhouette of the labels that lie in the fewest batches. Higher is better.
 
@@ -127,6 +138,7 @@ def isolated_labels(points: Any, batches: Any, labels: Any) -> float:
     return _scib("isolated_labels", _Input(points, batches=batches, labels=labels))
 
 
+@one_call()
 def kmeans_nmi(points: Any, labels: Any, *, rng: Seed = 0) -> float:
     """Return the NMI between the labels and as many k-means clusters. Higher is better.
 
@@ -137,6 +149,7 @@ def kmeans_nmi(points: Any, labels: Any, *, rng: Seed = 0) -> float:
     return _scib("kmeans_nmi", _Input(points, linear=True, labels=labels), rng)
 
 
+@one_call()
 def kmeans_ari(points: Any, labels: Any, *, rng: Seed = 0) -> float:
     """Return the ARI between the labels and as many k-means clusters. Higher is better.
 
@@ -147,6 +160,7 @@ def kmeans_ari(points: Any, labels: Any, *, rng: Seed = 0) -> float:
     return _scib("kmeans_ari", _Input(points, linear=True, labels=labels), rng)
 
 
+@one_call()
 def bras(points: Any, batches: Any, labels: Any) -> float:
     """Return BRAS: 1 minus the size of the batch silhouette within labels, by cosine distance. Higher is better.
 
@@ -157,6 +171,7 @@ def bras(points: Any, batches: Any, labels: Any) -> float:
     return _scib("bras", _Input(points, linear=True, batches=batches, labels=labels))
 
 
+@one_call()
 def kbet_per_label(points: Any, batches: Any, labels: Any) -> float:
     """Return scIB's kBET: the share of cells that pass within each label, averaged over labels. Higher is better.
 
@@ -167,6 +182,7 @@ def kbet_per_label(points: Any, batches: Any, labels: Any) -> float:
     return _scib("kbet_per_label", _Input(points, batches=batches, labels=labels))
 
 
+@one_call()
 def graph_connectivity(points: Any, labels: Any) -> float:
     """Return the share of a label's cells in its largest connected part, averaged over labels. Higher is better.
 
@@ -177,6 +193,7 @@ def graph_connectivity(points: Any, labels: Any) -> float:
     return _scib("graph_connectivity", _Input(points, labels=labels))
 
 
+@one_call()
 def pcr_comparison(points: Any, batches: Any, *, unintegrated: Any) -> float:
     """Return how much of the batches' share of the variance in `unintegrated` is gone. Higher is better.
 
@@ -187,6 +204,7 @@ def pcr_comparison(points: Any, batches: Any, *, unintegrated: Any) -> float:
     return _scib("pcr_comparison", _Input(points, linear=True, batches=batches, unintegrated=unintegrated))
 
 
+@one_call()
 def scib(points: Any, batches: Any, labels: Any, *, unintegrated: Any, rng: Seed = 0) -> pd.Series:
     """Return the ten scIB metrics and the three aggregates by name, from one neighbour search. Higher is better.
 
@@ -198,7 +216,7 @@ def scib(points: Any, batches: Any, labels: Any, *, unintegrated: Any, rng: Seed
     result = Result("scib", notes=given.notes)
     scib_scores(Suite(given.cells, np.random.default_rng(rng), given.unintegrated, given.notes), result)
     for note in dict.fromkeys(result.notes.values()):
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note, stacklevel=3)
     return result.scores[[*BIO, *BATCH, "bio_conservation", "batch_correction", "total"]]
 
 
@@ -233,7 +251,7 @@ class _Input:
         except Undefined as reason:
             value, self.notes["undefined"] = math.nan, str(reason)
         for note in self.notes.values():
-            warnings.warn(note, stacklevel=4)
+            warnings.warn(note, stacklevel=5)
         return value
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from vae_eval._call import one_call
 from vae_eval.kernels import threads
 from vae_eval.kernels.interactions import distance_moments, theil_sen
 
@@ -13,6 +14,7 @@ FIT_COLUMNS = ("c1", "c2", "magnitude", "model_fit", "similarity", "equality", "
 _PAIRS_PER_TASK = 16
 
 
+@one_call()
 def interaction_fit(first: Any, second: Any, double: Any, *, n_genes: int = 500) -> pd.DataFrame:
     """Fit Norman's model, double = c1 × first + c2 × second, to each row of three tables of shifts.
 

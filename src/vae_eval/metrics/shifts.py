@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from vae_eval._call import one_call
 from vae_eval.data.labels import encode
 from vae_eval.data.matrix import Matrix
 from vae_eval.data.perturbations import most_labels
@@ -29,6 +30,7 @@ class TopGenes(NamedTuple):
     true: np.ndarray
 
 
+@one_call()
 def profiles(counts: Any, labels: Any, *, total: float = PROFILE_TOTAL) -> pd.DataFrame:
     """Sum the counts of each label's cells, scale them to `total` and take log1p.
 
@@ -56,6 +58,7 @@ def profiles(counts: Any, labels: Any, *, total: float = PROFILE_TOTAL) -> pd.Da
     return pd.DataFrame(found, groups.names, copy=False)
 
 
+@one_call()
 def shift_r2(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
     """Return 1 − SSres/SStot for each perturbation: NaN where the true shift is constant.
 
@@ -69,6 +72,7 @@ def shift_r2(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> 
     return _by_rows(lambda true, predicted, n: 1 - squares(true - predicted) / spread(true, n), true, predicted, scored)
 
 
+@one_call()
 def shift_pearson(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
     """Return the correlation across genes for each perturbation: NaN where either shift is constant.
 
@@ -85,6 +89,7 @@ def shift_pearson(true: Any, predicted: Any, *, scored: np.ndarray | None = None
     return _by_rows(pearson, true, predicted, scored)
 
 
+@one_call()
 def top_de(
     true: Any,
     predicted: Any,
@@ -114,6 +119,7 @@ def top_de(
     return TopGenes(shared / size, shared / (2 * size - shared), in_true)
 
 
+@one_call()
 def discrimination(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
     """Return for each prediction the share of the other truths that lie further from it than its own, by cosine.
 

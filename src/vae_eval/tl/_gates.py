@@ -52,7 +52,8 @@ def gates(
         Also judge predicted responses to perturbations, as in :func:`vae_eval.tl.perturb_response`.
     preset
         `"smoke"` computes everything on few cells and cannot give a pass. `"default"` caps each costly check
-        at the sample that it needs. `"full"` uses every cell, but at most 10,000 for generated cells.
+        at the sample that it needs. `"full"` uses every cell, but at most 10,000 for generated cells
+        and 50,000 for clustering and for fitting the model with no latent.
     thresholds
         Thresholds to change, by the names in :func:`vae_eval.protocol.thresholds`.
     stop_early
