@@ -90,7 +90,7 @@ class _View:
         self.regions = compact_regions(cells, scored.rows)
         self.scores = functools.cache(self._scores)
 
-    def by_batch(self, values: np.ndarray) -> pd.Series:
+    def by_batch(self, values: np.ndarray | None) -> pd.Series:
         return pd.Series(values, self.own.cells.batches.names)
 
     def by_label(self, values: np.ndarray) -> pd.Series:

@@ -240,7 +240,7 @@ class Mixing:
             for draw, codes in enumerate(draws):
                 values[2:, draw, places] = neighborhoods.crossings(close, codes, asked, thinning)
 
-        costs = {c: len(members[c]) * len(scored[c]) for c in np.flatnonzero(self._comparable) if len(scored[c])}
+        costs = {c: len(members[c]) * len(own) for c, own in enumerate(scored) if self._comparable[c] and len(own)}
         chosen = sorted(costs, key=costs.__getitem__, reverse=True)
         # A label that would keep one thread busy after the rest have finished is spread over all of them.
         n_alone = sum(cost * threads.n_threads() > sum(costs.values()) for cost in costs.values())

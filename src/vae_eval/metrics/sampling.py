@@ -77,7 +77,7 @@ def stratified(total: int, size: int, groupings: Sequence[np.ndarray] = ()) -> S
     reach = np.full(total, size)
     for codes in groupings:
         sizes = np.bincount(codes + 1)[1:]
-        wanted = min(_PER_GROUP, size / max(1, np.count_nonzero(sizes)))
+        wanted = min(_PER_GROUP, size / max(1, int(np.count_nonzero(sizes))))
         needed = np.minimum(total, wanted * total / np.maximum(sizes, 1)).astype(np.int64)
         reach = np.maximum(reach, np.append(needed, 0)[codes])
     rows = np.flatnonzero(np.arange(total) < reach)
