@@ -40,22 +40,38 @@ def _accumulate(
 @njit(nogil=True, cache=True)
 def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
     """Multiply float32 `rows` by the transpose of what `distances.pack` laid out. The padding's columns are junk."""
-    places, values = np.empty(rows.size + 1, np.uint32), np.empty(rows.size + 1, np.float32)
-    ends = np.zeros(len(rows) + 1, np.int64)
-    n = 0
-    for row in range(len(rows)):
+    n_groups, last = (len(rows) + 3) // 4, len(rows) - 1
+    places, values = (
+        np.empty(n_groups * rows.shape[1] + 1, np.uint32),
+        np.empty((n_groups * rows.shape[1] + 1, 4), np.float32),
+    )
+    ends, n = np.zeros(n_groups + 1, np.uint64), 0
+    # Rows go four at a time, which share their loads. A cell's latent samples have their zeros in much the same places.
+    for group in range(n_groups):
         for column in range(rows.shape[1]):
-            places[n], values[n] = column * PANEL, rows[row, column]
-            n += rows[row, column] != 0
-        ends[row + 1] = n
-    out = np.empty((len(rows), len(panels) * PANEL), np.float32)
+            places[n], used = column * PANEL, False
+            for i in range(4):
+                values[n, i] = rows[min(4 * group + i, last), column]
+                used |= values[n, i] != 0
+            n += used
+        ends[group + 1] = n
+    width = len(panels) * PANEL
+    out = np.empty((4 * n_groups, width), np.float32)
     for panel in range(len(panels)):
         weights = panels[panel]
-        for row in range(len(rows)):
-            _accumulate(
-                ends[row], ends[row + 1], places, values, weights, out, row * out.shape[1] + panel * PANEL, False
-            )
-    return out
+        for group in range(n_groups):
+            for lane in range(0, PANEL, LANES):
+                a = b = c = d = splat(np.float32(0))
+                for j in range(ends[group], ends[group + 1]):
+                    loaded = load(weights, places[j] + lane)
+                    a, b = add_scaled(a, loaded, values[j, 0]), add_scaled(b, loaded, values[j, 1])
+                    c, d = add_scaled(c, loaded, values[j, 2]), add_scaled(d, loaded, values[j, 3])
+                at = 4 * group * width + panel * PANEL + lane
+                store(out, at, a)
+                store(out, at + width, b)
+                store(out, at + 2 * width, c)
+                store(out, at + 3 * width, d)
+    return out[: len(rows)]
 
 
 def sparse_times(block: Any, factor: np.ndarray) -> np.ndarray:
