@@ -115,3 +115,14 @@ def test_the_size_decides_between_exact_sampled_and_refused():
 def test_a_senseless_sample_size_is_refused(cells, size):
     with pytest.raises(ValueError, match="sample_size must be"):
         ve.tl.mixing(cells, use_rep="latent", sample_size=size)
+
+
+def test_a_small_sample_of_many_batches_still_finds_the_one_that_lies_apart():
+    cells = atlas(4_000, n_types=2, rarest=0.05)
+    cells.obs["batch"] = (np.arange(cells.n_obs) % 100).astype(str)
+    cells.obsm["latent"][cells.obs["batch"] == "7"] += 50
+    for seed in range(5):
+        result = ve.tl.mixing(cells, use_rep="latent", sample_size=100, rng=seed)
+        assert result.params["least_mixed_batch"] == "7"
+        assert result.estimates["least_mixed_batch"].high < 0.3
+        assert result.per_batch["kbet_rejection"].notna().all()

@@ -21,7 +21,7 @@ from vae_eval.evaluate.pairing import Options, Pairing
 from vae_eval.evaluate.views import FUSED, Reps, View, find_views
 from vae_eval.kernels.threads import serial_blas
 from vae_eval.metrics.alignment import are_one_embedding
-from vae_eval.metrics.sampling import Sample, SampleSize, scored_size, stratified
+from vae_eval.metrics.sampling import Sample, SampleSize, scored_sample, scored_size
 from vae_eval.protocol.alignment import LEAST_PAIRS
 from vae_eval.results import Estimate, Result
 
@@ -87,7 +87,8 @@ def align(
                 with serial_blas():
                     linear = cca_embeddings(context, (a, b), train, rows[both], first.shape[1])
             types = labels and labels.take(rows[both])
-            sample = stratified(len(first), _size(context, len(first), sample_size), [types.codes] if types else [])
+            size = _size(context, len(first), sample_size)
+            sample = scored_sample(len(first), size, [types.codes] if types else [])
             _remark_on_sample(context, sample, sample_size, result)
             pairing = Pairing((a.name, b.name), types, options, sample, generalise=sample_size is None)
             pairing.score(first, second, linear)

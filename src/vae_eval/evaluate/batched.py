@@ -10,7 +10,7 @@ from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.embedding import Embedding
 from vae_eval.evaluate.targets import revealed_cells
 from vae_eval.metrics.cells import Cells, collapse, screen, unlabelled
-from vae_eval.metrics.sampling import Sample, SampleSize, scored_size, stratified
+from vae_eval.metrics.sampling import Sample, SampleSize, scored_sample, scored_size
 from vae_eval.results import Result
 
 _LAYOUT = re.compile(r"umap|t[-_]?sne", re.IGNORECASE)
@@ -38,7 +38,7 @@ class Batched:
     def sample(self, sample_size: SampleSize) -> Sample:
         """Choose which of the cells are scored against all of them."""
         total = len(self.batches.codes)
-        return stratified(total, scored_size(total, sample_size), [self.labels.codes, self.batches.codes])
+        return scored_sample(total, scored_size(total, sample_size), [self.labels.codes, self.batches.codes])
 
 
 def batched(

@@ -6,7 +6,7 @@ from vae_eval.evaluate.baseline import every_gene_pca
 from vae_eval.evaluate.batched import batched
 from vae_eval.evaluate.context import Context
 from vae_eval.metrics.sampling import SampleSize, scored_size
-from vae_eval.metrics.scib_sampled import FEWEST_PER_LABEL, SampledSuite
+from vae_eval.metrics.scib_sampled import SampledSuite
 from vae_eval.metrics.scib_suite import Suite, allow_for_sampled_axes, scib_scores
 from vae_eval.results import Result
 
@@ -35,8 +35,7 @@ def scib(
         )
     else:
         unintegrated = pca.subset(chosen.keep).values
-    size = scored_size(len(cells), sample_size)
-    sample = chosen.sample(max(size, FEWEST_PER_LABEL * len(cells.members)) if size < len(cells) else "all")
+    sample = chosen.sample(sample_size)
     if sample.whole:
         scib_scores(Suite(cells, context.rng("scib"), unintegrated, result.notes), result)
     else:

@@ -124,7 +124,7 @@ class Mixing:
                 f"Batches and labels nearly coincide: only {shared:.1%} of cells have a label that several batches "
                 "share, so a batch effect cannot be told from a difference between labels."
             )
-        per_label = self._label_means(self._within[2]) / self._label_means(self._within[3])
+        per_label = _ratio(self._label_means(self._within[2]), self._label_means(self._within[3]))
         found, expected = self._within[2:] * self._weights
         shares = found.sum(axis=1) / expected.sum(axis=1)
         changes = (np.nan_to_num(per_label[0])[self._labels] * expected[0] - found[0]) / expected[0].sum()

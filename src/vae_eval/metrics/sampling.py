@@ -18,7 +18,7 @@ EXACT_AT_MOST = 2_000_000
 
 _SCORED = 20_000
 _FEWEST_SCORED = 100
-_PER_GROUP = 200
+_PER_GROUP, _FEWEST_SCORED_PER_GROUP = 200, 20
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,12 @@ def stratified(total: int, size: int, groupings: Sequence[np.ndarray] = ()) -> S
         reach = np.maximum(reach, np.append(needed, 0)[codes])
     rows = np.flatnonzero(np.arange(total) < reach)
     return Sample(rows, total / reach[rows], size, total)
+
+
+def scored_sample(total: int, size: int, groupings: Sequence[np.ndarray]) -> Sample:
+    """Choose the cells to score against all. `size` is raised to 20 per group: on fewer, intervals are too narrow."""
+    n_groups = max((np.count_nonzero(np.bincount(codes + 1)[1:]) for codes in groupings), default=0)
+    return stratified(total, max(size, _FEWEST_SCORED_PER_GROUP * int(n_groups)), groupings)
 
 
 def quantiles(values: np.ndarray, weights: np.ndarray, shares: Any) -> Any:

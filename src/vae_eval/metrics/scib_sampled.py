@@ -16,8 +16,6 @@ from vae_eval.metrics.sampling import Sample
 from vae_eval.metrics.scib_suite import CONNECTIVITY_NEIGHBOURS, Suite
 from vae_eval.results import Estimate
 
-FEWEST_PER_LABEL = 20
-
 _FEWEST_CANDIDATES = 2_000
 _FEWEST_LANDMARKS = 500
 
