@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,7 +8,9 @@ from sklearn.metrics import accuracy_score, f1_score
 from sklearn.neighbors import NearestNeighbors
 
 import vae_eval as ve
-from benchmarks.sampling import atlas, capped
+from benchmarks.sampling import DEFAULT, atlas, capped
+from vae_eval.evaluate.context import Context
+from vae_eval.evaluate.mixing import capped_mixing
 from vae_eval.metrics import sampling
 from vae_eval.metrics.jackknife import classification_scores
 
@@ -126,3 +130,33 @@ def test_a_small_sample_of_many_batches_still_finds_the_one_that_lies_apart():
         assert result.params["least_mixed_batch"] == "7"
         assert result.estimates["least_mixed_batch"].high < 0.3
         assert result.per_batch["kbet_rejection"].notna().all()
+
+
+def thinned_mixing(cells, cap):
+    preset = dataclasses.replace(DEFAULT, embedding_cells=cap, neighbour_cells=cap)
+    context = Context(cells, use_rep="latent", preset=preset)
+    context.strata = [context.labels("cell_type"), context.labels("batch")]
+    return capped_mixing(context, batch_key="batch", label_key="cell_type")
+
+
+def test_a_batch_that_the_uniform_sample_misses_is_not_denied():
+    cells = atlas(12_000, n_types=2, rarest=0.05)
+    drawn = Context(cells, preset=dataclasses.replace(DEFAULT, embedding_cells=400)).cells
+    tiny = np.isin(np.arange(cells.n_obs), np.setdiff1d(np.arange(cells.n_obs), drawn)[:30])
+    cells.obs["batch"] = np.where(tiny, "tiny", "large")
+    cells.obsm["latent"][tiny] += 50
+    result = thinned_mixing(cells, 400)
+    assert result.per_batch.loc["tiny", "kbet_rejection"] == 1
+    assert result.scores["kbet_rejection"] == pytest.approx(tiny.mean(), abs=0.002)
+    assert "only in part" in result.notes["thinned"]
+
+
+def test_a_label_that_only_kbet_skips_is_noted_as_such():
+    cells = atlas(8_000, n_types=2, rarest=0.05)
+    cells.obs["cell_type"] = np.where(np.arange(cells.n_obs) < 4_000, "lopsided", "even")
+    cells.obs["batch"] = np.repeat(["tiny", "a", "b"], [15, 5_985, 2_000])
+    result = thinned_mixing(cells, 1_000)
+    assert result.per_label.loc["lopsided", ["kbet_rejection", "within_label_mixing"]].isna().tolist() == [True, False]
+    assert "skipped_labels" not in result.notes
+    assert "'lopsided'" in result.notes["skipped_labels_kbet"]
+    assert "only in part" not in result.notes["thinned"]

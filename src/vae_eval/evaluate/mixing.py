@@ -12,7 +12,7 @@ from vae_eval.evaluate.context import Context
 from vae_eval.kernels.distances import single_precision
 from vae_eval.kernels.neighbors import compact_order
 from vae_eval.metrics.cells import Cells, Undefined
-from vae_eval.metrics.mixing_suite import Mixing, Score, check_settings
+from vae_eval.metrics.mixing_suite import CLOSE, Mixing, Score, check_settings
 from vae_eval.metrics.sampling import SampleSize, scored_size
 from vae_eval.results import Result
 from vae_eval.results.objects import Direction
@@ -52,6 +52,7 @@ def mixing(
     own, labelled = views.whole.own, result.params["label_key"] is not None
     for name in _OVERALL | (_BY_LABEL if labelled else {}):
         _record(result, views, name)
+    views.gather_notes(result)
     _record_balanced(result)
     if "within_label_mixing" in result.per_batch:
         result.params["least_mixed_batch"], share = own.least_mixed_batch()
@@ -77,14 +78,15 @@ def capped_mixing(context: Context, *, batch_key: str | None, label_key: str | N
 
 
 class _View:
-    """The measures of some cells, in the embedding and in PCA."""
+    """The measures of some cells, in the embedding and in PCA. Only the whole sample's has a `thinning`."""
 
     def __init__(self, context: Context, chosen: Batched, result: Result, thinning: np.ndarray | None) -> None:
+        notes = {} if thinning is None else result.notes
         cells, scored = chosen.cells(context.embedding), chosen.sample(result.params["sample_size"])
         shuffles = min(_MAX_SHUFFLES, math.ceil(_SHUFFLED_CELLS / max(1, len(scored))))
         lots = context.rng("shuffled batches").random((shuffles, len(cells)))
         settings = result.params["k"], result.params["alpha"]
-        self.own = Mixing(cells, *settings, lots, result.notes, scored, thinning)
+        self.own = Mixing(cells, *settings, lots, notes, scored, thinning)
         pca = None if cells.flaw else baselines(context, scaled=False).get("pca")
         self.rival = None if pca is None else Mixing(chosen.cells(pca), *settings, lots[:0], None, scored, thinning)
         self.regions = compact_regions(cells, scored.rows)
@@ -137,15 +139,25 @@ class _Views:
                 "for that. ve.tl.mixing with sample_size='all' scores every cell."
             )
         if not drawn.whole:
+            extent = " only in part" if drawn.weights.max(initial=1) > CLOSE else ""
             result.notes["thinned"] = (
                 f"Neighbours were sought among {len(drawn):,} of the {drawn.total:,} cells. within_label_mixing and "
-                "label_conservation allow for that. kBET, iLISI and the local silhouette describe that many cells, and "
-                "may miss finer batch effects: ve.tl.mixing seeks among all."
+                f"label_conservation allow for that{extent}. kBET, iLISI and the local silhouette describe that many "
+                "cells, and may miss finer batch effects: ve.tl.mixing seeks among all."
             )
 
     def of(self, name: str) -> _View:
-        """Return the view for a score."""
-        return self.whole if name in _COMPARED else self._uniform if name in _OVERALL else self._even
+        """Return the view for a score. Where a thinner one has lost the batches that it needs, that is the whole."""
+        view = self.whole if name in _COMPARED else self._uniform if name in _OVERALL else self._even
+        return view if isinstance(view.scores(name)[""], Score) else self.whole
+
+    def gather_notes(self, result: Result) -> None:
+        """Add what the thinner views noted. They can skip labels that the whole sample scores."""
+        for key, note in (self._uniform.own.notes | self._even.own.notes).items():
+            if key != "skipped_labels":
+                result.notes.setdefault(key, note)
+            elif note != result.notes.get(key):
+                result.notes["skipped_labels_kbet"] = f"For kBET and the local silhouette: {note}"
 
 
 def _record(result: Result, views: _Views, name: str) -> None:

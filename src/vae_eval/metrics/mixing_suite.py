@@ -20,7 +20,8 @@ from vae_eval.metrics.jackknife import Jackknifed
 from vae_eval.metrics.sampling import Sample, everyone, quantiles
 from vae_eval.results import Estimate
 
-_CLOSE = 10
+CLOSE = 10
+
 _FEWEST_CELLS, _FEWEST_OUTSIDE = 40, 10
 _FEWEST_TO_CONSERVE = 20
 _LEAST_SHARED = 0.1
@@ -83,7 +84,7 @@ class Mixing:
         """Take the share of cells whose neighbours' batches differ significantly from those of all cells."""
         self.cells.require(batches=True)
         if (k := self.kbet_k(len(self.cells))) < self.k:
-            if k < _CLOSE:
+            if k < CLOSE:
                 raise Undefined(f"{len(self.cells)} cells are too few for kBET with k = {self.k}.")
             self.notes["k"] = (
                 f"With only {len(self.cells)} cells, kBET's k was lowered from {self.k} to {k}: "
@@ -153,9 +154,9 @@ class Mixing:
         labelled, asked, same = codes >= 0, self._labels >= 0, np.zeros(len(self.rows))
         own, stands_for = self._labels[asked], self._thinning[labelled]
         if labelled.all():
-            close = self._graph[0][:, :_CLOSE]
+            close = self._graph[0][:, :CLOSE]
         else:
-            close = nearest_others(self.cells.points[labelled], _CLOSE, np.cumsum(labelled)[self.rows[asked]] - 1)[0]
+            close = nearest_others(self.cells.points[labelled], CLOSE, np.cumsum(labelled)[self.rows[asked]] - 1)[0]
         counted = neighborhoods.headcounts(close, stands_for)
         same[asked] = np.average(codes[labelled][close] == own[:, None], axis=1, weights=counted)
         totals = np.bincount(codes[labelled], stands_for)
@@ -236,7 +237,7 @@ class Mixing:
             graph = nearest_others(self.cells.points[rows], min(self.k, len(rows) - 1), asked)
             values[0][:, places] = self._rejections(graph, draws)
             values[1][:, places] = self._local_silhouettes(graph, draws, asked)
-            close, thinning = graph[0][:, :_CLOSE], self._thinning[rows]
+            close, thinning = graph[0][:, :CLOSE], self._thinning[rows]
             for draw, codes in enumerate(draws):
                 values[2:, draw, places] = neighborhoods.crossings(close, codes, asked, thinning)
 
@@ -250,7 +251,7 @@ class Mixing:
         return values
 
     def _p_values(self) -> np.ndarray:
-        if (k := self.kbet_k(len(self.cells))) < min(self.k, _CLOSE):
+        if (k := self.kbet_k(len(self.cells))) < min(self.k, CLOSE):
             return np.full(len(self.rows), np.nan)
         statistics = neighborhoods.kbet_statistics(self._graph[0][:, :k], self.cells.batches.codes)
         return chdtrc(len(self.cells.batches.names) - 1, statistics)
