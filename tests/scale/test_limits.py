@@ -6,7 +6,7 @@ import torch
 from scipy import sparse
 
 import vae_eval as ve
-from vae_eval.metrics import sampling
+from vae_eval.metrics import sampling, summing
 from vae_eval.models.inputs import Inputs
 
 N_CELLS = 60_000
@@ -57,3 +57,26 @@ def test_exact_work_on_too_many_cells_is_refused_before_the_counts_are_read(atla
     monkeypatch.setattr(sampling, "EXACT_AT_MOST", N_CELLS - 1)
     with pytest.raises(ValueError, match="limit for all-pairs work"):
         getattr(ve.tl, tool)(atlas, model, **options)
+
+
+@pytest.mark.parametrize("tool", ["gates", "perturb_response"])
+def test_too_large_a_screen_is_refused_before_the_counts_are_read(atlas, model, tool, monkeypatch):
+    monkeypatch.setattr(summing, "MOST_VALUES", 3_999)
+    with pytest.raises(ValueError, match="1,000 conditions × 4 genes are over the limit"):
+        getattr(ve.tl, tool)(atlas, model, perturbation_key="fine", control="0")
+
+
+def test_the_full_preset_is_limited_by_the_pairs_that_are_held_out(monkeypatch):
+    monkeypatch.setattr(sampling, "EXACT_AT_MOST", 150)
+    monkeypatch.setattr(sampling, "_SCORED", 100)
+    mdata, normal = ve.datasets.simulate_multimodal(200), torch.distributions.Normal
+    sizes = {name: mod.n_vars for name, mod in mdata.mod.items()}
+    broken = ve.models.wrap(
+        dict.fromkeys(sizes, lambda x, _: normal(x[:, :2] / 0, 1, validate_args=False)),
+        {name: lambda z, *_, n=n: normal(z[:, :1].expand(-1, n), 1, validate_args=False) for name, n in sizes.items()},
+        var_names={name: mod.var_names for name, mod in mdata.mod.items()},
+    )
+    with pytest.raises(ValueError, match="limit for all-pairs work"):
+        ve.tl.gates(mdata, broken, preset="full")
+    ve.pp.split(mdata, test_size=0.3)
+    assert ve.tl.gates(mdata, broken, preset="full").checks.set_index("check").loc["model_runs", "status"] == "fail"

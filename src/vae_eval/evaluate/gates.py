@@ -93,7 +93,6 @@ class _Run:
             context.strata.append(read_classes(context, self.label_key, given=keys.label_key is not None))
         if self.batch_key is not None:
             context.strata.append(context.labels(self.batch_key))
-        if self.batch_key is not None or len(model.modalities) > 1:
             scored_size(min(context.data.n_obs, context.preset.embedding_cells), "all")
         for key in (keys.perturbation_key, keys.groupby):
             if key is not None:
@@ -106,7 +105,10 @@ class _Run:
             from vae_eval.evaluate.perturbation import held_out_cells
 
             context.ood = held_out_cells(context, **keys.screen) | context.ood
-        context.ood = holdout(context, keys.split_key).ood
+        split = holdout(context, keys.split_key)
+        context.ood = split.ood
+        if len(model.modalities) > 1:  # only held-out cells are aligned, if there are any
+            scored_size(min(int(split.test.sum()) or context.data.n_obs, context.preset.embedding_cells), "all")
         context.inputs.require_readable(~context.ood)
         wanted = {
             "probe": True,

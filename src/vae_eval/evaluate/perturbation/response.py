@@ -57,8 +57,10 @@ def perturb_response(
     replicates = None if replicate_key is None else context.labels(replicate_key)
     if isinstance(predictions, anndata.AnnData) and "shifts" in (values, prediction_values):
         predictions = given.as_table(predictions, perturbation_key, groupby)
+    # A model names its genes, so a screen past the limits is refused before its counts are read.
+    design = None if context.model is None else Design.of(perturbations, groups, context.model.modalities[0].features)
     matrix = _matrix(context, predictions, layer)
-    design = Design.of(perturbations, groups, matrix.features)
+    design = design or Design.of(perturbations, groups, matrix.features)
     screen = (
         screen_of_shifts(design, matrix)
         if values == "shifts"
@@ -99,7 +101,8 @@ def held_out_cells(
     sep: str | None = None,
 ) -> np.ndarray:
     """Mark the cells of the conditions that `perturb_response` takes as held out, which other checks must skip."""
-    design = Design.of(*_labels(context, perturbation_key, control, sep, groupby, True), context.data.var_names)
+    genes = (context.model or context.inputs.model).modalities[0].features
+    design = Design.of(*_labels(context, perturbation_key, control, sep, groupby, True), genes)
     roles = find_roles(context, design, perturbation_key, held_out, split_key, None)
     return np.append(roles.held_out, False)[design.codes]
 

@@ -48,6 +48,7 @@ class Design:
                 f"The perturbations and groups make {len(targets):,} conditions, and the limit is {MOST_CONDITIONS:,}. "
                 "Check that groupby holds cell types, or score a few groups at a time."
             )
+        check_size(len(targets), len(genes))
         targeted = np.flatnonzero(genes.isin(set().union(*targets)) & ~genes.duplicated())
         columns = dict(zip(genes[targeted], targeted.tolist(), strict=True))
         return cls(perturbations, groups, Conditions(targets, in_group, columns), codes, genes)
@@ -204,7 +205,6 @@ def screen_of_cells(
     context: Context, design: Design, matrix: Matrix, values: Values, replicates: Labels | None
 ) -> Screen:
     """Measure the shifts from counts or log-normalised values."""
-    check_size(len(design.conditions), matrix.shape[1])
     found = scale_of(sample_of(matrix))
     if found == "signed" or (found == "log") != (values == "log"):
         raise ValueError(f"values={values!r}, but {matrix.where} holds {DESCRIPTIONS[found]}. {_REMEDIES[found]}")
@@ -225,7 +225,6 @@ def screen_of_cells(
 
 def screen_of_shifts(design: Design, matrix: Matrix) -> Screen:
     """Take each row as one condition's shift."""
-    check_size(len(design.conditions), matrix.shape[1])
     rows = np.flatnonzero(design.codes >= 0)
     repeated = np.flatnonzero(np.bincount(design.codes[rows]) > 1)
     if len(repeated):
