@@ -4,6 +4,7 @@ import tracemalloc
 
 import anndata as ad
 import dask.array
+import h5py
 import mudata
 import numpy as np
 import pandas as pd
@@ -179,6 +180,20 @@ def test_the_command_line_leaves_large_matrices_on_disk(atlas, name, layout, tmp
     for found, expected in zip(*((d.X, d.layers["counts"], d.raw.X) for d in (written, adata)), strict=True):
         assert type(found).__name__[:3] == type(expected).__name__[:3] and found.dtype == expected.dtype
         np.testing.assert_array_equal(dense(found), dense(expected))
+
+
+def test_training_on_the_command_line_does_not_read_raw(atlas, tmp_path, monkeypatch):
+    atlas.adata.raw = atlas.adata.copy()
+    atlas.adata.write_h5ad(tmp_path / "in.h5ad")
+    read, names = h5py.Dataset.__getitem__, set()
+
+    def noting(dataset, *index, **options):
+        names.add(dataset.name)
+        return read(dataset, *index, **options)
+
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", noting)
+    run("run", tmp_path / "in.h5ad", "--epochs", 1, "--preset", "smoke")
+    assert "/X/data" in names and "/raw/X/data" not in names
 
 
 def test_modalities_may_be_on_disk(tmp_path):

@@ -144,8 +144,7 @@ def run(
             ve.pp.hold_out_perturbations(job.data, **screen, scheme=kind, groupby=groupby, held_out=held, rng=seed)
     genes = ve.pp.variable_genes(job.data, **screen, layer=layer, split_key=split_key)
     shared: dict[str, Any] = {**screen, "batch_key": batch_key, "split_key": split_key, "rng": seed}
-    chosen = job.data[:, job.data.var_names.isin(genes)]
-    model = ve.models.CVAE.train(chosen, **shared, layer=layer, epochs=epochs)
+    model = ve.models.CVAE.train(job.with_genes(genes), **shared, layer=layer, epochs=epochs)
     verdict = ve.tl.gates(
         job.data,
         model,

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import vae_eval as ve
 from vae_eval.cli import exits
 from vae_eval.data import files
@@ -40,6 +42,13 @@ class Job:
         """Refuse a mistyped column before any long step."""
         for key in filter(None, keys):
             obs_column(self.data, key)
+
+    def with_genes(self, genes: Iterable[str]) -> Any:
+        """Refer to these genes of the data. A subset made by anndata would load all of `raw`."""
+        from vae_eval.data.subset import Subset, rebuilt
+
+        columns = np.flatnonzero(self.data.var_names.isin(genes))
+        return rebuilt(self.data, None, columns, lambda matrix: Subset(matrix, None, columns), {})
 
     def model(self, folder: Path | None, trust: bool) -> Any:
         """Load the model, if one was named."""
