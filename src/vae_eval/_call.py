@@ -4,8 +4,8 @@ import contextlib
 import functools
 import importlib
 import sys
+import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -18,6 +18,8 @@ T = TypeVar("T")
 _AT_END = object()
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
+_running: list[Any] = []
+_counting = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -30,6 +32,7 @@ def one_call() -> Iterator[None]:
         stack.callback(_kept.reset, _kept.set({_AT_END: stack}))
         if _threads.get() is None:  # else this is a thread of a call, which has set the libraries already
             importlib.import_module("scipy.linalg")  # its BLAS would escape the limit if it were loaded later
+            stack.enter_context(_blas_restored())
             stack.enter_context(using_threads(n_threads()))
             stack.enter_context(library_threads(n_threads(), raising=settings.n_threads is not None))
         yield
@@ -45,11 +48,10 @@ def once(key: Hashable, compute: Callable[[], T]) -> T:
     return kept[key]
 
 
-def hold(key: Hashable, make: Callable[[], AbstractContextManager[T]]) -> T:
-    """Enter a context the first time that the current call asks for it, and leave it when the call ends."""
+def at_end() -> contextlib.ExitStack:
+    """Return the stack that unwinds when the current call ends. Outside a call it never does."""
     kept = _kept.get()
-    assert kept is not None
-    return once(key, lambda: kept[_AT_END].enter_context(make()))
+    return contextlib.ExitStack() if kept is None else kept[_AT_END]
 
 
 def n_threads() -> int:
@@ -86,6 +88,20 @@ def library_threads(count: int, *, raising: bool) -> Iterator[None]:
         if raising and zarr is not None and hasattr(zarr, "config"):  # zarr 3
             stack.enter_context(zarr.config.set({"async.concurrency": count}))
         yield
+
+
+@contextlib.contextmanager
+def _blas_restored() -> Iterator[None]:
+    """Calls in several threads take each other's limits for the user's, so the last restores what the first found."""
+    with _counting:
+        _running.append(_running[0] if _running else thread_pools().select(user_api="blas").limit(limits=None))
+    try:
+        yield
+    finally:
+        with _counting:
+            first = _running.pop()
+            if not _running:
+                first.restore_original_limits()
 
 
 def thread_pools() -> ThreadpoolController:

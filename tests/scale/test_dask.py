@@ -1,11 +1,14 @@
 """With Dask-backed counts, the model and the group sums run on the active scheduler."""
 
+import gc
 import os
 import pickle
 import random
 import signal
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anndata
 import cloudpickle
@@ -86,6 +89,44 @@ def test_an_error_in_a_task_is_the_error_of_memory(atlas):
     assert encoder.training
 
 
+def test_no_task_has_the_model_once_a_call_is_interrupted(atlas, monkeypatch):
+    monkeypatch.setattr("vae_eval.models.passes._BATCH_VALUES", 1)
+    calls = []
+
+    def noticing():
+        if threading.current_thread() is not threading.main_thread():
+            calls.append(None)
+            if len(calls) == 1:
+                time.sleep(0.1)  # while other tasks line up
+                raise KeyboardInterrupt
+            time.sleep(0.05)
+
+    model, encoder = wrapped(atlas.adata, noticing)
+    with ThreadPoolExecutor(4) as pool, dask.config.set(scheduler=pool):
+        with pytest.raises(KeyboardInterrupt):
+            ve.tl.probe(chunked(atlas.adata, (500, -1)), model)
+        n_calls = len(calls)
+        assert all(part.training for part in encoder.modules())
+    assert len(calls) == n_calls
+
+
+def test_calls_in_two_threads_give_what_each_gives_alone(atlas):
+    model, encoder = wrapped(atlas.adata, lambda: time.sleep(0.01))
+
+    def score(adata):
+        return ve.tl.intrinsic(adata, model, n_importance_samples=3)
+
+    expected = score(atlas.adata)
+    with ThreadPoolExecutor(2) as pool:
+        for found in pool.map(score, [atlas.adata.copy(), chunked(atlas.adata, (500, -1))]):
+            same(found, expected)
+    assert all(part.training for part in encoder.modules())
+
+
+def test_a_function_that_mentions_the_package_can_be_sent_to_workers():
+    assert pickle.loads(cloudpickle.dumps(lambda: ve.report))() is ve.report
+
+
 def test_a_scvi_tools_model_travels_without_its_data(atlas):
     scvi.model.SCVI.setup_anndata(atlas.adata)
     model = scvi.model.SCVI(atlas.adata, n_hidden=8)
@@ -146,6 +187,14 @@ def test_a_cluster_gives_the_same_result_although_a_worker_is_killed(atlas, scre
         assert len(killed) == 1 and len(ran.keys() - {os.getpid()}) >= 2
         assert received == dict.fromkeys(ran.keys() - {os.getpid()}, 1)
         assert not any(name.startswith("vae-eval") for name in cluster.scheduler.worker_plugins)
+
+        gc.disable()
+        request.addfinalizer(gc.enable)
+        before = set(client.futures)
+        ve.tl.probe(atlas.adata, use_rep="given")
+        client.scheduler_info()  # futures are released on the client's loop
+        assert set(client.futures) <= before
+        gc.enable()
 
         with get_task_stream(client) as stream:
             found = ve.tl.perturb_response(chunked(screen, (100, -1)), **screening)

@@ -18,10 +18,12 @@ class Parcel:
     def __init__(self, content: Any, what: str) -> None:
         self._content, self._what = content, what
         self._name = f"vae-eval-{uuid.uuid4().hex}"
-        self._delivered = self._travelled = False
+        self._delivered = self._travelled = self._withdrawn = False
 
     def open(self) -> tuple[Any, int | None]:
         """Return the object and, in another process, the number of threads that a task may use there."""
+        if self._withdrawn:
+            raise RuntimeError("The call that this task belongs to has ended.")
         if not self._travelled:
             return self._content, None
         if not self._delivered:
@@ -33,11 +35,16 @@ class Parcel:
 
     @contextlib.contextmanager
     def delivered(self) -> Iterator["Parcel"]:
-        """Keep the object on every worker of the active cluster, also on those that join or restart meanwhile."""
+        """Let tasks open it meanwhile: on a cluster, on every worker, also on those that join or restart."""
         client = active_client()
-        if client is None:
-            yield self
-            return
+        try:
+            with contextlib.nullcontext() if client is None else self._on_workers(client):
+                yield self
+        finally:
+            self._withdrawn = True
+
+    @contextlib.contextmanager
+    def _on_workers(self, client: Any) -> Iterator[None]:
         from vae_eval.data.plugin import Keeper
 
         try:
@@ -46,7 +53,7 @@ class Parcel:
             client.register_plugin(Keeper(self._packed), self._name)
         self._delivered = True
         try:
-            yield self
+            yield
         finally:
             with contextlib.suppress(OSError, KeyError, RuntimeError):  # a worker may be on its way out, or in
                 client.unregister_worker_plugin(self._name)
@@ -63,4 +70,5 @@ class Parcel:
 
     def __getstate__(self) -> dict[str, Any]:
         content = None if self._delivered else self._content if self._travelled else self._packed
-        return {"_content": content, "_name": self._name, "_delivered": self._delivered, "_travelled": True}
+        state = {"_name": self._name, "_delivered": self._delivered, "_withdrawn": self._withdrawn}
+        return state | {"_content": content, "_travelled": True}

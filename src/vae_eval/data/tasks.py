@@ -6,10 +6,11 @@ Dask is imported only once there is a task, so the same code serves data that ha
 import sys
 import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from vae_eval._call import n_threads, using_threads
+from vae_eval._call import at_end, n_threads, using_threads
 
 
 @dataclass(frozen=True)
@@ -65,19 +66,25 @@ class Graph:
         import dask
 
         chosen = active_client() or dask.config.get("num_workers", None) or dask.config.get("pool", None)
-        options = {} if chosen else {"num_workers": n_threads()}
+        options = (
+            {} if chosen or isinstance(dask.config.get("scheduler", None), Executor) else {"num_workers": n_threads()}
+        )
         whole = pending[0] if len(pending) == 1 else self.task(_together, *pending)
         found = self._delayed(whole).compute(**options)
         values = iter([found] if len(pending) == 1 else found)
         return [next(values) if isinstance(result, Pending) else result for result in results]
 
     def keep(self, results: Sequence[Any]) -> list[Any]:
-        """Compute results for later graphs: as values or, on a cluster, as delayed objects that stay on the workers."""
+        """Compute results for the rest of the call: as values or, on a cluster, as delayed objects on the workers."""
         if not isinstance(results[0], Pending) or active_client() is None:
             return self.compute(results)
         import dask
+        from distributed import futures_of
 
-        return list(dask.persist(*map(self._delayed, results)))
+        kept = list(dask.persist(*map(self._delayed, results)))
+        for future in futures_of(kept):  # Dask's graphs are cyclic, and would hold them until a garbage collection
+            at_end().callback(future.release)
+        return kept
 
     def _delayed(self, result: Pending) -> Any:
         from dask.delayed import Delayed

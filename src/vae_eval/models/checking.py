@@ -63,9 +63,10 @@ def check(model: Any, adata: Any) -> None:
         measured = np.sum([inputs.present(name) for name in inputs.matrices], axis=0)
         rows = np.flatnonzero(measured == measured.max())
         rows = np.sort(rows[random_order(name_hashes(adata.obs_names[rows]), np.random.default_rng(0))[:_CELLS]])
+        batch = next(inputs.batches(rows, _CELLS))
         with model.evaluating():
             model.seed(np.random.default_rng(0))
-            _examine(model, next(inputs.batches(rows, _CELLS)), problems)
+            _examine(model, batch, problems)
     if problems:
         count = f"{len(problems)} problem{'s' * (len(problems) > 1)}"
         raise ValueError("\n- ".join([f"The wrapped model has {count}:", *problems]))

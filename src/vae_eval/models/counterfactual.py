@@ -48,8 +48,8 @@ def decoded_totals(
     model, modality = inputs.model, inputs.model.modalities[0]
     perturbed = torch.from_numpy(inputs.covariates[key][like])
     totals = torch.zeros(1 + len(like), len(modality.features), dtype=torch.float64)
-    with model.evaluating():
-        for batch in inputs.batches(controls, batch_size(inputs)):
+    for batch in inputs.batches(controls, batch_size(inputs)):
+        with model.evaluating():
             model.seed(rng)
             latents = {name: q.sample() for name, q in model.encode(batch).items()}
             own, seed = batch.covariates[key], rng.integers(2**63)

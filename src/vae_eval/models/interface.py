@@ -4,6 +4,7 @@ import contextlib
 import copy
 import hashlib
 import itertools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,9 @@ from vae_eval.data.names import listing
 from vae_eval.models.likelihood import Kind, Likelihood
 
 Capability = Literal["likelihood", "prior"]
+
+# torch's generator and a module's mode belong to the whole process, so its threads take turns at models.
+TURN = threading.RLock()
 
 
 class NotFiniteError(ValueError):
@@ -215,7 +219,15 @@ class Adapter(ABC):
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switch off training mode and gradients, and afterwards restore modes and torch's random state."""
+        """Switch off training mode and gradients, and afterwards restore modes and torch's random state.
+
+        Other threads wait meanwhile. Read the cells first, since that may need the threads of a Dask worker.
+        """
+        with TURN, self._evaluating():
+            yield
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
         device = self.placement["device"]
         modes = {} if self.module is None else {part: part.training for part in self.module.modules()}
         accelerators = [] if device.type == "cpu" else [device]

@@ -74,9 +74,9 @@ def latent_means(inputs: Inputs, rows: np.ndarray) -> np.ndarray:
 def encoder_reads(inputs: Inputs, rows: np.ndarray, key: str) -> bool:
     """Say whether the latent moves when the first of these cells swap their values of a covariate."""
     model, size = inputs.model, batch_size(inputs)
+    batch = next(inputs.batches(rows[:size], size))
+    swapped = replace(batch, covariates={**batch.covariates, key: batch.covariates[key].roll(1, 0)})
     with model.evaluating():
-        batch = next(inputs.batches(rows[:size], size))
-        swapped = replace(batch, covariates={**batch.covariates, key: batch.covariates[key].roll(1, 0)})
         before, after = (model.embed(model.encode(cells)) for cells in (batch, swapped))
     return not torch.allclose(before, after, atol=1e-5)
 
@@ -115,8 +115,8 @@ def generate(
     The modality `name` of each batch is handed to `fold`, in order, so that the cells are never all in memory.
     """
     model = inputs.model
-    with model.evaluating():
-        for batch in inputs.batches(rows, batch_size(inputs), "Generating cells"):
+    for batch in inputs.batches(rows, batch_size(inputs), "Generating cells"):
+        with model.evaluating():
             stream = rng.spawn(1)[0]
             model.seed(stream)
             posterior = model.encode(batch)

@@ -1,8 +1,8 @@
 """Run a function on every batch of some cells: here or, where the counts are Dask chunks, as tasks."""
 
+import contextlib
 import copy
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,15 +14,12 @@ from vae_eval.data.readers import in_memory
 from vae_eval.data.tasks import Graph
 from vae_eval.kernels.threads import spans
 from vae_eval.models.inputs import Inputs, batch_of
-from vae_eval.models.interface import Adapter, Batch
+from vae_eval.models.interface import TURN, Adapter, Batch
 
 R = TypeVar("R")
 Work = Callable[[Adapter, Batch], R]
 
 _FEWEST_TASKS = 16
-
-# torch's generator and a module's mode belong to the whole process, so its tasks take turns at the model.
-_turn = threading.Lock()
 
 
 def each_batch(
@@ -39,17 +36,14 @@ def each_batch(
     model, matrices = inputs.model, inputs.matrices.values()
     chunked = [matrix.in_chunks for matrix in matrices if not in_memory(matrix.source)]
     if model.reads_data or not chunked or not all(chunked):
-        with model.evaluating():
-            batches = inputs.batches(rows, size, description)
-            return [_seeded(work, model, batch, stream) for batch, stream in zip(batches, streams, strict=True)]
-
-    from vae_eval.data.parcel import Parcel
+        batches = inputs.batches(rows, size, description)
+        return [_seeded(work, model, batch, stream) for batch, stream in zip(batches, streams, strict=True)]
 
     inputs.require_readable(rows)
     longest = min(matrix.spans(len(rows), size)[0].stop for matrix in matrices)
     graph, tasks = Graph(), []
     with _call.one_call():
-        parcel = _call.hold(("parcel", model), lambda: Parcel(model.without_data(), "The model").delivered())
+        parcel = _call.once(("parcel", model), lambda: _call.at_end().enter_context(_lent(model)))
         for taken in spans(n_batches, max(1, min(longest // size, n_batches // _FEWEST_TASKS))):
             own = rows[taken.start * size : taken.stop * size]
             covariates = {key: column[own] for key, column in inputs.covariates.items()}
@@ -58,6 +52,19 @@ def each_batch(
                 graph.task(_run_model, work, parcel, _call.n_threads(), size, streams[taken], covariates, *blocks)
             )
         return [result for results in graph.compute(tasks) for result in results]
+
+
+@contextlib.contextmanager
+def _lent(model: Adapter) -> Iterator[Any]:
+    """Yield the model as a parcel. After an error or an interrupt tasks run on, so wait for the one that has it."""
+    from vae_eval.data.parcel import Parcel
+
+    try:
+        with Parcel(model.without_data(), "The model").delivered() as parcel:
+            yield parcel
+    finally:
+        with TURN:
+            pass
 
 
 def _run_model(
@@ -69,11 +76,11 @@ def _run_model(
     covariates: Mapping[str, np.ndarray],
     *blocks: Any,
 ) -> list[R]:
-    with _turn:
+    with TURN:
         model, own_threads = parcel.open()
         count, results = own_threads or callers_threads, []
         raising = own_threads is not None or settings.n_threads is not None
-        with _call.using_threads(count), _call.library_threads(count, raising=raising), model.evaluating():
+        with _call.using_threads(count), _call.library_threads(count, raising=raising):
             # A task may be run again, so it must not use up its arguments.
             for part, stream in zip(spans(blocks[0].shape[0], size), copy.deepcopy(streams), strict=True):
                 values = {m.name: dense(block[part]) for m, block in zip(model.modalities, blocks, strict=True)}
@@ -83,6 +90,7 @@ def _run_model(
 
 
 def _seeded(work: Work[R], model: Adapter, batch: Batch, stream: np.random.Generator | None) -> R:
-    if stream is not None:
-        model.seed(stream)
-    return work(model, batch)
+    with model.evaluating():
+        if stream is not None:
+            model.seed(stream)
+        return work(model, batch)

@@ -219,7 +219,7 @@ class Wrapped(Multimodal):
         return {"z": prior.expand(shape[: len(shape) - len(prior.event_shape)])}
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def _evaluating(self) -> Iterator[None]:
         """Also protect modules that the functions call but `module` does not hold, and the other random states."""
         caught: set[torch.nn.Module] = set()
         thread, states = threading.get_ident(), (np.random.get_state(), random.getstate())
@@ -230,7 +230,7 @@ class Wrapped(Multimodal):
                 part.training = False
 
         try:
-            with super().evaluating(), torch.nn.modules.module.register_module_forward_pre_hook(catch):
+            with super()._evaluating(), torch.nn.modules.module.register_module_forward_pre_hook(catch):
                 yield
         finally:
             for part in caught:

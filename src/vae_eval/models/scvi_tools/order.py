@@ -90,8 +90,8 @@ def _validation_kl_differs(model: Any, held: Inputs) -> bool:
         return False
     total = 0.0
     try:
-        with adapter.evaluating():
-            for batch in held.batches(np.sort(rows), batch_size(held)):
+        for batch in held.batches(np.sort(rows), batch_size(held)):
+            with adapter.evaluating():
                 posterior = adapter.encode(batch)
                 prior = adapter.prior(posterior, batch)
                 drawn = [name for name, q in posterior.items() if q is not prior[name]]
