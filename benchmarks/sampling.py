@@ -1,6 +1,6 @@
 """Sampled scores against those of all cells, on an atlas with rare types and a small batch that lies apart.
 
-Run as `python -m benchmarks.sampling --cells 200000 --seeds 20`.
+Run as `python -m benchmarks.sampling --cells 1000000 --seeds 20`.
 """
 
 import argparse
@@ -59,7 +59,7 @@ def summary(runs, exact):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cells", type=int, default=200_000)
+    parser.add_argument("--cells", type=int, default=1_000_000)
     parser.add_argument("--caps", type=int, nargs=2, default=[DEFAULT.embedding_cells, DEFAULT.neighbour_cells])
     parser.add_argument("--seeds", type=int, default=20)
     arguments = parser.parse_args()
