@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import sys
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -18,8 +17,6 @@ T = TypeVar("T")
 _AT_END = object()
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
-_running: list[Any] = []
-_counting = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -32,7 +29,6 @@ def one_call() -> Iterator[None]:
         stack.callback(_kept.reset, _kept.set({_AT_END: stack}))
         if _threads.get() is None:  # else this is a thread of a call, which has set the libraries already
             importlib.import_module("scipy.linalg")  # its BLAS would escape the limit if it were loaded later
-            stack.enter_context(_blas_restored())
             stack.enter_context(using_threads(n_threads()))
             stack.enter_context(library_threads(n_threads(), raising=settings.n_threads is not None))
         yield
@@ -78,30 +74,20 @@ def using_threads(count: int) -> Iterator[None]:
 def library_threads(count: int, *, raising: bool) -> Iterator[None]:
     """Set the threads of BLAS, OpenMP, torch and zarr. Without `raising`, a lower number that was set before stays."""
     torch, zarr = sys.modules.get("torch"), sys.modules.get("zarr")
-    pools = [] if torch is None else [(torch.get_num_threads(), torch.set_num_threads)]
-    pools += [(pool.num_threads, pool.set_num_threads) for pool in thread_pools().lib_controllers if pool.num_threads]
+
+    def differs(before: int | None) -> bool:
+        return before is not None and (before > count or (raising and before < count))
+
     with contextlib.ExitStack() as stack:
-        for before, set_threads in pools:
-            if before > count or (raising and before < count):
-                set_threads(count)
-                stack.callback(set_threads, before)
+        if torch is not None and differs(before := torch.get_num_threads()):
+            torch.set_num_threads(count)
+            stack.callback(torch.set_num_threads, before)
+        # Through `limit`: after a bare `set_num_threads`, threadpoolctl ignores what other threads ask of OpenBLAS.
+        if paths := [pool.filepath for pool in thread_pools().lib_controllers if differs(pool.num_threads)]:
+            stack.enter_context(thread_pools().select(filepath=paths).limit(limits=count))
         if raising and zarr is not None and hasattr(zarr, "config"):  # zarr 3
             stack.enter_context(zarr.config.set({"async.concurrency": count}))
         yield
-
-
-@contextlib.contextmanager
-def _blas_restored() -> Iterator[None]:
-    """Calls in several threads take each other's limits for the user's, so the last restores what the first found."""
-    with _counting:
-        _running.append(_running[0] if _running else thread_pools().select(user_api="blas").limit(limits=None))
-    try:
-        yield
-    finally:
-        with _counting:
-            first = _running.pop()
-            if not _running:
-                first.restore_original_limits()
 
 
 def thread_pools() -> ThreadpoolController:

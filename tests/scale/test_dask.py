@@ -1,6 +1,5 @@
 """With Dask-backed counts, the model and the group sums run on the active scheduler."""
 
-import gc
 import os
 import pickle
 import random
@@ -23,6 +22,8 @@ import zarr
 from distributed import Client, LocalCluster, get_task_stream
 
 import vae_eval as ve
+from vae_eval._call import one_call
+from vae_eval.data.matrix import Matrix
 from vae_eval.models.resolve import adapter_for
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_blocks")]
@@ -188,13 +189,12 @@ def test_a_cluster_gives_the_same_result_although_a_worker_is_killed(atlas, scre
         assert received == dict.fromkeys(ran.keys() - {os.getpid()}, 1)
         assert not any(name.startswith("vae-eval") for name in cluster.scheduler.worker_plugins)
 
-        gc.disable()
-        request.addfinalizer(gc.enable)
-        before = set(client.futures)
-        ve.tl.probe(atlas.adata, use_rep="given")
+        with one_call():
+            matrix, rows = Matrix.of(atlas.adata), np.arange(0, 1000, 7)
+            matrix.expect(rows)
+            assert matrix.read(rows).sum() and client.futures
         client.scheduler_info()  # futures are released on the client's loop
-        assert set(client.futures) <= before
-        gc.enable()
+        assert not client.futures  # although `matrix` lives on, as it would in a traceback
 
         with get_task_stream(client) as stream:
             found = ve.tl.perturb_response(chunked(screen, (100, -1)), **screening)

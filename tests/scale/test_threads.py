@@ -2,6 +2,7 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -44,22 +45,13 @@ def test_libraries_follow_the_setting_and_are_restored_after_an_error(atlas, gen
     assert set(seen[0].values()) == {expected} and libraries() == generous
 
 
-def test_calls_that_overlap_leave_the_libraries_as_they_were(generous, monkeypatch):
-    monkeypatch.setattr(ve.settings, "n_threads", 4)
-    entered, may_leave = threading.Event(), threading.Event()
-
-    @one_call()
-    def later():
-        entered.set()
-        may_leave.wait()
-
-    other = threading.Thread(target=later, daemon=True)
-    with one_call(), threads.serial_blas():
-        other.start()
-        entered.wait()
-    may_leave.set()
-    other.join()
-    assert libraries() == generous
+def test_a_call_in_another_thread_leaves_the_libraries_to_this_one(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
+    monkeypatch.setattr(ve.settings, "n_threads", 3)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(one_call()(lambda: None)).result()
+        with one_call():
+            assert set(libraries().values()) == {3}
 
 
 def test_the_cpu_allowance_caps_the_setting_and_the_libraries(generous, monkeypatch):

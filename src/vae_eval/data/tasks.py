@@ -82,7 +82,7 @@ class Graph:
         from distributed import futures_of
 
         kept = list(dask.persist(*map(self._delayed, results)))
-        for future in futures_of(kept):  # Dask's graphs are cyclic, and would hold them until a garbage collection
+        for future in futures_of(kept):  # else a traceback, or a cycle in Dask's graph, would keep them there
             at_end().callback(future.release)
         return kept
 
