@@ -8,10 +8,12 @@ from numba import njit
 from scipy import sparse
 
 from vae_eval.kernels import threads
+from vae_eval.kernels.lanes import prefetch
 
 PROFILE_TOTAL = 10_000.0
 
 _VALUES_PER_TASK = 2**20
+_VALUES_PER_LINE = 16
 _NATIVE = (np.float32, np.float64, np.int32, np.int64)
 _kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
@@ -109,6 +111,10 @@ def _add_sparse(
     genes: np.ndarray,
 ) -> None:
     for i in range(len(rows)):
+        if i + 1 < len(rows):  # a group's rows lie scattered, so the processor cannot guess the next
+            for j in range(indptr[rows[i + 1]], indptr[rows[i + 1] + 1], _VALUES_PER_LINE):
+                prefetch(data, j)
+                prefetch(indices, j)
         start, stop = indptr[rows[i]], indptr[rows[i] + 1]
         values, columns, sums = data[start:stop], indices[start:stop], genes[codes[i]].ravel()
         total = _count(values, cells[codes[i]])

@@ -66,6 +66,19 @@ def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    """Start bringing a value of any type into the cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch")
+        builder.call(function, [builder.bitcast(place, cgutils.voidptr_t), _INT32(0), _INT32(2), _INT32(1)])
+
+    return types.void(array, types.intp), emit
+
+
+@intrinsic
 def add_scaled(typing: Any, sums: Any, vector: Any, factor: Any) -> Any:
     """Return `sums + vector * factor`."""
 
