@@ -34,15 +34,14 @@ def _warm_scanpy():
     by_hand.warm_up(inputs.counts(Case(SIZES[0])))
 
 
-def _finer_nmi(result, adata, embeddings):
-    """Cluster again, untimed, where our best resolution is beyond the peer's five, to compare like with like."""
+def _nmi_at_our_resolution(result, adata, embeddings):
+    """Cluster again, untimed, where our best resolution is not among the peer's five, to compare like with like."""
     from benchmarks.probe import RESOLUTIONS, best_nmi
 
     table, found = result.per_embedding, {}
     for name, rows in {"nmi": slice(1), "pca_nmi": slice(1, None)}.items():
-        resolution = table["resolution"].iloc[rows].max()
-        if resolution > max(RESOLUTIONS):
-            options = _codes(adata), result.params["n_scored"], [resolution]
+        if resolutions := set(table["resolution"].iloc[rows]) - set(RESOLUTIONS):
+            options = _codes(adata), result.params["n_scored"], resolutions
             found[name] = max(best_nmi(values, *options) for values in embeddings()[rows])
     return found
 
@@ -65,9 +64,9 @@ def _by_hand(case, verdict):
     adata, model = inputs.trained(case)
     seconds, expected = best_of(lambda: by_hand.scores(adata, model), 1)
     embeddings = functools.cache(lambda: [model.get_latent_representation(), *by_hand.pcas(adata, case.dims)])
-    for name, finer in _finer_nmi(verdict.parts["cluster"], adata, embeddings).items():
+    for name, again in _nmi_at_our_resolution(verdict.parts["cluster"], adata, embeddings).items():
         value, allowed = expected[f"cluster.{name}"]
-        expected[f"cluster.{name}"] = max(value, finer), allowed
+        expected[f"cluster.{name}"] = max(value, again), allowed
     return seconds, _beside(verdict.scores, expected)
 
 
@@ -94,8 +93,8 @@ def _scanpy(case, result):
 
     adata, score = inputs.counts(case), functools.partial(best_nmi, n_clustered=result.params["n_scored"])
     seconds, values, embeddings = _timed_beside_pca(adata, "nmi", score)
-    finer = _finer_nmi(result, adata, lambda: embeddings)
-    return seconds, _beside(result.scores, {name: (max(v, finer.get(name, 0)), 0.05) for name, v in values.items()})
+    again = _nmi_at_our_resolution(result, adata, lambda: embeddings)
+    return seconds, _beside(result.scores, {name: (max(v, again.get(name, 0)), 0.05) for name, v in values.items()})
 
 
 def _scib_metrics(case, scores):
