@@ -35,14 +35,15 @@ def _warm_scanpy():
 
 
 def _nmi_at_our_resolution(result, adata, embeddings):
-    """Cluster again, untimed, where our best resolution is not among the peer's five, to compare like with like."""
+    """Where our best resolution is not among the peer's five, have it cluster our cells at that one, untimed."""
     from benchmarks.probe import RESOLUTIONS, best_nmi
+    from vae_eval.evaluate.context import Context
 
-    table, found = result.per_embedding, {}
+    table, cells, found = result.per_embedding, Context(adata).cells, {}
     for name, rows in {"nmi": slice(1), "pca_nmi": slice(1, None)}.items():
         if resolutions := set(table["resolution"].iloc[rows]) - set(RESOLUTIONS):
-            options = _codes(adata), result.params["n_scored"], resolutions
-            found[name] = max(best_nmi(values, *options) for values in embeddings()[rows])
+            options = _codes(adata)[cells], result.params["n_scored"], resolutions
+            found[name] = max(best_nmi(values[cells], *options) for values in embeddings()[rows])
     return found
 
 
