@@ -36,6 +36,7 @@ def test_generated_latent_with_awkward_labels():
     assert_agrees(adata)
 
 
+@pytest.mark.slow
 def test_real_latent(real):
     assert_agrees(scib_agreement.prepared(real("pancreas_5tech"), None, "batch", "cell_type"))
 

@@ -48,7 +48,10 @@ def test_faults_on_simulated_counts(recipe):
 
 
 @pytest.mark.skipif(not real_data.FOLDER.exists(), reason="the public data sets are absent")
-@pytest.mark.parametrize("recipe", ["nb", "collapsed", "short", "few_cells", "no_batch"])
+@pytest.mark.parametrize(
+    "recipe",
+    ["collapsed", "short", *(pytest.param(name, marks=pytest.mark.slow) for name in ("nb", "few_cells", "no_batch"))],
+)
 def test_real_counts(recipe):
     fault, verdict = verdict_on("kang2018_ifnb", recipe)
     expected = ("pass", []) if fault == "none" else ("fail", [fault])
