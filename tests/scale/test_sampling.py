@@ -11,7 +11,7 @@ import vae_eval as ve
 from benchmarks.sampling import DEFAULT, atlas, capped
 from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.mixing import capped_mixing
-from vae_eval.metrics import sampling
+from vae_eval.metrics import intervals, sampling
 from vae_eval.metrics.jackknife import classification_scores
 
 
@@ -50,7 +50,8 @@ def test_weighted_means_are_unbiased_and_their_intervals_cover():
     for seed in range(400):
         order = np.random.default_rng(seed).permutation(len(values))
         drawn = sampling.stratified(len(values), 600, [labels[order], batches[order]])
-        found.append(drawn.mean(values[order][drawn.rows]))
+        mean, influence = drawn.mean(values[order][drawn.rows])
+        found.append(intervals.around(mean, drawn.error(influence)))
     means, lows, highs = np.transpose(found)
     assert abs(means.mean() - values.mean()) < 3 * means.std() / np.sqrt(len(means))
     assert 0.92 < np.mean((lows <= values.mean()) & (values.mean() <= highs)) < 0.98

@@ -195,13 +195,13 @@ class Pairing:
         if self._whole:
             return intervals.of_share(values.mean(), len(values)) if share else intervals.of_mean(values)
         cells = self._sample.take(defined)
-        parts, mean = cells.weights / cells.weights.sum(), float(np.average(values, weights=cells.weights))
-        influence = (values - mean) * parts
+        mean, influence = cells.mean(values)
         error = float(np.linalg.norm(influence)) if self._generalise else cells.error(influence)
         if not share or (cells.whole and not self._generalise):
             return intervals.around(mean, error)
         # As many plain trials as would be this precise. A share of 0 or 1 shows no spread, and then the weights tell.
-        return intervals.of_share(mean, mean * (1 - mean) / error**2 if 0 < mean < 1 and error else 1 / parts.max())
+        trials = mean * (1 - mean) / error**2 if 0 < mean < 1 and error else cells.weights.sum() / cells.weights.max()
+        return intervals.of_share(mean, trials)
 
     def _gain(self, name: str, more: str, less: str) -> None:
         if more in self._per_cell:

@@ -68,7 +68,7 @@ def probe(
     if weights is not None:
         result.notes["sampled"] = (
             f"The probe scored {len(truth):,} cells, with more than their share from any rare type or small batch. "
-            f"Its scores and confusion matrix are weighted to stand for all the cells."
+            "Its scores and confusion matrix are weighted to stand for all the cells."
         )
     if stronger:
         result.params["n_components"] = embeddings[stronger].values.shape[1]

@@ -118,6 +118,6 @@ class LabelKbet:
         real, shuffled = (kbet_rejections(around, codes, _ALPHA) for codes in batches)
         self.weights[rows] = 0
         self.rejected[rows[tested.rows]], self.weights[rows[tested.rows]] = real, tested.weights
-        self.passing[label.code] = [1 - np.average(failed, weights=tested.weights) for failed in (real, shuffled)]
-        influence = (1 - real - self.passing[label.code, 0]) * tested.weights / tested.weights.sum()
+        failing, influence = tested.mean(real)
+        self.passing[label.code] = 1 - failing, 1 - tested.mean(shuffled)[0]
         self.errors[label.code] = tested.error(influence)

@@ -8,9 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vae_eval.metrics.intervals import around
-from vae_eval.results import Estimate
-
 SampleSize = int | Literal["auto", "all"]
 
 EXACT_BY_DEFAULT = 250_000
@@ -55,10 +52,10 @@ class Sample:
         """
         return math.sqrt(np.dot(1 - 1 / self.weights, np.square(influence, dtype=np.float64)))
 
-    def mean(self, values: np.ndarray) -> Estimate:
-        """Estimate the mean over all cells from the sample's values. The interval covers what all cells would give."""
+    def mean(self, values: np.ndarray) -> tuple[float, np.ndarray]:
+        """Estimate the mean over all cells from the sample's values, and return each cell's influence on it too."""
         mean = float(np.average(values, weights=self.weights))
-        return around(mean, self.error((values - mean) * self.weights / self.weights.sum()))
+        return mean, (values - mean) * (self.weights / self.weights.sum())
 
 
 def everyone(total: int) -> Sample:
