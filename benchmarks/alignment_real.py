@@ -12,9 +12,9 @@ import pandas as pd
 
 import vae_eval as ve
 from benchmarks import real_data
-from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.linear_alignment import cca_embeddings
-from vae_eval.evaluate.views import find_views
+from vae_eval.evaluate.alignment.cca_baseline import cca_embeddings
+from vae_eval.evaluate.alignment.modalities import find_modalities
+from vae_eval.evaluate.setup.arguments import resolve
 
 SHOWN = [
     "n_pairs", "foscttm", "cca_foscttm", "within_type_foscttm", "recall_at_10", "chance_recall_at_10",
@@ -25,8 +25,8 @@ SHOWN = [
 def linear_latents(mdata):
     """Split the cells, and store a CCA of the training cells in each modality's `obsm["X_cca"]`."""
     ve.pp.split(mdata, test_size=0.3)
-    context, train = Context(mdata), (mdata.obs["split"] == "train").to_numpy()
-    latents = cca_embeddings(context, find_views(context, None, None), train, np.arange(mdata.n_obs), 10)
+    setup, train = resolve(mdata), (mdata.obs["split"] == "train").to_numpy()
+    latents = cca_embeddings(setup, find_modalities(setup, None, None), train, np.arange(mdata.n_obs), 10)
     for adata, z in zip(mdata.mod.values(), latents, strict=True):
         adata.obsm["X_cca"] = z
     return mdata

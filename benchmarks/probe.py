@@ -20,18 +20,18 @@ from sklearn.preprocessing import StandardScaler
 
 import vae_eval as ve
 from benchmarks.timing import best_of, report
-from vae_eval.evaluate.cluster import cluster
-from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.presets import PRESETS
-from vae_eval.evaluate.probe import probe
+from vae_eval.evaluate.labels.cluster import cluster
+from vae_eval.evaluate.labels.probe import probe
+from vae_eval.evaluate.setup.arguments import resolve
+from vae_eval.evaluate.setup.presets import PRESETS
 
 RESOLUTIONS = (0.1, 0.25, 0.5, 1, 2)
 
 
 def ours(adata):
     """Return macro-F1 and NMI of the embedding and of the stronger PCA, and the settings used."""
-    context = Context(adata, use_rep="latent", preset=PRESETS["default"])
-    probed, clustered = probe(context), cluster(context)
+    setup = resolve(adata, use_rep="latent", label_key=None, preset=PRESETS["default"])
+    probed, clustered = probe(setup), cluster(setup)
     scores = [*probed.scores[["macro_f1", "pca_macro_f1"]], *clustered.scores[["nmi", "pca_nmi"]]]
     return scores, probed.params["n_folds"], clustered.params["n_scored"]
 

@@ -55,10 +55,10 @@ def iwae(n_samples=200):
 
 def ours_iwae(adata, model, rows, n_samples):
     """Return the time for IWAE alone, the time for all of `tl.intrinsic`, and the value."""
-    from vae_eval.evaluate.context import Context
+    from vae_eval.evaluate.setup.arguments import resolve
     from vae_eval.models.passes import cell_scores
 
-    alone, _ = best_of(lambda: cell_scores(Context(adata, model).inputs, rows, n_samples, np.random.default_rng(0)))
+    alone, _ = best_of(lambda: cell_scores(resolve(adata, model).inputs, rows, n_samples, np.random.default_rng(0)))
     whole, result = best_of(lambda: ve.tl.intrinsic(adata, model, n_importance_samples=n_samples), 2)
     return alone, whole, result.scores["iwae"]
 

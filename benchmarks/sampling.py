@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 import vae_eval as ve
-from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.mixing import capped_mixing
-from vae_eval.evaluate.presets import PRESETS
-from vae_eval.evaluate.probe import probe
+from vae_eval.evaluate.integration.mixing import capped_mixing
+from vae_eval.evaluate.labels.probe import probe
+from vae_eval.evaluate.setup.arguments import resolve
+from vae_eval.evaluate.setup.presets import PRESETS
 
 DEFAULT = PRESETS["default"]
 SCORES = [
@@ -42,9 +42,12 @@ def atlas(n_cells, n_types=12, rarest=0.0005, seed=0):
 def capped(adata, cap, neighbour_cap, seed, *, stratify=True):
     """Return Gate 2's estimates under these caps, from a stratified or a uniform sample."""
     preset = dataclasses.replace(DEFAULT, embedding_cells=cap, neighbour_cells=neighbour_cap)
-    context = Context(adata, use_rep="latent", rng=seed, preset=preset)
-    context.strata = [context.labels("cell_type"), context.labels("batch")] if stratify else []
-    return capped_mixing(context, batch_key="batch", label_key="cell_type").estimates | probe(context).estimates
+    keys = {"label_key": "cell_type", "batch_key": "batch"}
+    if not stratify:  # a uniform sample is the cells that a call without labels or batches embeds
+        sample = resolve(adata, rng=seed, preset=preset).cells
+        adata = adata[np.sort(sample)]
+    setup = resolve(adata, use_rep="latent", rng=seed, preset=preset, **keys)
+    return capped_mixing(setup).estimates | probe(setup).estimates
 
 
 def summary(runs, exact):

@@ -17,7 +17,7 @@ import vae_eval as ve
 from benchmarks import adult, real_data
 from benchmarks.scib import latent
 from benchmarks.scib_agreement import prepared
-from vae_eval.metrics.scib_suite import BATCH, BIO
+from vae_eval.metrics.integration.scib import BATCH, BIO
 
 SHOWN = ["isolated_labels", "silhouette_label", "clisi", "ilisi", "kbet_per_label", "graph_connectivity"]
 

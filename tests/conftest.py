@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import sys
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 import vae_eval as ve
 from benchmarks import real_data
+from vae_eval.evaluate.setup.arguments import resolve
 
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -21,6 +23,13 @@ def real():
     if not real_data.FOLDER.exists():
         pytest.skip("the public data sets are absent")
     return real_data.read
+
+
+@pytest.fixture
+def caps(monkeypatch):
+    """Lower some of the caps on the cells that a single tool takes."""
+    defaults = resolve.__kwdefaults__
+    return lambda **lowered: monkeypatch.setitem(defaults, "preset", dataclasses.replace(defaults["preset"], **lowered))
 
 
 class FreshSeeds:

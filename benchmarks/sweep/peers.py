@@ -37,9 +37,9 @@ def _warm_scanpy():
 def _nmi_at_our_resolution(result, adata, embeddings):
     """Where our best resolution is not among the peer's five, have it cluster our cells at that one, untimed."""
     from benchmarks.probe import RESOLUTIONS, best_nmi
-    from vae_eval.evaluate.context import Context
+    from vae_eval.evaluate.setup.arguments import resolve
 
-    table, cells, found = result.per_embedding, Context(adata).cells, {}
+    table, cells, found = result.per_embedding, resolve(adata).cells, {}
     for name, rows in {"nmi": slice(1), "pca_nmi": slice(1, None)}.items():
         if resolutions := set(table["resolution"].iloc[rows]) - set(RESOLUTIONS):
             options = _codes(adata)[cells], result.params["n_scored"], resolutions

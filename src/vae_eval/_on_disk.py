@@ -2,12 +2,18 @@
 
 import sys
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from vae_eval._call import once
+
+if TYPE_CHECKING:
+    from anndata import AnnData
+    from mudata import MuData
+
+Data: TypeAlias = "AnnData | MuData"
 
 
 def is_dask(array: Any) -> bool:

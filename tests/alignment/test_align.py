@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from scipy.spatial.distance import cdist
 
 import vae_eval as ve
-from vae_eval.metrics.alignment import foscttm
+from vae_eval.metrics.alignment.matching import foscttm
 from vae_eval.protocol import alignment as protocol
 from vae_eval.protocol.judge import Judge
 

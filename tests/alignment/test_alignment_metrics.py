@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from scipy import linalg, stats
 from scipy.spatial.distance import cdist
 
-from vae_eval.metrics import alignment
-from vae_eval.metrics.cca import fit_cca
-from vae_eval.metrics.prediction import Agreement, profile_agreement
+from vae_eval.metrics.alignment import matching as alignment
+from vae_eval.metrics.alignment.prediction import Agreement, profile_agreement
+from vae_eval.metrics.linalg.cca import fit_cca
 
 
 def brute_counts(a, b, labels, metric="sqeuclidean"):

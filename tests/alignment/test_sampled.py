@@ -5,10 +5,11 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import vae_eval as ve
-from vae_eval.evaluate.alignment import align
-from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.presets import DIRECT
-from vae_eval.metrics import alignment, sampling
+from vae_eval.evaluate.alignment.evaluation import align
+from vae_eval.evaluate.setup.arguments import resolve
+from vae_eval.evaluate.setup.presets import SINGLE_TOOL
+from vae_eval.metrics.alignment import matching as alignment
+from vae_eval.metrics.stats import sampling
 
 SCORES = [
     "foscttm",
@@ -94,7 +95,9 @@ def test_auto_samples_only_past_the_stated_size(skewed, monkeypatch):
 
 def test_a_presets_cap_does_not_flatter_recall(skewed):
     exact = score(skewed).scores
-    capped = align(Context(skewed, preset=replace(DIRECT, embedding_cells=800)), use_rep="X_z", label_key="cell_type")
+    capped = align(
+        resolve(skewed, label_key="cell_type", preset=replace(SINGLE_TOOL, embedding_cells=800)), use_rep="X_z"
+    )
     assert "preset='full'" in capped.notes["sample"] and capped.scores["n_pairs"] == 2472
     for name in ("recall_at_10", "worst_direction_macro_f1"):
         assert capped.estimates[name].low < exact[name] < capped.estimates[name].high

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import vae_eval as ve
-from vae_eval.evaluate.context import Context
-from vae_eval.metrics.alignment import foscttm
+from vae_eval.evaluate.setup.arguments import resolve
+from vae_eval.metrics.alignment.matching import foscttm
 from vae_eval.models import passes
 from vae_eval.models.multimodal import cross_predictions, modality_latents
 
@@ -50,13 +50,13 @@ def forward(model):
         return model.module(next(iter(model._make_data_loader(model.adata, batch_size=N))))
 
 
-def our_nll(context, latents):
+def our_nll(call, latents):
     """Score the library's own latent draw."""
-    adapter, batch = context.model, next(context.inputs.batches(ROWS, N))
+    adapter, batch = call.model, next(call.inputs.batches(ROWS, N))
     with adapter.evaluating():
         means = {name: q.mean for name, q in adapter.encode(batch).items()}
         decoded = adapter.decode(means | latents, batch)
-        present = context.inputs.present
+        present = call.inputs.present
         return {
             name: -found.log_prob(batch.values[name])[:, 0].numpy() * present(name) for name, found in decoded.items()
         }
@@ -80,18 +80,18 @@ def test_multivi_equals_the_library(names, setup, options):
     second = mdata[names[1]]
     second.X = type(second.X)(second.X.multiply(ROWS[:, None] >= 10)) if names[1] == "atac" else second.X
     model = trained(scvi.model.MULTIVI, mdata, setup, **options)
-    context, (inferred, generated, loss) = Context(mdata, model), forward(model)
-    np.testing.assert_allclose(passes.latent_means(context.inputs, ROWS), model.get_latent_representation(), atol=1e-5)
-    latents = modality_latents(context.inputs, ROWS, list(names))
-    nll = our_nll(context, {"z": inferred["z"], "background": generated["log_pro_back_mean"]})
+    call, (inferred, generated, loss) = resolve(mdata, model), forward(model)
+    np.testing.assert_allclose(passes.latent_means(call.inputs, ROWS), model.get_latent_representation(), atol=1e-5)
+    latents = modality_latents(call.inputs, ROWS, list(names))
+    nll = our_nll(call, {"z": inferred["z"], "background": generated["log_pro_back_mean"]})
     words = {"rna": ("expr", "expression"), "atac": ("acc", "accessibility"), "protein": ("pro", "protein")}
     for name in names:
-        present = context.inputs.present(name)
+        present = call.inputs.present(name)
         np.testing.assert_allclose(latents[name][present], inferred[f"qzm_{words[name][0]}"][present], atol=1e-5)
         np.testing.assert_allclose(
             nll[name], loss.reconstruction_loss[f"reconstruction_loss_{words[name][1]}"], rtol=1e-3
         )
-    scores = passes.cell_scores(context.inputs, ROWS, 5, np.random.default_rng(0))
+    scores = passes.cell_scores(call.inputs, ROWS, 5, np.random.default_rng(0))
     np.testing.assert_allclose(scores.kl, loss.kl_local["kl_divergence_z"], rtol=1e-4)
     assert np.isfinite(scores.iwae).all()
 
@@ -120,10 +120,10 @@ def test_totalvi_equals_the_library(plain, setup, options):
     model = trained(scvi.model.TOTALVI, mdata, setup, empirical_protein_background_prior=False, **options)
     with torch.no_grad():
         model.module.log_per_batch_efficiency.normal_(0, 0.3)
-    context, (inferred, generated, loss) = Context(mdata, model), forward(model)
-    adapter, batch = context.model, next(context.inputs.batches(ROWS, N))
+    call, (inferred, generated, loss) = resolve(mdata, model), forward(model)
+    adapter, batch = call.model, next(call.inputs.batches(ROWS, N))
     latents = {"z": inferred["untran_z"], "background": generated["log_pro_back_mean"]}
-    nll = our_nll(context, latents | ({} if model.module.use_observed_lib_size else {"library": inferred["untran_l"]}))
+    nll = our_nll(call, latents | ({} if model.module.use_observed_lib_size else {"library": inferred["untran_l"]}))
     np.testing.assert_allclose(nll["rna"], loss.reconstruction_loss["reconst_loss_gene"], rtol=1e-3)
     np.testing.assert_allclose(nll["protein"], loss.reconstruction_loss["reconst_loss_protein"], rtol=1e-3)
     with adapter.evaluating():
@@ -167,14 +167,14 @@ def test_a_prediction_knows_nothing_of_its_target(multivi):
     scrambled = mdata.copy()
     scrambled["rna"].X = scrambled["rna"].X[::-1]
     found = [
-        np.concatenate([*cross_predictions(Context(d, model).inputs, ROWS, "atac", "rna")]) for d in (mdata, scrambled)
+        np.concatenate([*cross_predictions(resolve(d, model).inputs, ROWS, "atac", "rna")]) for d in (mdata, scrambled)
     ]
     np.testing.assert_array_equal(*found)
 
 
 def test_per_cell_weights_give_way_to_equal_ones():
     mdata = data("rna", "atac")
-    inputs = Context(mdata, trained(scvi.model.MULTIVI, mdata, modality_weights="cell")).inputs
+    inputs = resolve(mdata, trained(scvi.model.MULTIVI, mdata, modality_weights="cell")).inputs
     both = inputs.present("atac") & inputs.present("rna")
     halfway = np.mean(list(modality_latents(inputs, ROWS, ["rna", "atac"]).values()), axis=0)
     np.testing.assert_allclose(passes.latent_means(inputs, ROWS)[both], halfway[both], atol=1e-5)

@@ -9,7 +9,7 @@ import torch
 from torch import distributions as D
 
 import vae_eval as ve
-from vae_eval.evaluate.context import Context
+from vae_eval.evaluate.setup.arguments import resolve
 from vae_eval.models import passes
 from vae_eval.protocol import alignment as protocol
 from vae_eval.protocol.judge import Judge
@@ -60,7 +60,7 @@ def wrap(mdata, **changes):
 
 @pytest.mark.parametrize(("fuse", "tolerance"), [(exact_fusion, 1e-3), (None, 0.1)])
 def test_the_bound_reaches_the_exact_likelihood_also_for_cells_that_lack_a_modality(mdata, fuse, tolerance):
-    inputs = Context(mdata, wrap(mdata, fuse=fuse)).inputs
+    inputs = resolve(mdata, wrap(mdata, fuse=fuse)).inputs
     found = passes.cell_scores(inputs, np.arange(100), 200, np.random.default_rng(0)).iwae
     for rows, names in ((np.arange(50), "a"), (np.arange(50, 100), "ab")):
         loadings = torch.cat([LOADINGS[name] for name in names], dim=1)

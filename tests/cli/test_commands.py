@@ -73,8 +73,8 @@ def test_embedding_commands_give_the_tools_scores(command, data, tool):
 def test_exact_scores_every_cell_past_the_size_for_a_sample(command, data, tool, use_rep, monkeypatch):
     if tool == "align":
         ve.datasets.simulate_multimodal(400).write(data := "in.h5mu")
-    monkeypatch.setattr("vae_eval.metrics.sampling.EXACT_BY_DEFAULT", 100)
-    monkeypatch.setattr("vae_eval.metrics.sampling._SCORED", 100)
+    monkeypatch.setattr("vae_eval.metrics.stats.sampling.EXACT_BY_DEFAULT", 100)
+    monkeypatch.setattr("vae_eval.metrics.stats.sampling._SCORED", 100)
     for flags in ([], ["--exact"]):
         assert command(tool, data, "--use-rep", use_rep, *flags, "-o", "out.json", "--overwrite").code == 0
         assert any("sample" in key for key in record()["notes"]) == (not flags)

@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from vae_eval.data.files import read_numbers
+from vae_eval.data.io.files import read_numbers
 
 EXPECTED = pd.DataFrame([[0.5, -1.0], [1e-3, 2.0]], ["NA", "γ+B"], ["1", "TP53"])
 

@@ -7,11 +7,12 @@ import pytest
 from scipy import sparse
 
 import vae_eval as ve
-from vae_eval.data.matrix import Matrix
+from vae_eval.data.storage.matrix import Matrix
 from vae_eval.evaluate.perturbation import jackknife
-from vae_eval.metrics import blockwise, response_baselines, shifts, summing
-from vae_eval.metrics.response_baselines import Conditions, TrainingShifts, fit_baselines
-from vae_eval.metrics.weights import Weights
+from vae_eval.metrics.perturbation import baselines as response_baselines
+from vae_eval.metrics.perturbation import blockwise, shifts, summing
+from vae_eval.metrics.perturbation.baselines import Conditions, TrainingShifts, fit_baselines
+from vae_eval.metrics.perturbation.weights import Weights
 
 
 @pytest.mark.parametrize("layout", [sparse.csr_array, sparse.csc_array])

@@ -12,9 +12,9 @@ from sklearn.metrics import r2_score, roc_auc_score
 import vae_eval as ve
 from vae_eval.evaluate.perturbation.screen import log_noise
 from vae_eval.kernels.group_sums import GroupSums
-from vae_eval.metrics import detection, shifts
-from vae_eval.metrics.interactions import ranking_auroc
-from vae_eval.metrics.response_baselines import Conditions, TrainingShifts, fit_baselines
+from vae_eval.metrics.perturbation import detection, shifts
+from vae_eval.metrics.perturbation.baselines import Conditions, TrainingShifts, fit_baselines
+from vae_eval.metrics.perturbation.interactions import ranking_auroc
 
 seeds = st.integers(0, 10_000)
 

@@ -56,7 +56,7 @@ def test_a_cleaner_copy_of_the_sum_never_passes(simulate, judge, n_controls):
 
 @pytest.mark.parametrize("name", ["mean", "linear"])
 def test_baselines_do_not_pass_on_unseen_singles(simulate, judge, name):
-    from vae_eval.metrics.response_baselines import Conditions, TrainingShifts, fit_baselines
+    from vae_eval.metrics.perturbation.baselines import Conditions, TrainingShifts, fit_baselines
 
     adata = simulate(n_singles=40, n_doubles=0, n_null=0)
     shifts = measured(adata).astype(np.float32)

@@ -83,4 +83,4 @@ def test_labels_that_the_encoder_is_told_earn_no_pass(adata, trained):
     assert ve.tl.gates(adata, trained.wrap(covariates=["cell_type"])).status == "pass"
     verdict = ve.tl.gates(adata, trained.wrap(encode=told, covariates=["cell_type"]))
     assert verdict.status == "inconclusive"
-    assert "told these labels" in verdict.summary
+    assert "given these labels" in verdict.summary

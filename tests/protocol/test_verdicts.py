@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, Poisson
 
 import vae_eval as ve
-from vae_eval.evaluate import presets
+from vae_eval.evaluate.setup import presets
 from vae_eval.protocol.flags import FLAGS
 from vae_eval.protocol.judge import Judge
 from vae_eval.results import Estimate
@@ -121,9 +121,12 @@ def test_thresholds_can_be_overridden_and_are_recorded(adata, model):
     assert ve.protocol.thresholds().loc["latent_used", "threshold"] == 0.5
 
 
-def test_every_rule_has_a_reason_and_every_flag_a_rule():
-    table = ve.protocol.thresholds()
-    assert (table["why"].str.len() > 20).all()
+def test_the_table_of_thresholds_is_the_whole_truth(judged):
+    table, checks = ve.protocol.thresholds(), judged.verdict.checks
+    assert table["question"].is_unique and table["why"].is_unique
+    applied = table.set_index("question").loc[checks["question"]]
+    np.testing.assert_array_equal(applied["threshold"], checks["threshold"])
+    assert list(applied["passes"]) == list(checks["passes"])
     assert set(table["flag"].dropna()) == set(FLAGS)
 
 

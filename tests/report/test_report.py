@@ -77,8 +77,9 @@ def test_json_holds_the_verdict_and_whole_tables(judged, labels, tmp_path):
 @pytest.fixture
 def odd():
     result = Result("odd", tables={"long": pd.DataFrame({"x": [math.inf, *np.arange(299.0)]})})
-    result.record("ratio", math.nan, "higher", or_else="Nothing to divide by.")
-    result.record("size", (1.0, 0.5, math.inf), "lower")
+    result.record("ratio", math.nan, or_else="Nothing to divide by.")
+    result.record("size", (1.0, 0.5, math.inf))
+    result.better |= {"ratio": "higher", "size": "lower"}
     adata = anndata.AnnData()
     store.write(adata, result)
     return adata

@@ -45,13 +45,13 @@ def screen(_screen):
 def small_blocks(monkeypatch):
     """Shrink every size, so that small data take the routes of large ones."""
     for name, size in {
-        "matrix._BLOCK_VALUES": 2**14,
-        "readers._RUN_VALUES": 2**11,
-        "readers._GAP_VALUES": 2**6,
-        "readers._SPOOL_BYTES": 2**12,
-        "held._TILE_BYTES": 2**16,
-        "large._LARGE_VALUES": 2**8,
-        "large._COPIED_VALUES": 2**10,
+        "storage.matrix._BLOCK_VALUES": 2**14,
+        "storage.readers._RUN_VALUES": 2**11,
+        "storage.readers._GAP_VALUES": 2**6,
+        "storage.readers._SPOOL_BYTES": 2**12,
+        "storage.row_cache._TILE_BYTES": 2**16,
+        "io.large._LARGE_VALUES": 2**8,
+        "io.large._COPIED_VALUES": 2**10,
     }.items():
         monkeypatch.setattr(f"vae_eval.data.{name}", size)
 

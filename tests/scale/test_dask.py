@@ -23,7 +23,7 @@ from distributed import Client, LocalCluster, get_task_stream
 
 import vae_eval as ve
 from vae_eval._call import one_call
-from vae_eval.data.matrix import Matrix
+from vae_eval.data.storage.matrix import Matrix
 from vae_eval.models.resolve import adapter_for
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_blocks")]
@@ -191,7 +191,7 @@ def test_a_cluster_gives_the_same_result_although_a_worker_is_killed(atlas, scre
 
         with one_call():
             matrix, rows = Matrix.of(atlas.adata), np.arange(0, 1000, 7)
-            matrix.expect(rows)
+            matrix.prefetch(rows)
             assert matrix.read(rows).sum() and client.futures
         client.scheduler_info()  # futures are released on the client's loop
         assert not client.futures  # although `matrix` lives on, as it would in a traceback

@@ -6,7 +6,8 @@ import torch
 from scipy import sparse
 
 import vae_eval as ve
-from vae_eval.metrics import sampling, summing
+from vae_eval.metrics.perturbation import summing
+from vae_eval.metrics.stats import sampling
 from vae_eval.models.inputs import Inputs
 
 N_CELLS = 60_000

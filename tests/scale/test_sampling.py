@@ -9,10 +9,10 @@ from sklearn.neighbors import NearestNeighbors
 
 import vae_eval as ve
 from benchmarks.sampling import DEFAULT, atlas, capped
-from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.mixing import capped_mixing
-from vae_eval.metrics import intervals, sampling
-from vae_eval.metrics.jackknife import classification_scores
+from vae_eval.evaluate.integration.mixing import capped_mixing
+from vae_eval.evaluate.setup.arguments import resolve
+from vae_eval.metrics.stats import intervals, sampling
+from vae_eval.metrics.stats.jackknife import classification_scores
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +34,10 @@ def groups(seed, n=5_000):
 def test_a_sample_starts_uniform_and_holds_the_small_groups(seed, size):
     labels, batches = groups(seed)
     drawn = sampling.stratified(len(labels), size, [labels, batches])
-    np.testing.assert_array_equal(drawn.rows[: drawn.core], np.arange(min(size, len(labels))))
+    np.testing.assert_array_equal(drawn.rows[: drawn.n_uniform], np.arange(min(size, len(labels))))
     assert np.isin(np.flatnonzero(labels == 2), drawn.rows).all()
     assert np.sum(batches[drawn.rows] == 1) > 160
-    even, weights = drawn.even_within(labels[drawn.rows])
+    even, weights = drawn.uniform_within(labels[drawn.rows])
     common = even & (labels[drawn.rows] == 0)
     np.testing.assert_array_equal(drawn.rows[common], np.flatnonzero(labels[:size] == 0))
     assert weights[common] == pytest.approx(max(1, len(labels) / size))
@@ -135,14 +135,12 @@ def test_a_small_sample_of_many_batches_still_finds_the_one_that_lies_apart():
 
 def thinned_mixing(cells, cap):
     preset = dataclasses.replace(DEFAULT, embedding_cells=cap, neighbour_cells=cap)
-    context = Context(cells, use_rep="latent", preset=preset)
-    context.strata = [context.labels("cell_type"), context.labels("batch")]
-    return capped_mixing(context, batch_key="batch", label_key="cell_type")
+    return capped_mixing(resolve(cells, use_rep="latent", label_key="cell_type", batch_key="batch", preset=preset))
 
 
 def test_a_batch_that_the_uniform_sample_misses_is_not_denied():
     cells = atlas(12_000, n_types=2, rarest=0.05)
-    drawn = Context(cells, preset=dataclasses.replace(DEFAULT, embedding_cells=400)).cells
+    drawn = resolve(cells, preset=dataclasses.replace(DEFAULT, embedding_cells=400)).cells
     tiny = np.isin(np.arange(cells.n_obs), np.setdiff1d(np.arange(cells.n_obs), drawn)[:30])
     cells.obs["batch"] = np.where(tiny, "tiny", "large")
     cells.obsm["latent"][tiny] += 50

@@ -17,9 +17,9 @@ from scipy import sparse
 import vae_eval as ve
 from vae_eval._call import one_call
 from vae_eval.cli import main
-from vae_eval.data.files import read_data
-from vae_eval.data.matrix import Matrix, dense
-from vae_eval.data.readers import in_memory
+from vae_eval.data.io.files import read_data
+from vae_eval.data.storage.matrix import Matrix, dense
+from vae_eval.data.storage.readers import in_memory
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_blocks")]
 
@@ -68,7 +68,7 @@ def test_any_rows_and_columns_are_read_as_they_are_in_memory(how, tmp_path):
             matrix = Matrix.of(adata).select(columns)
             for rows in samples:
                 np.testing.assert_array_equal(dense(matrix.read(rows)), values[rows][:, columns])
-                matrix.expect(rows)
+                matrix.prefetch(rows)
                 np.testing.assert_array_equal(dense(matrix.read(rows[::-2])), values[rows[::-2]][:, columns])
 
     check()
@@ -141,7 +141,7 @@ def test_gates_gathers_its_samples_together(atlas, counted, chunks):
 
 
 def test_tall_chunks_are_read_once(atlas, counted, monkeypatch):
-    monkeypatch.setattr("vae_eval.data.readers._TALL_VALUES", 1000)
+    monkeypatch.setattr("vae_eval.data.storage.readers._TALL_VALUES", 1000)
     atlas.adata.X, reads = counted(atlas.adata.X.tocsc(), (-1, 20))
     same(atlas.judge(atlas.adata, atlas.model), atlas.verdict)
     assert list(reads.values()) == [1, 1, 1]
@@ -149,7 +149,7 @@ def test_tall_chunks_are_read_once(atlas, counted, monkeypatch):
 
 @pytest.mark.parametrize("layout", ["csr", "csc"])
 def test_a_pass_never_holds_the_file(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr("vae_eval.data.readers._RUN_VALUES", 2**14)
+    monkeypatch.setattr("vae_eval.data.storage.readers._RUN_VALUES", 2**14)
     counts = sparse.csr_matrix(np.random.default_rng(0).integers(2, size=(4000, 500)).astype(np.float32))
     matrix = Matrix.of(opened(ad.AnnData(counts), f"backed {layout}", tmp_path))
     tracemalloc.start()

@@ -9,7 +9,7 @@ import numpy as np
 
 import vae_eval as ve
 from vae_eval.cli import exits
-from vae_eval.data import files
+from vae_eval.data.io import files
 from vae_eval.data.names import obs_column
 from vae_eval.report.writing import SUFFIXES
 
@@ -45,7 +45,7 @@ class Job:
 
     def with_genes(self, genes: Iterable[str]) -> Any:
         """Refer to these genes of the data. A subset made by anndata would load all of `raw`."""
-        from vae_eval.data.subset import Subset, rebuilt
+        from vae_eval.data.storage.subset import Subset, rebuilt
 
         columns = np.flatnonzero(self.data.var_names.isin(genes))
         return rebuilt(self.data, None, columns, lambda matrix: Subset(matrix, None, columns), {})

@@ -76,6 +76,16 @@ def positions(wanted: pd.Index, present: pd.Index, what: str, where: str) -> np.
     return first[found]
 
 
+def modality_rows(mdata: Any, mod: str) -> np.ndarray:
+    """Find each of a MuData's cells in one modality, by name: -1 where it is absent."""
+    names, rows = mdata[mod].obs_names, np.full(mdata.n_obs, -1)
+    if names.equals(mdata.obs_names) and names.is_unique:
+        return np.arange(mdata.n_obs)
+    inside = mdata.obs_names.isin(names)
+    rows[inside] = positions(mdata.obs_names[inside], names, "cells", f"mdata[{mod!r}]")
+    return rows
+
+
 def name_hashes(names: pd.Index) -> np.ndarray:
     """Give each name a number that depends on that name alone."""
     return pd.util.hash_array(names.to_numpy(object), categorize=False)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from vae_eval.data.labels import encode
-from vae_eval.data.names import listing, name_hashes, random_order
+from vae_eval.data.names import listing, name_hashes, obs_column, random_order
 
 SPLIT_COLUMN = "split"
 
@@ -18,17 +18,27 @@ _SPELLINGS = {
 }  # fmt: skip
 
 
-def read_split(values: Any, key: str) -> np.ndarray:
-    """Return "train", "test", "ood" or "" (unassigned) for each cell.
+def read_split(data: Any, key: str | None, *, strict: bool = False) -> np.ndarray | None:
+    """Return "train", "test", "ood" or "" (unassigned) for each cell, from `obs[key]` or else `obs["split"]`.
 
+    Without a `key`, returns `None` if that column is missing or only shares the name. A `strict` caller, which is
+    about to train on the split, also refuses a column that is a split only in part.
     Validation cells count as test cells only where there are no others, since they may have steered training.
     """
-    labels = encode(values, f"values of obs[{key!r}]")
-    roles = [_SPELLINGS.get("".join(filter(str.isalnum, name.lower()))) for name in labels.names]
+    name = SPLIT_COLUMN if key is None else key
+    try:
+        labels = encode(obs_column(data, name), f"values of obs[{name!r}]")
+    except (KeyError, ValueError):
+        if key is None:
+            return None
+        raise
+    roles = [_SPELLINGS.get("".join(filter(str.isalnum, label.lower()))) for label in labels.names]
     if None in roles:
-        strange = [name for name, role in zip(labels.names, roles, strict=True) if role is None]
+        if key is None and not (strict and any(roles)):
+            return None
+        strange = [label for label, role in zip(labels.names, roles, strict=True) if role is None]
         raise ValueError(
-            f"obs[{key!r}] holds {listing(strange)}, but a split is made of 'train' and 'test' "
+            f"obs[{name!r}] holds {listing(strange)}, but a split is made of 'train' and 'test' "
             "(and optionally 'validation' and 'ood'). Rename the values, or make a split with ve.pp.split."
         )
     validation = "" if "test" in roles else "test"

@@ -1,1 +1,1 @@
-"""One evaluation a file, over a context that computes shared work once."""
+"""One evaluation a file, over a setup that computes shared work once."""

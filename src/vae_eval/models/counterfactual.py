@@ -21,7 +21,7 @@ class TargetSets(Covariate, ABC):
     trained: frozenset[Targets] = field(kw_only=True)
 
     @abstractmethod
-    def obstacle(self, targets: Targets) -> str:
+    def skip_reason(self, targets: Targets) -> str:
         """Say why a perturbation cannot be decoded, or nothing if it can."""
 
 

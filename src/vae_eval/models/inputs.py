@@ -8,30 +8,32 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
 
 from vae_eval._on_disk import column_of, loaded
 from vae_eval._progress import track
 from vae_eval.data import scale
 from vae_eval.data.labels import encode
-from vae_eval.data.matrix import Matrix, dense
-from vae_eval.data.names import listing, lookup, obs_column, positions
-from vae_eval.data.tasks import Graph
+from vae_eval.data.names import listing, lookup, modality_rows, obs_column, positions
+from vae_eval.data.storage.matrix import Matrix, dense
 from vae_eval.kernels import threads
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, NotFiniteError
 from vae_eval.models.likelihood import Kind
-from vae_eval.models.survey import Survey, survey
+from vae_eval.models.matrix_stats import MatrixStats, matrix_stats
 
 _SCALE_SAMPLE = 500
 
 
 class Inputs:
-    """A data set as one model reads it. Rows are those of `data.obs`, and nothing is written to `data`."""
+    """A data set as one model reads it. Nothing is written to `data`.
+
+    By modality, `matrices` have the rows of `data.obs`, with zeros for absent cells, and `stored` their own rows.
+    """
 
     def __init__(self, model: Adapter, data: Any) -> None:
         self.model, self.data = model, data
-        self.matrices = {modality.name: _matrix(data, modality) for modality in model.modalities}
-        self._own_rows = {m.name: _rows_within(data, m.mod) for m in model.modalities if m.mod is not None}
+        self.stored = {modality.name: _matrix(data, modality) for modality in model.modalities}
+        self._modality_rows = {m.name: modality_rows(data, m.mod) for m in model.modalities if m.mod is not None}
+        self.matrices = self.stored | {name: self.stored[name].take(rows) for name, rows in self._modality_rows.items()}
         self._scales: dict[str, scale.Scale] = {}
 
     @functools.cached_property
@@ -76,20 +78,20 @@ class Inputs:
             return {name: declared.get(name, "continuous") for name in self.matrices}
 
     @functools.cached_property
-    def surveys(self) -> dict[str, Survey]:
+    def stats(self) -> dict[str, MatrixStats]:
         """One pass over every value, by modality."""
-        found = {name: survey(matrix) for name, matrix in self.matrices.items()}
-        return found | {name: found[name].take(rows) for name, rows in self._own_rows.items()}
+        found = {name: matrix_stats(matrix) for name, matrix in self.stored.items()}
+        return found | {name: found[name].take(rows) for name, rows in self._modality_rows.items()}
 
     @functools.cached_property
     def fingerprints(self) -> np.ndarray:
         """A number per cell that depends on its values alone."""
-        return functools.reduce(np.bitwise_xor, (survey.fingerprints for survey in self.surveys.values()))
+        return functools.reduce(np.bitwise_xor, (stats.fingerprints for stats in self.stats.values()))
 
     def present(self, name: str) -> np.ndarray:
         """Mark the cells that were measured in a modality: those without a single count were not."""
         if self.kinds[name] == "counts" or len(self.matrices) > 1:
-            return self.surveys[name].detected > 0
+            return self.stats[name].detected > 0
         return np.ones(self.data.n_obs, bool)
 
     @functools.cached_property
@@ -99,32 +101,23 @@ class Inputs:
 
     def scale(self, name: str) -> scale.Scale:
         """Recognise the scale of a modality's values."""
-        surveyed = self.surveys[name]
-        if surveyed.lowest < 0 or not surveyed.fractional:
-            return "signed" if surveyed.lowest < 0 else "counts"
+        stats = self.stats[name]
+        if stats.lowest < 0 or not stats.fractional:
+            return "signed" if stats.lowest < 0 else "counts"
         if name not in self._scales:
             # Picked by fingerprint, so that the order of the cells plays no part.
-            found = scale.scale_of(self.read(name, np.sort(np.argsort(~surveyed.fingerprints)[:_SCALE_SAMPLE])))
+            found = scale.scale_of(self.read(name, np.sort(np.argsort(~stats.fingerprints)[:_SCALE_SAMPLE])))
             self._scales[name] = "estimates" if found == "counts" else found
         return self._scales[name]
 
-    def expect(self, *samples: np.ndarray) -> None:
-        """Announce samples of cells that will be read, so that one pass over data on disk can gather them all."""
-        for name, matrix in self.matrices.items():
-            matrix.expect(*(self._rows_of(name, rows) for rows in samples))
-
-    def plan(self, name: str, rows: np.ndarray, graph: Graph) -> Any:
-        """Return what `read` does, or a pending result of `graph` that will be that."""
-        block = self.matrices[name].plan(self._rows_of(name, rows), graph)
-        there = self._own_rows[name][rows] >= 0 if name in self._own_rows else np.True_
-        return block if there.all() else graph.apply(_only, there, block)
+    def prefetch(self, *samples: np.ndarray) -> None:
+        """Name samples of cells that will be read, so that one pass over data on disk can gather them all."""
+        for matrix in self.matrices.values():
+            matrix.prefetch(*samples)
 
     def read(self, name: str, rows: np.ndarray) -> Any:
-        """Read cells of one modality, with the model's features in the model's order. Absent cells are zero."""
-        if not len(rows):
-            return self.matrices[name].read(rows)
-        graph = Graph()
-        return graph.compute([self.plan(name, rows, graph)])[0]
+        """Read cells of one modality, with the model's features in the model's order."""
+        return self.matrices[name].read(rows)
 
     def batches(self, rows: np.ndarray, size: int, description: str | None = None) -> Iterator[Batch]:
         """Yield these cells in order, `size` at a time, however the data are stored."""
@@ -141,7 +134,7 @@ class Inputs:
     def check(self, training: "Inputs | None") -> None:
         """Refuse values that the model cannot have been meant for. `training` is the data that the model holds."""
         for name, matrix in self.matrices.items():
-            broken = ~np.isfinite(self.surveys[name].totals)
+            broken = ~np.isfinite(self.stats[name].totals)
             if broken.any():
                 raise ValueError(
                     f"{matrix.where} has NaN or infinite values in {broken.sum():,} cells "
@@ -152,7 +145,7 @@ class Inputs:
             if self.kinds[name] == "continuous":
                 continue
             found = self.scale(name)
-            trained_on_whole = training is not None and not training.surveys[name].fractional
+            trained_on_whole = training is not None and not training.stats[name].fractional
             if found != "counts" and (found != "estimates" or trained_on_whole):
                 remedy = self._where_counts_are(name)
                 if training is not None and training.scale(name) == found:
@@ -169,9 +162,6 @@ class Inputs:
             if scale.scale_of(Matrix.of(owner, layer).read(sample)) == "counts":
                 return f"The layer {layer!r} looks like counts: copy it to {self.matrices[name].where}."
         return "Put the counts there, as they were before any normalisation."
-
-    def _rows_of(self, name: str, rows: np.ndarray) -> np.ndarray:
-        return np.maximum(self._own_rows[name][rows], 0) if name in self._own_rows else rows
 
     @functools.cached_property
     def _translated(self) -> dict[str, tuple[np.ndarray, np.ndarray, ValueError | None]]:
@@ -201,10 +191,6 @@ def batch_of(model: Adapter, values: Mapping[str, np.ndarray], covariates: Mappi
     tensors = {name: tensor(block) for name, block in values.items()}
     library = {name: block.sum(dim=1, keepdim=True) for name, block in tensors.items()}
     return Batch(tensors, library, {key: tensor(column) for key, column in covariates.items()})
-
-
-def _only(there: np.ndarray, block: Any) -> Any:
-    return sparse.diags_array(there.astype(np.float32)) @ block
 
 
 def _translate(covariate: Covariate, column: pd.Series) -> tuple[np.ndarray, np.ndarray, ValueError | None]:
@@ -254,12 +240,3 @@ def _matrix(data: Any, modality: Modality) -> Matrix:
         else:
             raise ValueError(f"{where} has {table.shape[1]} columns, but the model reads {len(modality.features)}.")
     return matrix.select(positions(modality.features, matrix.features, "genes or features", matrix.where))
-
-
-def _rows_within(mdata: Any, mod: str) -> np.ndarray:
-    """Find each of the MuData's cells in one modality, -1 where it is absent."""
-    names = mdata[mod].obs_names
-    rows = np.full(mdata.n_obs, -1)
-    inside = mdata.obs_names.isin(names)
-    rows[inside] = positions(mdata.obs_names[inside], names, "cells", f"mdata[{mod!r}]")
-    return rows

@@ -60,7 +60,7 @@ def cross_predictions(inputs: Inputs, rows: np.ndarray, source: str, target: str
     """
     model = inputs.model
     assert isinstance(model, Multimodal)
-    total = float(np.median(inputs.surveys[target].totals[rows]))
+    total = float(np.median(inputs.stats[target].totals[rows]))
     for batch in inputs.batches(rows, batch_size(inputs), f"Predicting {target}"):
         batch = replace(batch, library={**batch.library, target: torch.full_like(batch.library[target], total)})
         with model.evaluating():

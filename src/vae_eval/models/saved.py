@@ -17,11 +17,11 @@ import torch
 from anndata.abc import CSRDataset
 
 from vae_eval._on_disk import column_of, is_dask
-from vae_eval.data.files import SCVI_FILE, data_beside, read_data
-from vae_eval.data.matrix import Matrix, dense
+from vae_eval.data.io.files import SCVI_FILE, data_beside, read_data
 from vae_eval.data.names import listing, positions
-from vae_eval.data.readers import in_memory
-from vae_eval.data.subset import Subset, rebuilt
+from vae_eval.data.storage.matrix import Matrix, dense
+from vae_eval.data.storage.readers import in_memory
+from vae_eval.data.storage.subset import Subset, rebuilt
 from vae_eval.models.cvae.model import CVAE, DESCRIPTION_FILE
 
 _SETUP_METHODS = ("setup_anndata", "setup_mudata")

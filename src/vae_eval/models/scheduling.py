@@ -9,9 +9,9 @@ import numpy as np
 
 from vae_eval import _call
 from vae_eval._settings import settings
-from vae_eval.data.matrix import dense
-from vae_eval.data.readers import in_memory
-from vae_eval.data.tasks import Graph
+from vae_eval.data.dask.tasks import TaskGraph
+from vae_eval.data.storage.matrix import dense
+from vae_eval.data.storage.readers import in_memory
 from vae_eval.kernels.threads import spans
 from vae_eval.models.inputs import Inputs, batch_of
 from vae_eval.models.interface import TURN, Adapter, Batch
@@ -41,15 +41,15 @@ def each_batch(
 
     inputs.require_readable(rows)
     longest = min(matrix.spans(len(rows), size)[0].stop for matrix in matrices)
-    graph, tasks = Graph(), []
+    graph, tasks = TaskGraph(), []
     with _call.one_call():
-        parcel = _call.once(("parcel", model), lambda: _call.at_end().enter_context(_lent(model)))
+        broadcast = _call.once(("parcel", model), lambda: _call.at_end().enter_context(_lent(model)))
         for taken in spans(n_batches, max(1, min(longest // size, n_batches // _FEWEST_TASKS))):
             own = rows[taken.start * size : taken.stop * size]
             covariates = {key: column[own] for key, column in inputs.covariates.items()}
-            blocks = [inputs.plan(name, own, graph) for name in inputs.matrices]
+            blocks = [inputs.matrices[name].plan(own, graph) for name in inputs.matrices]
             tasks.append(
-                graph.task(_run_model, work, parcel, _call.n_threads(), size, streams[taken], covariates, *blocks)
+                graph.task(_run_model, work, broadcast, _call.n_threads(), size, streams[taken], covariates, *blocks)
             )
         return [result for results in graph.compute(tasks) for result in results]
 
@@ -57,11 +57,11 @@ def each_batch(
 @contextlib.contextmanager
 def _lent(model: Adapter) -> Iterator[Any]:
     """Yield the model as a parcel. After an error or an interrupt tasks run on, so wait for the one that has it."""
-    from vae_eval.data.parcel import Parcel
+    from vae_eval.data.dask.broadcast import Broadcast
 
     try:
-        with Parcel(model.without_data(), "The model").delivered() as parcel:
-            yield parcel
+        with Broadcast(model.without_data(), "The model").delivered() as broadcast:
+            yield broadcast
     finally:
         with TURN:
             pass
@@ -69,7 +69,7 @@ def _lent(model: Adapter) -> Iterator[Any]:
 
 def _run_model(
     work: Work[R],
-    parcel: Any,
+    broadcast: Any,
     callers_threads: int,
     size: int,
     streams: Sequence[np.random.Generator | None],
@@ -77,7 +77,7 @@ def _run_model(
     *blocks: Any,
 ) -> list[R]:
     with TURN:
-        model, own_threads = parcel.open()
+        model, own_threads = broadcast.open()
         count, results = own_threads or callers_threads, []
         raising = own_threads is not None or settings.n_threads is not None
         with _call.using_threads(count), _call.library_threads(count, raising=raising):

@@ -11,6 +11,7 @@ from vae_eval import get
 from vae_eval.data.names import unknown_key
 from vae_eval.pl import _style
 from vae_eval.results import Result
+from vae_eval.results.scores import BEST, COMPARED, Standing
 
 _MAIN_SCORES = ("macro_f1", "nmi", "iwae", "within_label_mixing", "label_conservation", "kbet_rejection")
 _PER_ROW = 3
@@ -69,18 +70,19 @@ def compare(adata: Any, key: str | None = None, *, score: str | None = None, ax:
 
 
 def _panel(ax: Axes, result: Result, score: str) -> Axes:
-    table = result.per_score.loc[score]
+    table, record = result.per_score.loc[score], COMPARED[score]
     rows, standing, value = np.arange(len(table)), table["standing"], table["value"]
-    best = standing.str.startswith("best")
+    best = standing.isin(BEST)
     if best.any():
         top = value[best].item()
         ax.axvline(top, color=_style.REFERENCE, linestyle=":", linewidth=1)
-        ax.hlines(rows, top + table["gap_low"], top + table["gap_high"], color=_style.REFERENCE, linewidth=1.2)
+        ends = (top + table[["gap_low", "gap_high"]]).clip(record.low, record.high)
+        ax.hlines(rows, ends["gap_low"], ends["gap_high"], color=_style.REFERENCE, linewidth=1.2)
     for label, chosen, look in (
         ("best", best, {"marker": "*", "markersize": 12}),
-        ("cannot be told apart from it", standing.str.startswith("cannot"), {"marker": "o"}),
-        ("worse", standing == "worse", {"marker": "o", "markerfacecolor": "white"}),
-        ("not ranked", standing.isin(["no rival", "not comparable"]), {"marker": "x"}),
+        ("cannot be told apart from it", standing == Standing.TIED, {"marker": "o"}),
+        ("worse", standing == Standing.WORSE, {"marker": "o", "markerfacecolor": "white"}),
+        ("not ranked", standing.isin([Standing.ALONE, Standing.NOT_COMPARABLE]), {"marker": "x"}),
     ):
         if chosen.any():
             ax.plot(value[chosen], rows[chosen], linestyle="", color=_style.MODEL, label=label, zorder=3, **look)
@@ -90,7 +92,7 @@ def _panel(ax: Axes, result: Result, score: str) -> Axes:
         ax.text(0.02, row, "n/a", transform=ax.get_yaxis_transform(), va="center", color=_style.REFERENCE, fontsize=8)
     ax.set_yticks(rows, [_style.short(name) for name in table.index])
     ax.set_ylim(len(table) - 0.5, -0.5)
-    ax.set_xlabel(f"{score} ({table['better'].iloc[0]} is better)", fontsize=9)
+    ax.set_xlabel(f"{record.title}\n({record.better} is better)", fontsize=9)
     ax.xaxis.set_major_locator(MaxNLocator(4))
     ax.ticklabel_format(axis="x", useOffset=False)
     ax.grid(axis="y", linewidth=0.4, alpha=0.4)

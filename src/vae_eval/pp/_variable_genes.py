@@ -5,11 +5,11 @@ import numpy as np
 import pandas as pd
 
 from vae_eval._call import one_call
-from vae_eval.data.matrix import Matrix
 from vae_eval.data.names import obs_column
 from vae_eval.data.perturbations import Control, read_perturbations
-from vae_eval.data.splits import SPLIT_COLUMN, read_split
-from vae_eval.evaluate import baseline
+from vae_eval.data.splits import read_split
+from vae_eval.data.storage.matrix import Matrix
+from vae_eval.evaluate.setup.preprocessing import Normalised, with_variable_genes
 
 
 @one_call()
@@ -48,13 +48,12 @@ def variable_genes(
     if not isinstance(adata, anndata.AnnData):
         raise TypeError(f"Genes are chosen in one AnnData, not in a {type(adata).__name__}. Pass the RNA counts.")
     matrix, rows = Matrix.of(adata, layer), np.arange(adata.n_obs)
-    if split_key is not None or SPLIT_COLUMN in adata.obs:
-        key = split_key or SPLIT_COLUMN
-        rows = rows[read_split(obs_column(adata, key), key) == "train"]
+    if (roles := read_split(adata, split_key, strict=True)) is not None:
+        rows = rows[roles == "train"]
     if len(rows) < 2:
         raise ValueError(f"Genes cannot be chosen from {len(rows)} training cells. Check the split.")
     chosen = np.zeros(adata.n_vars, bool)
-    chosen[baseline.variable_genes(matrix, rows)] = True
+    chosen[with_variable_genes(Normalised(matrix, "counts"), rows).genes] = True
     if perturbation_key is not None:
         column, where = obs_column(adata, perturbation_key), f"obs[{perturbation_key!r}]"
         targets = read_perturbations(column, adata.var_names, where, control, None).targets

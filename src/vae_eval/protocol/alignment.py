@@ -18,39 +18,37 @@ def checks(judge: Judge, result: Result) -> list[Check]:
     if not result.params["held_out"]:
         return [judge.skip("alignment", "Alignment is judged on held-out cells, and none are known. Split first.")]
     pairs = result.tables.get("per_pair", pd.DataFrame())
-    found = [
+    matching = [
         replace(_pair(judge, result, row, names), subject=" and ".join(names) if len(pairs) > 1 else "")
         for names, row in pairs.iterrows()
     ] or [judge.skip("alignment", result.notes["foscttm"])]
     predictions = result.tables.get("per_prediction", pd.DataFrame())
-    return found + [_prediction(judge, result, row, names) for names, row in predictions.iterrows()]
+    return matching + [_prediction(judge, result, row, names) for names, row in predictions.iterrows()]
 
 
 def _pair(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) -> Check:
     if row["n_pairs"] < LEAST_PAIRS:
         reason = f"Alignment needs {LEAST_PAIRS} held-out paired cells, and has {row['n_pairs']:.0f}. Hold out more."
         return judge.skip("alignment", reason)
-    own, cca, gain = (_estimate(row, name) for name in ("foscttm", "cca_foscttm", "foscttm_gain"))
+    model, cca, gain = (_estimate(row, name) for name in ("foscttm", "cca_foscttm", "foscttm_gain"))
     beside = "" if math.isnan(cca.value) else f"{cca.value:.1%} with CCA and "
-    figures = f"{own.value:.1%} of other cells lie closer than a cell's own partner, against {beside}50% by chance"
+    figures = f"{model.value:.1%} of other cells lie closer than a cell's own partner, against {beside}50% by chance"
     subject = f"The model matches {names[0]} and {names[1]} cells"
 
-    def decide(status: Status, bar: str, reason: str, estimate: Estimate = gain, reference: float = 0.0) -> Check:
-        rule = replace(judge.rules[bar], name="alignment", role="task", flag=judge.rules["alignment"].flag)
-        return Check(
-            rule, status, f"{reason}: {figures}.", estimate, reference, None if status == "pass" else rule.flag
-        )
+    def decide(status: Status, basis: str, reason: str, estimate: Estimate = gain, reference: float = 0.0) -> Check:
+        check = judge.decide("alignment", status, f"{reason}: {figures}.", estimate, reference=reference, basis=basis)
+        return check if status == "pass" else replace(check, flag=check.rule.flag)
 
-    above_chance, margin = judge.side("alignment_chance", own), judge.side("alignment_margin", gain)
+    above_chance, margin = judge.side("alignment_chance", model), judge.side("alignment_margin", gain)
     if margin == "fail":
         return decide("fail", "alignment_margin", f"{subject} worse than CCA, a linear method, does")
     if above_chance != "pass":
-        check = decide(above_chance, "alignment_chance", f"{subject} hardly better than chance", own, 0.5)
+        check = decide(above_chance, "alignment_chance", f"{subject} hardly better than chance", model, 0.5)
         return replace(check, flag=None, remedy=_NOT_ALIGNED)
     if judge.side("alignment", gain) == "pass" and gain.value != 0:
         return decide("pass", "alignment", f"{subject} better than CCA does")
-    if judge.side("alignment_near_perfect", own) == "pass":
-        return decide("pass", "alignment_near_perfect", f"{subject} almost perfectly", own, cca.value)
+    if judge.side("alignment_near_perfect", model) == "pass":
+        return decide("pass", "alignment_near_perfect", f"{subject} almost perfectly", model, cca.value)
     if margin == "skipped":
         return judge.skip("alignment", result.notes["foscttm_gain"])
     if margin == "pass" and _estimate(row, "label_transfer_gain").low > 0:

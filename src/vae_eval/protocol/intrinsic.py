@@ -14,7 +14,8 @@ _MORE_CELLS = (
 
 def checks(judge: Judge, result: Result) -> list[Check]:
     """Judge whether the model is good on its own terms, modality by modality where it has several."""
-    score, found = result.scores, []
+    score = result.scores
+    judged = []
     if (
         result.params["split_key"] is not None
         and score["n_leaked"] + score["n_test"] > 0
@@ -22,9 +23,9 @@ def checks(judge: Judge, result: Result) -> list[Check]:
     ):
         share = Estimate(score["n_leaked"] / (score["n_leaked"] + score["n_test"]))
         reason = f"The model was trained on {number(score['n_leaked'])} ({share.value:.0%}) of the 'test' cells."
-        found.append(judge.decide("no_leakage", judge.side("no_leakage", share), reason, share, reference=0))
+        judged.append(judge.decide("no_leakage", judge.side("no_leakage", share), reason, share, reference=0))
     active = f"{number(score['active_units'])} of {len(result.per_dimension)} latent dimensions vary from cell to cell."
-    found += [
+    judged += [
         judge.score(
             "latent_used",
             result,
@@ -36,30 +37,33 @@ def checks(judge: Judge, result: Result) -> list[Check]:
     ]
     prior_fits = judge.side("prior_misfit", result.estimates["prior_misfit"]) == "pass"
     for subject, part in (result.parts or {"": result}).items():
-        found += [replace(check, subject=subject) for check in _modality(judge, part, prior_fits)]
+        judged += [replace(check, subject=subject) for check in _modality(judge, part, prior_fits)]
     if untrained := result.params.get("untrained_labels"):
         count = Estimate(len(untrained))
         reason = f"None of the training cells here is of type {listing(untrained)}, so the model cannot know that type."
-        found.append(judge.decide("every_type_trained", judge.side("every_type_trained", count), reason, count))
-    return [replace(check, remedy=_MORE_CELLS) if check.status == "inconclusive" else check for check in found]
+        judged.append(judge.decide("every_type_trained", judge.side("every_type_trained", count), reason, count))
+    return [replace(check, remedy=_MORE_CELLS) if check.status == "inconclusive" else check for check in judged]
 
 
 def _modality(judge: Judge, result: Result, prior_fits: bool) -> list[Check]:
     """Judge one modality. Several faults share symptoms, so a failed check takes the flag that the others point to."""
-    likelihood, dispersion = _likelihood(judge, result), _dispersion(judge, result)
-    gain, kept, *_ = likelihood
-    generated, *variety = _generated(judge, result)
-    decoder_poor = judge.side("reconstructed_cells", result.estimates["reconstructed_frechet_position"]) == "fail"
-    noise_at_fault = bool(dispersion.flag) and result.scores[["explained", "explained_train"]].max() > 0
-    if gain.flag and noise_at_fault:
+    checks = {
+        check.rule.name: check
+        for check in (*_likelihood(judge, result), _dispersion(judge, result), *_generated(judge, result))
+    }
+    gain, kept, dispersion = checks["held_out_gain"], checks["generalisation"], checks["dispersion"]
+    if gain.flag and dispersion.flag and result.scores[["explained", "explained_train"]].max() > 0:
         gain = replace(gain, flag=dispersion.flag)
     elif gain.flag and kept.status != "skipped":
         gain = replace(gain, flag="overfitting")
-    if generated.flag and prior_fits and variety[-1].flag and not gain.flag:
+
+    generated = checks["generated_cells"]
+    decoder_poor = judge.side("reconstructed_cells", result.estimates["reconstructed_frechet_position"]) == "fail"
+    if generated.flag and prior_fits and checks["every_type_generated"].flag and not gain.flag:
         generated = replace(generated, flag="mode_collapse")
     elif generated.flag and decoder_poor:
         generated = replace(generated, flag=gain.flag or dispersion.flag or kept.flag or "undertrained")
-    return [gain, *likelihood[1:], dispersion, generated, *variety]
+    return list((checks | {"held_out_gain": gain, "generated_cells": generated}).values())
 
 
 def _likelihood(judge: Judge, result: Result) -> list[Check]:
@@ -69,25 +73,20 @@ def _likelihood(judge: Judge, result: Result) -> list[Check]:
         f"It reconstructs held-out cells {'better' if gain.value >= 0 else 'worse'} than a model with no latent, "
         f"by {number(size.value)} nats per cell ({_span(size)})."
     )
-    found = [judge.score("held_out_gain", result, "gain_test", reason, reference=0)]
+    beats_null = judge.score("held_out_gain", result, "gain_test", reason, reference=0)
     on_training = result.estimates["gain_train"]
-    if found[0].status == "skipped" and judge.side("held_out_gain", on_training) == "fail":
+    if beats_null.status == "skipped" and judge.side("held_out_gain", on_training) == "fail":
         reason = f"Even on training cells it is {number(-on_training.value)} nats worse than a model with no latent."
-        found = [judge.decide("held_out_gain", "fail", reason, on_training, reference=0)]
+        beats_null = judge.decide("held_out_gain", "fail", reason, on_training, reference=0)
+
     reason = (
         f"Of its advantage over a model with no latent on training cells, {kept.value:.0%} remains "
         f"on held-out cells (95% interval {kept.low:.0%} to {kept.high:.0%})."
     )
-    found.append(judge.score("generalisation", result, "gain_kept", reason, reference=1))
+    generalises = judge.score("generalisation", result, "gain_kept", reason, reference=1)
+    reason = f"Only {kept.value:.0%} of its advantage remains on held-out cells: it has begun to overfit."
     warning = judge.score("generalisation_warning", result, "gain_kept", reason, reference=1)
-    if warning.status == "fail" and found[-1].status != "fail":
-        found.append(
-            replace(
-                warning,
-                reason=f"Only {kept.value:.0%} of its advantage remains on held-out cells: it has begun to overfit.",
-            )
-        )
-    return found
+    return [beats_null, generalises, *([warning] if warning.status == "fail" != generalises.status else [])]
 
 
 def _dispersion(judge: Judge, result: Result) -> Check:

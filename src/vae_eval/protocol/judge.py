@@ -1,4 +1,4 @@
-"""Hold scores against thresholds."""
+"""Compare scores with thresholds."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,8 @@ class Check:
 
     `reason` is a full sentence that a biologist can read by itself. `flag` is the red flag raised, if any.
     `subject` tells apart several uses of one rule, such as one per modality. `remedy` is what would settle
-    a check that did not pass or, for a task that passed, a limit on what the pass means.
+    a check that did not pass or, for a task that passed, a limit on what the pass means. `basis` is the setting
+    whose threshold decided, if not the rule's own. An `advisory` outcome of a deciding rule only informs.
     """
 
     rule: Rule
@@ -29,6 +30,14 @@ class Check:
     flag: str | None = None
     subject: str = ""
     remedy: str = ""
+    basis: Rule | None = None
+    advisory: bool = False
+
+    @property
+    def decides(self) -> bool:
+        """Whether the gate's status follows this outcome."""
+        role = self.rule.role
+        return not (role == "informs" or self.advisory or (role == "vetoes" and self.status == "inconclusive"))
 
 
 class Judge:
@@ -78,10 +87,12 @@ class Judge:
         *,
         reference: float = math.nan,
         remedy: str = "",
+        basis: str | None = None,
     ) -> Check:
         """Record a status that was reached by other means. A failure raises the rule's flag."""
         rule = self.rules[name]
-        return Check(rule, status, reason, estimate, reference, rule.flag if status == "fail" else None, remedy=remedy)
+        flag = rule.flag if status == "fail" else None
+        return Check(rule, status, reason, estimate, reference, flag, remedy=remedy, basis=self.rules[basis or name])
 
     def skip(self, name: str, reason: str) -> Check:
         """Record that a check could not be made. The reason says how to get it."""

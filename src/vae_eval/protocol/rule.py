@@ -13,7 +13,8 @@ class Rule:
     ----------
     role
         `"required"`: decides, and its gate cannot pass without it. `"task"`: decides, and Gate 2 needs one
-        of these to pass. `"decides"`: decides if it ran. `"informs"`: can raise a flag and no more.
+        of these to pass. `"decides"`: decides if it ran. `"vetoes"`: a clear failure decides, and a wide interval
+        holds nothing back. `"informs"`: can raise a flag and no more.
         `"setting"`: a threshold that another check uses, with no row of its own in a verdict.
     question
         What the check asks, in a few words, such that "yes" is good.
@@ -27,7 +28,7 @@ class Rule:
 
     name: str
     gate: int
-    role: Literal["required", "task", "decides", "informs", "setting"]
+    role: Literal["required", "task", "decides", "vetoes", "informs", "setting"]
     question: str
     why: str
     passes: Literal["above", "below"] = "above"

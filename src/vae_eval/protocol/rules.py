@@ -4,7 +4,7 @@ from vae_eval.protocol.rule import Rule
 
 GATES = {0: "Can the run be trusted?", 1: "Is the model good on its own terms?", 2: "Is the latent useful?"}
 
-# By the result that they judge, in the order in which they run.
+# By the task that they judge, in the order in which they run.
 TABLE: dict[str, tuple[Rule, ...]] = {
     "training": (
         Rule(
@@ -35,7 +35,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "below", 0.5, "undertrained",
         ),
         Rule(
-            "kl_off_floor", 0, "decides", "The KL stayed off the floor",
+            "kl_off_floor", 0, "decides", "The KL did not collapse",
             "The final KL as a share of its peak, since histories differ in their units. Sound runs keep 40% or more "
             "after the warm-up, strongly regularised ones 15%, and collapsed ones under 1%.",
             "above", 0.02, "posterior_collapse",
@@ -79,18 +79,18 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "above", 0.0, "undertrained",
         ),
         Rule(
-            "generalisation", 1, "decides", "Its gain survives on held-out cells",
+            "generalisation", 1, "decides", "Reconstruction generalises to held-out cells",
             "The gain on held-out cells over that on training cells. Sound models keep 0.45 to 0.95, and those "
             "trained long on few cells under 0.2. The raw gap misleads: cells differ by chance in depth.",
             "above", 0.25, "overfitting",
         ),
         Rule(
-            "generalisation_warning", 1, "informs", "Little of its gain is memorised",
+            "generalisation_warning", 1, "informs", "It has not begun to overfit",
             "The same share. Below this, stopping earlier usually gives a better model, though this one is usable.",
             "above", 0.4, "overfitting",
         ),
         Rule(
-            "dispersion", 1, "decides", "Its noise is wide enough",
+            "dispersion", 1, "decides", "The likelihood's variance is large enough",
             "The scatter of real cells around the decoder's mean, over that of its own draws; on training cells, "
             "so that overfitting plays no part. Negative binomial decoders have up to 1, Poisson ones 1.06 where "
             "they fit and 1.2 or more where they do not.",
@@ -155,21 +155,23 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "above", 0.95,
         ),
         Rule(
-            "clustering", 2, "decides", "Clusters about as well as PCA",
-            "NMI between clusters and labels, less that of the stronger PCA. Clusterings are unstable, and sound "
-            "latents lie up to about 0.1 below PCA, so only a far larger loss decides.",
-            "above", -0.15, "uninformative_latent",
-        ),
-        Rule(
-            "labels_not_removed", 2, "decides", "The model was not told to remove the labels",
+            "labels_not_removed", 2, "decides", "The batch key does not encode the labels",
             "How well the model's batch predicts the labels, from 0 for no better than the commonest label to 1. "
             "It is asked only when the probe fails, to name the cause: correcting for such a batch removes the labels.",
             "below", 0.9, "overcorrection",
         ),
     ),
+    "cluster": (
+        Rule(
+            "clustering", 2, "vetoes", "Clusters about as well as PCA",
+            "NMI between clusters and labels, less that of the stronger PCA. Clusterings are unstable, and sound "
+            "latents lie up to about 0.1 below PCA, so only a far larger loss decides.",
+            "above", -0.15, "uninformative_latent",
+        ),
+    ),
     "mixing": (
         Rule(
-            "batch_mixing", 2, "decides", "Mixes batches within cell types",
+            "batch_mixing", 2, "vetoes", "Mixes batches within cell types",
             "Close neighbours of the same cell type that come from another batch, as a share of what perfect mixing "
             "gives. On the tuning data, sound models that were given the batch reach 0.6 to 0.8, while PCA and models "
             "without it stay below 0.25. Below a third the flag is raised, and the gate fails unless the latent mixes "
@@ -183,7 +185,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "above", 0.15,
         ),
         Rule(
-            "label_conservation", 2, "decides", "Keeps cell types apart about as well as PCA",
+            "label_conservation", 2, "vetoes", "Keeps cell types apart about as well as PCA",
             "Close neighbours of the same cell type, from 0 by chance to 1 and averaged over types, less the value "
             "for PCA. Blurring everything mixes batches perfectly, so mixing counts only together with this. Sound "
             "models lose at most 0.03 on the tuning data, and models that erase the types over 0.3.",

@@ -16,7 +16,7 @@ def gate_status(checks: Sequence[Check]) -> Status:
     ran = [check for check in checks if check.status != "skipped"]
     if not ran:
         return "skipped"
-    if any(check.status == "fail" and _decides(check) for check in ran):
+    if any(check.status == "fail" and check.decides for check in ran):
         return "fail"
     return "inconclusive" if _open(checks) else "pass"
 
@@ -34,7 +34,7 @@ def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", que
     passed = [str(gate) for gate, status in statuses.items() if status == "pass"]
     so_far = f"Gate{'s' * (len(passed) > 1)} {' and '.join(passed)} passed. " if passed else ""
     if "fail" in statuses.values():
-        failed = [check for check in checks if check.status == "fail" and _decides(check)]
+        failed = [check for check in checks if check.status == "fail" and check.decides]
         rank = {flag: place for place, flag in enumerate(flags["flag"])}
         first = min(failed, key=lambda check: rank.get(check.flag, len(rank)))
         status, summary = "fail", f"{so_far}Gate {first.rule.gate} failed. {_reason(first)}"
@@ -45,9 +45,9 @@ def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", que
         if first.status == "skipped":
             summary, next_step = f"{so_far}Gate {first.rule.gate} lacks the evidence to be decided.", _reason(first)
         else:
-            own_advice = FLAGS[first.flag].action if first.flag else ""
+            flag_advice = FLAGS[first.flag].action if first.flag else ""
             next_step = (
-                first.remedy or own_advice or "The interval spans the threshold: more held-out cells would help."
+                first.remedy or flag_advice or "The interval spans the threshold: more held-out cells would help."
             )
     elif withheld:
         status, summary, next_step = "inconclusive", "No check failed, but this run cannot give a pass.", withheld
@@ -66,16 +66,12 @@ def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", que
     return Verdict(**{**vars(result), "tables": {**result.tables, **tables}})
 
 
-def _decides(check: Check) -> bool:
-    return check.rule.role != "informs"
-
-
 def _open(checks: Sequence[Check]) -> list[Check]:
     """List the checks that keep a gate from passing, short of failing it."""
-    unclear = [check for check in checks if check.status == "inconclusive" and _decides(check)]
+    unclear = [check for check in checks if check.status == "inconclusive" and check.decides]
     lacking = [check for check in checks if check.status == "skipped" and check.rule.role == "required"]
     tasks = [check for check in checks if check.rule.role == "task"]
-    if all(check.status == "skipped" for check in tasks) and checks[0].rule.gate == 2:
+    if all(check.status == "skipped" for check in tasks) and any(check.rule.gate == 2 for check in checks):
         lacking += tasks[::-1] or list(checks)  # the probe comes first, and is the one task that needs no asking for
     return lacking + unclear
 
@@ -85,27 +81,27 @@ def _reason(check: Check) -> str:
 
 
 def _row(check: Check) -> dict[str, object]:
-    rule = check.rule
+    rule, basis = check.rule, check.basis or check.rule
     return {
         "gate": rule.gate,
         "check": f"{rule.name}[{check.subject}]" if check.subject else rule.name,
         "status": check.status,
-        "decides": _decides(check),
+        "decides": check.decides,
         "value": float(check.estimate.value),
         "reference": float(check.reference),
-        "threshold": rule.threshold,
+        "threshold": basis.threshold,
         "reason": _reason(check),
         "low": float(check.estimate.low),
         "high": float(check.estimate.high),
-        "passes": rule.passes,
-        "question": f"{rule.question} [{check.subject}]" if check.subject else rule.question,
+        "passes": basis.passes,
+        "question": f"{basis.question} [{check.subject}]" if check.subject else basis.question,
     }
 
 
 def _flags(checks: Sequence[Check]) -> pd.DataFrame:
     """Tabulate the raised flags: those behind a failed gate first, and root causes before symptoms."""
-    raised = {name: found for name in FLAGS if (found := [check for check in checks if check.flag == name])}
-    decisive = {name for name, found in raised.items() if any(c.status == "fail" and _decides(c) for c in found)}
+    raised = {name: behind for name in FLAGS if (behind := [check for check in checks if check.flag == name])}
+    decisive = {name for name, behind in raised.items() if any(c.status == "fail" and c.decides for c in behind)}
     explained = {symptom for name in decisive for symptom in FLAGS[name].explains}
     rows = [
         (name, " ".join(dict.fromkeys(map(_reason, raised[name]))), FLAGS[name].cause, FLAGS[name].action)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vae_eval import get
-from vae_eval.data.files import check_destination, replacing
+from vae_eval.data.io.files import check_destination, replacing
 from vae_eval.data.names import UnknownKeyError
 from vae_eval.report.record import as_json
 

@@ -1,16 +1,16 @@
 """What the tools return."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
 from vae_eval.results import display
+from vae_eval.results.scores import Direction, Score
 
 Status = Literal["pass", "fail", "inconclusive", "skipped"]
-Direction = Literal["higher", "lower", "nearer 0", "nearer 1", ""]
 
 
 class Estimate(NamedTuple):
@@ -60,19 +60,20 @@ class Result:
         """Every score by name, with the ends of its 95% interval."""
         return pd.DataFrame(list(self.estimates.values()), list(self.estimates), Estimate._fields, dtype=float)
 
-    def record(self, name: str, score: Estimate | float, better: Direction | None = None, *, or_else: str = "") -> None:
-        """Add a score. One with a `better` direction ("" for neither) is shown in printouts.
-
-        A value that is not finite becomes NaN, and needs its reason in `or_else`. References are shown
-        beside a score when named `pca_<score>`, `shuffled_<score>` and so on (`display.REFERENCES`).
-        """
+    def record(self, name: str, score: Estimate | float, *, or_else: str = "") -> None:
+        """Add a score. A value that is not finite becomes NaN, and needs its reason in `or_else`."""
         estimate = Estimate(*map(float, score if isinstance(score, tuple) else (score,)))
         if math.isfinite(estimate.value):
             self.estimates[name] = estimate
         else:
             self.undefined([name], or_else or "The computation gave no finite value on these data.")
-        if better is not None:
-            self.better[name] = better
+
+    def show(self, scores: Mapping[str, Score]) -> None:
+        """Choose which of the recorded scores are printed.
+
+        References are printed beside a score when named `pca_<score>` and so on (`display.REFERENCES`).
+        """
+        self.better |= {name: score.better for name, score in scores.items() if name in self.estimates}
 
     def undefined(self, names: Iterable[str], reason: str) -> None:
         """Record that these scores cannot be computed honestly, and why."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -35,8 +35,7 @@ def write(adata: Any, result: R, key: str | None = None) -> R:
     kept = unpack(entry)
     # A whole new dict: writing into the old one would change the parent of a view.
     set_uns(adata, UNS_KEY, {**stored, key or result.tool: entry})
-    assert isinstance(kept, type(result))
-    return kept
+    return cast(R, kept)
 
 
 def entries(adata: Any) -> dict[str, Any]:

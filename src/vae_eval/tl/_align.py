@@ -1,28 +1,29 @@
 """`tl.align`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from vae_eval._call import one_call
-from vae_eval.evaluate import alignment
-from vae_eval.evaluate.context import Context, Seed
-from vae_eval.evaluate.pairing import Options
-from vae_eval.metrics.alignment import Metric, check_counts
-from vae_eval.metrics.sampling import SampleSize, scored_size
+from vae_eval._on_disk import Data
+from vae_eval.evaluate.alignment import evaluation
+from vae_eval.evaluate.alignment.pairing import Options
+from vae_eval.evaluate.setup.arguments import Seed, resolve
+from vae_eval.evaluate.setup.provenance import store_result
+from vae_eval.metrics.alignment.matching import Metric, check_counts
+from vae_eval.metrics.stats.sampling import SampleSize, scored_size
 from vae_eval.results import Result
 
 
 @one_call()
 def align(
-    mdata: Any,
-    model: Any = None,
+    mdata: Data,
+    model: object = None,
     *,
     use_rep: str | Sequence[str] | Mapping[str, str] | None = None,
     modalities: Sequence[str] | None = None,
     label_key: str | None = None,
     split_key: str | None = None,
     recall_ks: Iterable[int] = (1, 10, 50),
-    predictions: Mapping[str, Any] | None = None,
+    predictions: Mapping[str, object] | None = None,
     metric: Metric = "euclidean",
     k_mixing: int = 20,
     k_entropy: int = 30,
@@ -94,11 +95,9 @@ def align(
         check_counts(recall_ks=k)
     check_counts(k_mixing=k_mixing, k_entropy=k_entropy, k_transfer=k_transfer)
     scored_size(0, sample_size)
-    context = Context(mdata, model, key_added=key_added, rng=rng)
-    found = alignment.align(
-        context,
-        label_key=label_key,
-        split_key=split_key,
+    setup = resolve(mdata, model, label_key=label_key, split_key=split_key, key_added=key_added, rng=rng)
+    result = evaluation.align(
+        setup,
         use_rep=use_rep,
         modalities=modalities,
         predictions=predictions,
@@ -106,4 +105,4 @@ def align(
         options=Options(metric, tuple(sorted(set(map(int, ks)))), k_mixing, k_entropy, k_transfer),
         sample_size=sample_size,
     )
-    return context.store(found)
+    return store_result(setup, result)

@@ -1,18 +1,20 @@
 """`tl.cluster`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from vae_eval._call import one_call
-from vae_eval.evaluate import cluster as evaluation
-from vae_eval.evaluate.context import Context, Seed
-from vae_eval.evaluate.targets import require_labels
+from vae_eval._on_disk import Data
+from vae_eval.evaluate.labels import cluster as evaluation
+from vae_eval.evaluate.labels.cells import require_labels
+from vae_eval.evaluate.setup.arguments import Seed, resolve
+from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.results import Result
 
 
 @one_call()
 def cluster(
-    adata: Any,
-    model: Any = None,
+    adata: Data,
+    model: object = None,
     *,
     label_key: str | None = None,
     use_rep: str | None = None,
@@ -50,5 +52,5 @@ def cluster(
     --------
     >>> ve.tl.cluster(adata, use_rep="X_scVI", label_key="cell_type").scores["ari"]
     """
-    context = Context(adata, model, use_rep=use_rep, key_added=key_added, rng=rng)
-    return context.store(require_labels(evaluation.cluster(context, label_key=label_key, method=method)))
+    setup = resolve(adata, model, use_rep=use_rep, label_key=label_key, key_added=key_added, rng=rng)
+    return store_result(setup, evaluation.cluster(require_labels(setup), method=method))

@@ -1,18 +1,20 @@
 """`tl.compare`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from vae_eval._call import one_call
+from vae_eval._on_disk import Data
 from vae_eval.evaluate.comparison import compare as evaluation
-from vae_eval.evaluate.context import Context, Seed
+from vae_eval.evaluate.comparison.candidates import resolve_candidates
+from vae_eval.evaluate.setup.arguments import Seed, resolve
+from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.results import Result
 
 
 @one_call()
 def compare(
-    adata: Any,
-    candidates: Mapping[str, Any],
+    adata: Data,
+    candidates: Mapping[str, object],
     *,
     label_key: str | None = None,
     batch_key: str | None = None,
@@ -49,6 +51,8 @@ def compare(
     >>> result = ve.tl.compare(adata, {"scVI": model, "Harmony": "X_harmony", "PCA": "X_pca"}, batch_key="batch")
     >>> result.table[["macro_f1", "standing"]]
     """
-    context = Context(adata, key_added=key_added, rng=rng)
-    keys = {"label_key": label_key, "batch_key": batch_key, "split_key": split_key, "group_key": group_key}
-    return context.store(evaluation.compare(context, candidates, **keys))
+    setup = resolve(adata, split_key=split_key, key_added=key_added, rng=rng)
+    for key in filter(None, (label_key, batch_key, group_key)):
+        setup.cache.labels(key)  # refused now, if at all, and not after the models' passes
+    setup, resolved = resolve_candidates(setup, candidates, label_key=label_key, batch_key=batch_key)
+    return store_result(setup, evaluation.compare(setup, resolved, group_key=group_key))

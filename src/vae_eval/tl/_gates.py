@@ -1,27 +1,29 @@
 """`tl.gates`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from vae_eval._call import one_call
+from vae_eval._on_disk import Data
 from vae_eval.evaluate import gates as evaluation
-from vae_eval.evaluate.context import Context, Seed
-from vae_eval.evaluate.presets import preset_named
+from vae_eval.evaluate.setup.arguments import Seed, resolve
+from vae_eval.evaluate.setup.conditions import ScreenKeys
+from vae_eval.evaluate.setup.presets import preset_named
+from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.protocol.judge import Judge
 from vae_eval.results import Verdict
 
 
 @one_call()
 def gates(
-    adata: Any,
-    model: Any,
+    adata: Data,
+    model: object,
     *,
     label_key: str | None = None,
     batch_key: str | None = None,
     split_key: str | None = None,
     perturbation_key: str | None = None,
     control: str | None = None,
-    held_out: Sequence[Any] | None = None,
+    held_out: Sequence[object] | None = None,
     groupby: str | None = None,
     sep: str | None = None,
     extrapolates: bool = False,
@@ -75,8 +77,20 @@ def gates(
     'pass'
     """
     judge = Judge(thresholds)
-    context = Context(adata, model, key_added=key_added, rng=rng, preset=preset_named(preset))
-    keys = evaluation.Keys(
-        label_key, batch_key, split_key, perturbation_key, control, held_out, groupby, sep, extrapolates
+    screen = None
+    if perturbation_key is not None:
+        screen = ScreenKeys(perturbation_key, control, held_out, groupby, sep, extrapolates)
+    elif any(given is not None for given in (control, held_out, groupby)):
+        raise ValueError("control, held_out and groupby describe a perturbation screen: pass perturbation_key too.")
+    setup = resolve(
+        adata,
+        model,
+        label_key=label_key,
+        batch_key=batch_key,
+        split_key=split_key,
+        screen=screen,
+        preset=preset_named(preset),
+        key_added=key_added,
+        rng=rng,
     )
-    return context.store(evaluation.gates(context, keys, judge, stop_early=stop_early))
+    return store_result(setup, evaluation.gates(setup, judge, stop_early=stop_early))

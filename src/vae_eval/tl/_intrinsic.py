@@ -1,17 +1,17 @@
 """`tl.intrinsic`."""
 
-from typing import Any
-
 from vae_eval._call import one_call
-from vae_eval.evaluate import intrinsic as evaluation
-from vae_eval.evaluate.context import Context, Seed
+from vae_eval._on_disk import Data
+from vae_eval.evaluate.intrinsic import evaluation
+from vae_eval.evaluate.setup.arguments import Seed, resolve
+from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.results import Result
 
 
 @one_call()
 def intrinsic(
-    adata: Any,
-    model: Any,
+    adata: Data,
+    model: object,
     *,
     split_key: str | None = None,
     label_key: str | None = None,
@@ -51,6 +51,5 @@ def intrinsic(
     >>> result = ve.tl.intrinsic(adata, model)
     >>> result.scores["iwae"]
     """
-    context = Context(adata, model, key_added=key_added, rng=rng)
-    found = evaluation.intrinsic(context, split_key=split_key, label_key=label_key, n_samples=n_importance_samples)
-    return context.store(found)
+    setup = resolve(adata, model, label_key=label_key, split_key=split_key, key_added=key_added, rng=rng)
+    return store_result(setup, evaluation.intrinsic(setup, n_samples=n_importance_samples))

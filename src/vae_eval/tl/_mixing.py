@@ -1,19 +1,18 @@
 """`tl.mixing`."""
 
-from typing import Any
-
 from vae_eval._call import one_call
-from vae_eval._on_disk import set_obs
-from vae_eval.evaluate import mixing as evaluation
-from vae_eval.evaluate.context import Context, Seed
-from vae_eval.metrics.sampling import SampleSize
+from vae_eval._on_disk import Data, set_obs
+from vae_eval.evaluate.integration import mixing as evaluation
+from vae_eval.evaluate.setup.arguments import Seed, resolve
+from vae_eval.evaluate.setup.provenance import store_result
+from vae_eval.metrics.stats.sampling import SampleSize
 from vae_eval.results import Result
 
 
 @one_call()
 def mixing(
-    adata: Any,
-    model: Any = None,
+    adata: Data,
+    model: object = None,
     *,
     batch_key: str | None = None,
     label_key: str | None = None,
@@ -66,12 +65,12 @@ def mixing(
     >>> result.per_label
     >>> sc.pl.umap(adata, color="mixing_lisi")
     """
-    context = Context(adata, model, use_rep=use_rep, key_added=key_added, rng=rng)
-    found = evaluation.mixing(
-        context, batch_key=batch_key, label_key=label_key, k=k, alpha=alpha, sample_size=sample_size, per_cell=True
+    setup = resolve(
+        adata, model, use_rep=use_rep, label_key=label_key, batch_key=batch_key, key_added=key_added, rng=rng
     )
-    per_cell = found.tables.pop("per_cell")
-    stored = context.store(found)
+    result = evaluation.mixing(setup, k=k, alpha=alpha, sample_size=sample_size, per_cell=True)
+    per_cell = result.tables.pop("per_cell")
+    stored = store_result(setup, result)
     for name, column in per_cell.items():
-        set_obs(adata, f"{key_added or found.tool}_{name}", column.to_numpy())
+        set_obs(adata, f"{key_added or result.tool}_{name}", column.to_numpy())
     return stored

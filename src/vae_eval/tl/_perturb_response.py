@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from vae_eval._call import one_call
+from vae_eval._on_disk import Data
 from vae_eval.data.perturbations import Control
-from vae_eval.evaluate import perturbation as evaluation
-from vae_eval.evaluate.context import Context, Seed
+from vae_eval.evaluate.perturbation import response as evaluation
+from vae_eval.evaluate.setup.arguments import Seed, resolve
+from vae_eval.evaluate.setup.conditions import ScreenKeys
+from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.protocol.judge import Judge
 from vae_eval.protocol.perturbation import QUESTION, checks
 from vae_eval.protocol.verdict import conclude
@@ -15,8 +18,8 @@ from vae_eval.results import Verdict
 
 @one_call()
 def perturb_response(
-    adata: Any,
-    model: Any = None,
+    adata: Data,
+    model: object = None,
     *,
     perturbation_key: str,
     control: Control = None,
@@ -100,22 +103,17 @@ def perturb_response(
     >>> verdict.status, verdict.scores["skill"]
     >>> ve.tl.perturb_response(adata, perturbation_key="perturbation", predictions=gears_cells, held_out=test_labels)
     """
-    judge, context = Judge(thresholds), Context(adata, model, key_added=key_added, rng=rng)
+    judge = Judge(thresholds)
+    screen = ScreenKeys(perturbation_key, control, held_out, groupby, sep, extrapolates)
+    setup = resolve(adata, model, split_key=split_key, screen=screen, key_added=key_added, rng=rng)
     result = evaluation.perturb_response(
-        context,
-        perturbation_key=perturbation_key,
-        control=control,
-        held_out=held_out,
-        groupby=groupby,
-        split_key=split_key,
+        setup,
         predictions=predictions,
         values=values,
         prediction_values=prediction_values,
         layer=layer,
-        sep=sep,
         replicate_key=replicate_key,
-        extrapolates=extrapolates,
         n_top=n_top,
     )
     result.provenance["thresholds"] = judge.thresholds
-    return context.store(conclude(result, checks(judge, result), question=QUESTION))
+    return store_result(setup, conclude(result, checks(judge, result), question=QUESTION))

@@ -1,18 +1,18 @@
 """`tl.probe`."""
 
-from typing import Any
-
 from vae_eval._call import one_call
-from vae_eval.evaluate import probe as evaluation
-from vae_eval.evaluate.context import Context, Seed
-from vae_eval.evaluate.targets import require_labels
+from vae_eval._on_disk import Data
+from vae_eval.evaluate.labels import probe as evaluation
+from vae_eval.evaluate.labels.cells import require_labels
+from vae_eval.evaluate.setup.arguments import Seed, resolve
+from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.results import Result
 
 
 @one_call()
 def probe(
-    adata: Any,
-    model: Any = None,
+    adata: Data,
+    model: object = None,
     *,
     label_key: str | None = None,
     use_rep: str | None = None,
@@ -55,6 +55,7 @@ def probe(
     >>> result = ve.tl.probe(adata, model, label_key="cell_type", group_key="donor")
     >>> result.intervals.loc["macro_f1_gain"]
     """
-    context = Context(adata, model, use_rep=use_rep, key_added=key_added, rng=rng)
-    found = evaluation.probe(context, label_key=label_key, split_key=split_key, group_key=group_key)
-    return context.store(require_labels(found))
+    setup = resolve(
+        adata, model, use_rep=use_rep, label_key=label_key, split_key=split_key, key_added=key_added, rng=rng
+    )
+    return store_result(setup, evaluation.probe(require_labels(setup), follow_split=True, group_key=group_key))

@@ -1,18 +1,18 @@
 """`tl.scib`."""
 
-from typing import Any
-
 from vae_eval._call import one_call
-from vae_eval.evaluate import scib as evaluation
-from vae_eval.evaluate.context import Context, Seed
-from vae_eval.metrics.sampling import SampleSize
+from vae_eval._on_disk import Data
+from vae_eval.evaluate.integration import scib as evaluation
+from vae_eval.evaluate.setup.arguments import Seed, resolve
+from vae_eval.evaluate.setup.provenance import store_result
+from vae_eval.metrics.stats.sampling import SampleSize
 from vae_eval.results import Result
 
 
 @one_call()
 def scib(
-    adata: Any,
-    model: Any = None,
+    adata: Data,
+    model: object = None,
     *,
     batch_key: str | None = None,
     label_key: str | None = None,
@@ -59,8 +59,7 @@ def scib(
     >>> result = ve.tl.scib(adata, use_rep="X_scVI", batch_key="batch", label_key="cell_type")
     >>> result.scores["total"]
     """
-    context = Context(adata, model, use_rep=use_rep, key_added=key_added, rng=rng)
-    found = evaluation.scib(
-        context, batch_key=batch_key, label_key=label_key, unintegrated_rep=unintegrated_rep, sample_size=sample_size
+    setup = resolve(
+        adata, model, use_rep=use_rep, label_key=label_key, batch_key=batch_key, key_added=key_added, rng=rng
     )
-    return context.store(found)
+    return store_result(setup, evaluation.scib(setup, unintegrated_rep=unintegrated_rep, sample_size=sample_size))

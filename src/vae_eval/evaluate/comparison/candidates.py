@@ -2,91 +2,94 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from vae_eval.data.names import unknown_key
-from vae_eval.evaluate.context import Context
-from vae_eval.evaluate.holdout import holdout
-from vae_eval.metrics.jackknife import Jackknifed
+from vae_eval.evaluate.setup.arguments import choose_keys, resolve
+from vae_eval.evaluate.setup.paired import Paired, PairedResult
+from vae_eval.evaluate.setup.setup import Setup, Shared
 from vae_eval.results import Result, store
-from vae_eval.results.objects import Direction
 
 # By the tool that makes them, in the order of the table.
-SCORES: dict[str, dict[str, Direction]] = {
-    "probe": {"macro_f1": "higher", "accuracy": "higher"},
-    "cluster": {"nmi": "higher", "ari": "higher"},
-    "intrinsic": {"iwae": "higher", "elbo": "higher", "nll_test": "lower"},
-    "mixing": {
-        "kbet_rejection": "lower",
-        "ilisi": "higher",
-        "mean_kbet_rejection": "lower",
-        "within_label_mixing": "higher",
-        "label_conservation": "higher",
-    },
+SCORES = {
+    "probe": ("macro_f1", "accuracy"),
+    "cluster": ("nmi", "ari"),
+    "intrinsic": ("iwae", "elbo", "nll_test"),
+    "mixing": ("kbet_rejection", "ilisi", "mean_kbet_rejection", "within_label_mixing", "label_conservation"),
 }
-
 _MAX_CANDIDATES = 50
-
-
-class Paired(NamedTuple):
-    """A score on the cells that all candidates share, and groups of those cells that are not independent."""
-
-    score: Jackknifed
-    groups: np.ndarray | None = None
 
 
 @dataclass(eq=False)
 class Candidate:
-    """A model or embedding with its `context`, or else a `stored` result.
+    """A model or embedding with its `setup`, or else a `stored` result.
 
-    `found` holds its scores and the reasons for those that are undefined. `unlike` names the scores that were
-    taken on other cells or labels than the rest, and so are shown but not ranked.
+    `result` holds its scores and the reasons for those that are undefined. `unranked` names the scores that were
+    taken on other cells or labels than the rest, and so are only shown.
     """
 
     name: str
-    context: Context | None = None
+    setup: Setup | None = None
     stored: Result | None = None
-    found: Result = field(default_factory=lambda: Result("compare"))
+    result: Result = field(default_factory=lambda: Result("compare"))
     paired: dict[str, Paired] = field(default_factory=dict)
-    unlike: set[str] = field(default_factory=set)
+    unranked: set[str] = field(default_factory=set)
+
+    def adopt(self, result: Result) -> None:
+        """Take over the scores of a tool's result."""
+        for name, estimate in result.estimates.items():
+            self.result.notes.pop(name, None)
+            self.result.record(name, estimate, or_else=result.notes.get(name, ""))
+        if isinstance(result, PairedResult):
+            self.paired |= result.paired
 
 
-Live = dict[Candidate, Context]
+Live = dict[Candidate, Setup]
 
 
-def resolve(base: Context, entries: Mapping[str, Any], split_key: str | None) -> list[Candidate]:
-    """Check every candidate before any is scored."""
+def resolve_candidates(
+    base: Setup, entries: Mapping[str, object], **given: str | None
+) -> tuple[Setup, list[Candidate]]:
+    """Check every candidate before any is scored, and give them all, and `base`, the same keys and cells."""
     if not isinstance(entries, Mapping):
         raise TypeError("Pass the candidates as a dict, such as {'scVI': model, 'Harmony': 'X_harmony'}.")
     if not 0 < len(entries) <= _MAX_CANDIDATES:
         raise ValueError(f"Pass from 1 to {_MAX_CANDIDATES} candidates, not {len(entries)}.")
     if len({str(name) for name in entries}) < len(entries):
         raise ValueError("The candidates' names must differ when written as text. Rename them.")
-    candidates = []
+    candidates, cells = [], np.ones(base.data.n_obs, bool)
     for name, entry in entries.items():
         with _concerning(str(name)):
             candidates.append(_candidate(base, str(name), entry))
-            if (context := candidates[-1].context) is not None:  # a model may be unable to read held-out conditions
-                context.ood = holdout(context, split_key).ood
-                base.cells = base.cells[np.isin(base.cells, context.cells)]
-    for candidate in candidates:
-        if candidate.context is not None:
-            candidate.context.cells = base.cells
-            with _concerning(candidate.name):
-                _ = candidate.context.embedding
-    return candidates
+            if (setup := candidates[-1].setup) is not None:
+                cells &= setup.embeddable
+    live = {candidate: candidate.setup for candidate in candidates if candidate.setup is not None}
+    if not live:
+        return base, candidates
+
+    caches = [setup.cache for setup in live.values()]
+    keys, notes = choose_keys(caches, given)
+    base = replace(base, label_key=keys["label_key"], batch_key=keys["batch_key"], notes=notes)
+    # The one PCA is made from the model that reads the most features, and from X without any.
+    widest = max(caches, key=lambda c: 0 if c.model is None else sum(len(m.features) for m in c.model.modalities))
+    for candidate, setup in live.items():
+        candidate.setup = replace(
+            base, cache=setup.cache, use_rep=setup.use_rep, shared=Shared(cells, widest), sizes={}
+        )
+        with _concerning(candidate.name):
+            _ = candidate.setup.embedding
+    return base, candidates
 
 
 def undefined_for(candidates: Iterable[Candidate], tool: str, reason: str) -> None:
     """Record why these candidates lack a tool's scores."""
     for candidate in candidates:
-        candidate.found.undefined(SCORES[tool], reason)
+        candidate.result.undefined(SCORES[tool], reason)
 
 
-def _candidate(base: Context, name: str, entry: Any) -> Candidate:
+def _candidate(base: Setup, name: str, entry: object) -> Candidate:
     if isinstance(entry, Result):
         return Candidate(name, stored=entry)
     if isinstance(entry, str) and entry != "X" and entry not in base.data.obsm:
@@ -96,8 +99,9 @@ def _candidate(base: Context, name: str, entry: Any) -> Candidate:
         return Candidate(name, stored=store.unpack(stored[entry]))
     if entry is None or hasattr(entry, "shape"):
         raise TypeError("A candidate must be a model, a result or a key. Put an embedding in adata.obsm.")
-    model, use_rep = (None, entry) if isinstance(entry, str) else (entry, None)
-    return Candidate(name, Context(base.data, model, use_rep=use_rep, rng=base.seed, preset=base.preset))
+    if isinstance(entry, str):
+        return Candidate(name, replace(base, use_rep=entry))
+    return Candidate(name, resolve(base.data, entry, split_key=base.split_key, rng=base.seed))
 
 
 @contextlib.contextmanager

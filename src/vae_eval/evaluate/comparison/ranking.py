@@ -9,9 +9,9 @@ import pandas as pd
 from vae_eval.data.names import listing
 from vae_eval.evaluate.comparison.candidates import Candidate
 from vae_eval.results import Estimate
-from vae_eval.results.objects import Direction
+from vae_eval.results.scores import BEST, Direction, Standing
 
-TIED = "cannot be told apart"
+_TIED = "cannot be told apart"
 
 
 def pairs(candidates: list[Candidate], directions: Mapping[str, Direction]) -> pd.DataFrame:
@@ -21,7 +21,7 @@ def pairs(candidates: list[Candidate], directions: Mapping[str, Direction]) -> p
         for first, second in itertools.combinations(_ranked(candidates, score), 2):
             difference = _difference(first, second, score)
             winner = first if (difference.value > 0) == (better == "higher") else second
-            finding = f"{winner.name} is better" if _clear(difference) else TIED
+            finding = f"{winner.name} is better" if _clear(difference) else _TIED
             rows.append((score, first.name, second.name, *difference, _are_paired(first, second, score), finding))
     return pd.DataFrame(rows, columns=["score", "first", "second", "difference", "low", "high", "paired", "finding"])
 
@@ -31,35 +31,36 @@ def standings(candidates: list[Candidate], directions: Mapping[str, Direction]) 
     rows = []
     for score, better in directions.items():
         ranked = _ranked(candidates, score)
-        best = (max if better == "higher" else min)(ranked, key=lambda c: c.found.estimates[score].value, default=None)
+        best = (max if better == "higher" else min)(ranked, key=lambda c: c.result.estimates[score].value, default=None)
         gaps = {c: _difference(c, best, score) for c in ranked if best is not None and c is not best}
         for candidate in candidates:
-            estimate, gap = candidate.found.estimates[score], gaps.get(candidate, Estimate(math.nan))
+            estimate, gap = candidate.result.estimates[score], gaps.get(candidate, Estimate(math.nan))
             if candidate in gaps:
-                standing = "worse" if _clear(gap) else f"{TIED} from the best"
+                standing = Standing.WORSE if _clear(gap) else Standing.TIED
             elif candidate is best:
                 gap = Estimate(0.0, 0.0, 0.0)
-                standing = (
-                    "no rival" if not gaps else "best" if all(map(_clear, gaps.values())) else "best, but not clearly"
-                )
+                standing = Standing.BEST if all(map(_clear, gaps.values())) else Standing.NARROWLY_BEST
+                standing = standing if gaps else Standing.ALONE
             else:
-                standing = "undefined" if math.isnan(estimate.value) else "not comparable"
-            rows.append((score, candidate.name, *estimate, *gap, standing, better))
+                standing = Standing.UNDEFINED if math.isnan(estimate.value) else Standing.NOT_COMPARABLE
+            rows.append((score, candidate.name, *estimate, *gap, standing.value, better))
     columns = ["score", "name", "value", "low", "high", "gap", "gap_low", "gap_high", "standing", "better"]
     return pd.DataFrame(rows, columns=columns).set_index(["score", "name"])
 
 
 def summary(score: str, table: pd.DataFrame) -> str:
     """Put one score's standings, indexed by name, into a sentence."""
-    best, tied, behind = (table.index[table["standing"].str.startswith(start)] for start in ("best", TIED, "worse"))
+    best, tied, behind = (
+        table.index[table["standing"].isin(kinds)] for kinds in (BEST, [Standing.TIED], [Standing.WORSE])
+    )
     if not len(best):
         return f"No two candidates can be compared by {score}."
-    sentence = f"By {score}, {best[0]!r} is best" + (f", but {listing(tied)} {TIED} from it." if len(tied) else ".")
+    sentence = f"By {score}, {best[0]!r} is best" + (f", but {listing(tied)} {_TIED} from it." if len(tied) else ".")
     return sentence + (f" Clearly behind: {listing(behind)}." if len(behind) else "")
 
 
 def _ranked(candidates: list[Candidate], score: str) -> list[Candidate]:
-    return [c for c in candidates if score not in c.unlike and not math.isnan(c.found.estimates[score].value)]
+    return [c for c in candidates if score not in c.unranked and not math.isnan(c.result.estimates[score].value)]
 
 
 def _are_paired(first: Candidate, second: Candidate, score: str) -> bool:
@@ -69,11 +70,11 @@ def _are_paired(first: Candidate, second: Candidate, score: str) -> bool:
 def _difference(first: Candidate, second: Candidate, score: str) -> Estimate:
     """Pair cell by cell where both were scored in this call. Otherwise take their errors as independent."""
     if _are_paired(first, second, score):
-        ours, theirs = first.paired[score], second.paired[score]
-        gap, sides = ours.score - theirs.score, (ours,) if ours.groups is theirs.groups else (ours, theirs)
+        one, other = first.paired[score], second.paired[score]
+        gap, sides = one.score - other.score, (one,) if one.groups is other.groups else (one, other)
         options = [gap.estimate(side.groups, highest=math.inf) for side in sides]
         return max(options, key=lambda option: option.high)
-    a, b = first.found.estimates[score], second.found.estimates[score]
+    a, b = first.result.estimates[score], second.result.estimates[score]
     value = a.value - b.value
     return Estimate(
         value,

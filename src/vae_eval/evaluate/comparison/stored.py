@@ -4,8 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from vae_eval.evaluate import provenance
 from vae_eval.evaluate.comparison.candidates import SCORES, Candidate, undefined_for
+from vae_eval.evaluate.setup import provenance
 from vae_eval.results import Result
 
 Settings = dict[str, Any]
@@ -38,13 +38,13 @@ def adopt_stored(candidates: list[Candidate], present: Settings | None) -> pd.Da
             continue
         parts = _parts(candidate.stored)
         for tool in (tool for tool in _DEFINING if tool in parts):
-            part, own = parts[tool], settings_of(parts[tool])
-            _copy_scores(part, candidate)
-            standard = standards.setdefault(tool, own)
+            candidate.adopt(parts[tool])
+            settings = settings_of(parts[tool])
+            standard = standards.setdefault(tool, settings)
             for setting in (*_DEFINING[tool], *_INCIDENTAL):
-                if setting in standard and own.get(setting) != standard[setting]:
-                    differences.append((candidate.name, setting, str(own.get(setting)), str(standard[setting])))
-                    candidate.unlike |= set(SCORES[tool]) if setting in _DEFINING[tool] else set()
+                if setting in standard and settings.get(setting) != standard[setting]:
+                    differences.append((candidate.name, setting, str(settings.get(setting)), str(standard[setting])))
+                    candidate.unranked |= set(SCORES[tool]) if setting in _DEFINING[tool] else set()
     table = pd.DataFrame(differences, columns=["name", "setting", "value", "standard"])
     return table.drop_duplicates(ignore_index=True)
 
@@ -63,7 +63,7 @@ def adopt_likelihoods(candidates: list[Candidate]) -> None:
     }
     if len(subjects) == 1 and not any("nll_test" in candidate.paired for candidate in candidates):
         for candidate, part in parts.items():
-            _copy_scores(part, candidate)
+            candidate.adopt(part)
 
 
 def describe_differences(differences: pd.DataFrame) -> str:
@@ -80,19 +80,13 @@ def describe_differences(differences: pd.DataFrame) -> str:
 def _other_values(candidates: list[Candidate]) -> list[tuple[str, str, str, str]]:
     """List the stored results whose model read values that no live model reads, or else not those of the first."""
     stored = {c.name: settings_of(c.stored) for c in candidates if c.stored is not None}
-    digests = {name: own["fingerprint"] for name, own in stored.items() if own.get("model")}
+    digests = {name: each["fingerprint"] for name, each in stored.items() if each.get("model")}
     if not digests:
         return []
-    models = [c.context for c in candidates if c.context is not None and c.context.model is not None]
-    known = [provenance.describe(context)["data"]["fingerprint"] for context in models] or [*digests.values()][:1]
-    return [(name, "fingerprint", str(own), str(known[0])) for name, own in digests.items() if own not in known]
+    models = [c.setup for c in candidates if c.setup is not None and c.setup.model is not None]
+    known = [provenance.describe(setup)["data"]["fingerprint"] for setup in models] or [*digests.values()][:1]
+    return [(name, "fingerprint", str(each), str(known[0])) for name, each in digests.items() if each not in known]
 
 
 def _parts(result: Result) -> dict[str, Result]:
     return {part.tool: part for part in (*result.parts.values(), result)}
-
-
-def _copy_scores(part: Result, candidate: Candidate) -> None:
-    for name, estimate in part.estimates.items():
-        candidate.found.notes.pop(name, None)
-        candidate.found.record(name, estimate, or_else=part.notes.get(name, ""))

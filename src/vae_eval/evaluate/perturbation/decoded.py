@@ -4,10 +4,11 @@ import numpy as np
 
 from vae_eval.data.labels import encode
 from vae_eval.data.perturbations import MOST_CONDITIONS
-from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.perturbation.predictions import Predictions
-from vae_eval.evaluate.perturbation.roles import Roles
 from vae_eval.evaluate.perturbation.screen import Screen
+from vae_eval.evaluate.setup.conditions import Roles
+from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.group_sums import PROFILE_TOTAL
 from vae_eval.kernels.threads import spans
 from vae_eval.models.counterfactual import TargetSets, conditioning, decoded_totals
@@ -16,48 +17,48 @@ from vae_eval.models.wrapped import Wrapped
 
 _DECODED_ROWS = 2**15
 _TOTALS_AT_ONCE = 2**22
-_FEWEST_CONTROLS, _MOST_CONTROLS = 64, 1024
+_FEWEST_CONTROLS = 64
 
 
-def from_model(context: Context, screen: Screen, roles: Roles, key: str, extrapolates: bool) -> Predictions:
+def from_model(setup: Setup, screen: Screen, roles: Roles, key: str, extrapolates: bool) -> Predictions:
     """Decode every condition that the decoder was trained on or can represent."""
-    design, cells, inputs, found = screen.design, screen.cells, context.inputs, Predictions.blank(screen)
+    design, cells, inputs, found = screen.design, screen.cells, setup.inputs, Predictions.blank(screen)
     assert cells is not None
     if extrapolates and not isinstance(inputs.model, Wrapped):
         raise ValueError(
             f"extrapolates is for models from ve.models.wrap: a {inputs.model.name} says what it can decode."
         )
     spelled = design.perturbations.labels.codes
-    obstacles = _obstacles(inputs.model, key, screen, roles, extrapolates)
-    decodable = np.append(obstacles == "", False)[spelled] & inputs.readable
-    found.obstacles[design.codes[design.codes >= 0]] = obstacles[spelled[design.codes >= 0]]
+    skip_reasons = _obstacles(inputs.model, key, screen, roles, extrapolates)
+    decodable = np.append(skip_reasons == "", False)[spelled] & inputs.readable
+    found.skip_reasons[design.codes[design.codes >= 0]] = skip_reasons[spelled[design.codes >= 0]]
 
     # Of several spellings of one perturbation, the decoder is given the commonest.
     rows = np.flatnonzero(decodable & (design.codes >= 0))
     rows = rows[np.lexsort((spelled[rows], design.perturbations.labels.sizes[spelled[rows]]))]
     like = np.full(len(design.conditions), -1)
     like[design.codes[rows]] = rows
-    wanted = (like >= 0) & (screen.obstacles == "") & (roles.held_out | roles.seen)
+    wanted = (like >= 0) & (screen.skip_reasons == "") & (roles.held_out | roles.seen)
 
-    size = int(np.clip(_DECODED_ROWS // max(1, wanted.sum()), _FEWEST_CONTROLS, _MOST_CONTROLS))
+    size = int(np.clip(_DECODED_ROWS // max(1, wanted.sum()), _FEWEST_CONTROLS, setup.preset.decoded_controls))
     free = cells.controls[np.isin(cells.codes[cells.controls], cells.whole)]
     free = free[decodable[free] & inputs.present(inputs.model.modalities[0].name)[free]]
     for group in np.unique(design.conditions.groups[wanted]):
         chosen = np.flatnonzero(wanted & (design.conditions.groups == group))
         controls = free[design.control_groups[free] == group]
         if not len(controls):
-            found.obstacles[chosen] = "the model was not trained on the label or the covariates of the controls"
+            found.skip_reasons[chosen] = "the model was not trained on the label or the covariates of the controls"
             continue
         if len(controls) > size:
-            context.sizes["decoded control cells"] = size
-        inputs.expect(controls[:size])
+            setup.sizes["decoded control cells"] = size
+        inputs.prefetch(controls[:size])
         for part in spans(len(chosen), max(1, _TOTALS_AT_ONCE // len(design.genes))):
-            some, rng = chosen[part], context.rng("decoding")
+            some, rng = chosen[part], setup.rng(Stream.DECODING)
             found.shifts[some] = _shifts(
                 decoded_totals(inputs, key, controls[:size], like[some], rng, logged=cells.logged)
             )
-        found.obstacles[chosen] = ""
-    found.obstacles[~wanted & (found.obstacles == "")] = "not decoded"
+        found.skip_reasons[chosen] = ""
+    found.skip_reasons[~wanted & (found.skip_reasons == "")] = "not decoded"
     return found
 
 
@@ -75,7 +76,7 @@ def _obstacles(model: Adapter, key: str, screen: Screen, roles: Roles, extrapola
     """Say for each label, as it is spelled, why the decoder cannot take it."""
     covariate, perturbations = conditioning(model, key), screen.design.perturbations
     if isinstance(covariate, TargetSets):
-        return np.array([covariate.obstacle(targets) for targets in perturbations.targets], object)
+        return np.array([covariate.skip_reason(targets) for targets in perturbations.targets], object)
     names = perturbations.labels.names
     listed = set(names if covariate.categories is None else encode(covariate.categories, most=MOST_CONDITIONS).names)
     usable = listed if extrapolates else listed & roles.spellings

@@ -7,11 +7,11 @@ import pandas as pd
 
 from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.skill import Contest, Skills, mean_of
-from vae_eval.metrics.blockwise import by_rows, table_of
-from vae_eval.metrics.interactions import FIT_COLUMNS, interaction_fit, ranking_auroc
-from vae_eval.metrics.response_baselines import LEAST_SIGNAL, Baseline, best_multiple, no_change
-from vae_eval.metrics.shifts import squares
-from vae_eval.metrics.weights import Weights
+from vae_eval.metrics.perturbation.baselines import LEAST_SIGNAL, Baseline, best_multiple, no_change
+from vae_eval.metrics.perturbation.blockwise import by_rows, table_of
+from vae_eval.metrics.perturbation.interactions import FIT_COLUMNS, interaction_fit, ranking_auroc
+from vae_eval.metrics.perturbation.shifts import squares
+from vae_eval.metrics.perturbation.weights import Weights
 from vae_eval.results import Result
 
 SYNERGY, SUPPRESSION = 1.15, 0.85
@@ -34,7 +34,7 @@ def score_doubles(skills: Skills, predictions: Predictions, result: Result) -> N
     each_single = {row: np.array([row]) for row in np.unique(singles)}
     weights = Weights.of([[each_single[row] for row in pair] for pair in singles.T], len(contest.seen))
     # Gains and fits compare like with like: the prediction with the model's own singles, where it has them.
-    has_own = (predictions.obstacles[contest.seen[singles]] == "").all()
+    has_own = (predictions.skip_reasons[contest.seen[singles]] == "").all()
 
     def sides(some: slice) -> tuple[np.ndarray, ...]:
         """Return the true and the predicted doubles, and the measured and the model's own singles."""
@@ -65,7 +65,7 @@ def score_doubles(skills: Skills, predictions: Predictions, result: Result) -> N
     }
     among_pairs = Contest(screen, contest.seen, training, rows, predictions.shifts[rows], rivals, scored)
     skill = replace(skills, contest=among_pairs, kinds=np.zeros(len(pairs))).over(np.ones(len(pairs), bool))
-    result.record("interaction_skill", skill, "higher")
+    result.record("interaction_skill", skill)
     own_scale = best_multiple(predicted_product.sum(), size.sum(), 0, 0)
 
     def departures(some: slice) -> np.ndarray:
@@ -80,7 +80,7 @@ def score_doubles(skills: Skills, predictions: Predictions, result: Result) -> N
     fits = pd.DataFrame(by_rows(departures, *scored.shape), columns=columns)
     pearson = fits["interaction_pearson"].to_numpy()
     only_sums = "The predictions are one multiple of the sums of the singles, and so hold no interaction."
-    result.record("interaction_pearson", mean_of(skills.context, pearson), "higher", or_else=only_sums)
+    result.record("interaction_pearson", mean_of(skills.setup, pearson), or_else=only_sums)
 
     known = size - noise > LEAST_SIGNAL * size
     true_gain = (product - shared) / np.where(known, size - noise, np.nan)
@@ -88,7 +88,7 @@ def score_doubles(skills: Skills, predictions: Predictions, result: Result) -> N
     classes = {"synergy": true_gain > SYNERGY, "suppression": true_gain < SUPPRESSION}
     for (name, positive), sign in zip(classes.items(), (1, -1), strict=True):
         reason = f"Recovery of {name} needs held-out doubles both with and without it."
-        result.record(f"{name}_auroc", ranking_auroc(sign * gain[known], positive[known]), "higher", or_else=reason)
+        result.record(f"{name}_auroc", ranking_auroc(sign * gain[known], positive[known]), or_else=reason)
 
     kind = np.select([~known, *classes.values()], ["unclear", *classes], "additive")
     table = pd.DataFrame({"kind": kind, "true_gain": true_gain, "predicted_gain": gain})

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from vae_eval.data.labels import Labels
-from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.perturbation.screen import Cells, log_noise
+from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.group_sums import GroupSums
 from vae_eval.kernels.threads import spans
-from vae_eval.metrics.summing import sum_groups
+from vae_eval.metrics.perturbation.summing import sum_groups
 
 _FOLDS = 10
 _HELD_VALUES = 2**28
@@ -69,7 +70,7 @@ class LeftOut:
 class Jackknife:
     """Leaves out cells of the controls, of the `shared` training conditions and, if asked, of the `held_out` ones."""
 
-    context: Context
+    setup: Setup
     cells: Cells
     shared: np.ndarray
     held_out: np.ndarray
@@ -98,7 +99,7 @@ class Jackknife:
         """Deal the cells of these conditions and of the controls into folds, evenly within each."""
         codes = self.cells.codes
         rows = np.flatnonzero(np.isin(codes, conditions) | (codes >= self.cells.half[0]))
-        rows = self.context.sample(rows, len(rows), "folds")
+        rows = self.setup.shuffled(rows, Stream.JACKKNIFE_FOLDS)
         rows = rows[np.argsort(codes[rows], kind="stable")]
         folds = np.full(len(codes), -1)
         folds[rows] = (np.arange(len(rows)) - np.searchsorted(codes[rows], codes[rows])) % _FOLDS

@@ -9,15 +9,16 @@ import pandas as pd
 from scipy import sparse
 
 from vae_eval.data.labels import MAX_LEVELS, Labels, encode
-from vae_eval.data.matrix import Matrix, dense
 from vae_eval.data.names import listing, obs_column, positions
 from vae_eval.data.perturbations import MOST_CONDITIONS
 from vae_eval.data.scale import DESCRIPTIONS, scale_of
-from vae_eval.evaluate.perturbation.screen import Cells, Design, Screen, Values, log_noise, sample_of
+from vae_eval.data.storage.matrix import Matrix, dense
+from vae_eval.evaluate.perturbation.screen import Cells, Screen, Values, log_noise, sample_of
+from vae_eval.evaluate.setup.conditions import Design
 from vae_eval.kernels.group_sums import GroupSums
-from vae_eval.metrics.blockwise import each_block
-from vae_eval.metrics.shifts import shift_pearson
-from vae_eval.metrics.summing import sum_groups, unlogged
+from vae_eval.metrics.perturbation.blockwise import each_block
+from vae_eval.metrics.perturbation.shifts import shift_pearson
+from vae_eval.metrics.perturbation.summing import sum_groups, unlogged
 
 _MISSING = "no prediction"
 _FEWEST_GENES = 2
@@ -32,7 +33,7 @@ class Predictions:
     """
 
     shifts: np.ndarray
-    obstacles: np.ndarray
+    skip_reasons: np.ndarray
     genes: np.ndarray
     noise: np.ndarray
     notes: dict[str, str] = field(default_factory=dict)
@@ -123,7 +124,7 @@ def from_table(table: pd.DataFrame, screen: Screen) -> Predictions:
         found.shifts[np.ix_(conditions[some], ours)] = values[rows[some]]
 
     each_block(copy, len(rows), len(ours))
-    found.obstacles[conditions] = ""
+    found.skip_reasons[conditions] = ""
     found.genes[:], found.genes[ours] = False, True
     return found
 

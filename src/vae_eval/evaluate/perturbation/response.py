@@ -9,118 +9,86 @@ import numpy as np
 import pandas as pd
 
 from vae_eval.data.labels import Labels
-from vae_eval.data.matrix import Matrix
 from vae_eval.data.names import listing
-from vae_eval.data.perturbations import Control, Perturbations, read_perturbations
-from vae_eval.evaluate.context import Context
+from vae_eval.data.storage.matrix import Matrix
 from vae_eval.evaluate.perturbation import predictions as given
 from vae_eval.evaluate.perturbation.predictions import Predictions
-from vae_eval.evaluate.perturbation.roles import Roles, find_roles
 from vae_eval.evaluate.perturbation.scores import MEANS, Scorer, score_held_out
-from vae_eval.evaluate.perturbation.screen import Cells, Design, Screen, Values, screen_of_cells, screen_of_shifts
+from vae_eval.evaluate.perturbation.screen import Cells, Screen, Values, screen_of_cells, screen_of_shifts
+from vae_eval.evaluate.setup.conditions import Design, Roles, find_roles
+from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.kernels import threads
-from vae_eval.metrics import detection
-from vae_eval.metrics.blockwise import by_rows, each_block
-from vae_eval.metrics.shifts import squares
+from vae_eval.metrics.perturbation import detection
+from vae_eval.metrics.perturbation.blockwise import by_rows, each_block
+from vae_eval.metrics.perturbation.shifts import squares
 from vae_eval.results import Result
+from vae_eval.results.scores import RESPONSE
 
 _NO_EFFECT = "no detectable effect"
 _REMEDY = "Call ve.pp.hold_out_perturbations before training, or list the conditions that were left out in held_out=."
 
 
 def perturb_response(
-    context: Context,
+    setup: Setup,
     *,
-    perturbation_key: str,
-    control: Control = None,
-    held_out: Any = None,
-    groupby: str | None = None,
-    split_key: str | None = None,
     predictions: Any = None,
     values: Values | None = None,
     prediction_values: Values | None = None,
     layer: str | None = None,
-    sep: str | None = None,
     replicate_key: str | None = None,
-    extrapolates: bool = False,
     n_top: int = 20,
 ) -> Result:
-    """Score the context's model, or `predictions`, on the held-out conditions. See `tl.perturb_response`.
+    """Score the model, or `predictions`, on the held-out conditions. See `tl.perturb_response`.
 
     Without `values`, as in the gates, a model is judged on the scale that it reads.
     """
+    keys = setup.screen
+    assert keys is not None
+    perturbation_key, groupby = keys.perturbation_key, keys.groupby
     if values is None:
-        logged = context.model is not None and context.inputs.scale(context.model.modalities[0].name) == "log"
+        logged = setup.model is not None and setup.inputs.scale(setup.model.modalities[0].name) == "log"
         values = "log" if logged else "counts"
-    _check_arguments(context, predictions, values, prediction_values, n_top)
-    perturbations, groups = _labels(context, perturbation_key, control, sep, groupby, values != "shifts")
-    replicates = None if replicate_key is None else context.labels(replicate_key)
+    _check_arguments(setup, predictions, values, prediction_values, n_top)
+    perturbations, groups = keys.read(setup.cache, needs_control=values != "shifts")
+    replicates = None if replicate_key is None else setup.cache.labels(replicate_key)
     if isinstance(predictions, anndata.AnnData) and "shifts" in (values, prediction_values):
         predictions = given.as_table(predictions, perturbation_key, groupby)
     # A model names its genes, so a screen past the limits is refused before its counts are read.
-    design = None if context.model is None else Design.of(perturbations, groups, context.model.modalities[0].features)
-    matrix = _matrix(context, predictions, layer)
+    design = None if setup.model is None else Design.of(perturbations, groups, setup.model.modalities[0].features)
+    matrix = _matrix(setup, predictions, layer)
     design = design or Design.of(perturbations, groups, matrix.features)
     screen = (
         screen_of_shifts(design, matrix)
         if values == "shifts"
-        else screen_of_cells(context, design, matrix, values, replicates)
+        else screen_of_cells(setup, design, matrix, values, replicates)
     )
 
     if predictions is None:
         from vae_eval.evaluate.perturbation.decoded import from_model  # imports torch
 
-        roles = find_roles(context, design, perturbation_key, held_out, split_key, None)
-        predicted = from_model(context, screen, roles, perturbation_key, extrapolates)
+        roles = find_roles(setup.cache, design, keys, setup.split_key, None)
+        predicted = from_model(setup, screen, roles, perturbation_key, keys.extrapolates)
     else:
         if isinstance(predictions, pd.DataFrame):
             predicted = given.from_table(predictions, screen)
         else:
             predicted = given.from_cells(predictions, screen, perturbation_key, groupby, layer, prediction_values)
-        roles = find_roles(context, design, perturbation_key, held_out, split_key, predicted.obstacles == "")
+        roles = find_roles(setup.cache, design, keys, setup.split_key, predicted.skip_reasons == "")
 
     controls = [
         name for name, targets in zip(perturbations.labels.names, perturbations.targets, strict=True) if not targets
     ]
     params = {"perturbation_key": perturbation_key, "control": controls, "groupby": groupby, "values": values}
-    result = Result("perturb_response", {**params, "sep": sep, "replicate_key": replicate_key, "n_top": n_top})
+    result = Result("perturb_response", {**params, "sep": keys.sep, "replicate_key": replicate_key, "n_top": n_top})
     # Scoring is many small matrix products, for which a BLAS thread pool costs more than it saves.
-    threads.run(lambda _: _score(context, screen, predicted, roles, replicates, result), [None])
-    _remark(context, screen, predicted, roles, result)
+    threads.run(lambda _: _score(setup, screen, predicted, roles, replicates, result), [None])
+    _remark(setup, screen, predicted, roles, result)
+    result.show(RESPONSE)
     return result
 
 
-def held_out_cells(
-    context: Context,
-    *,
-    perturbation_key: str,
-    control: Control = None,
-    held_out: Any = None,
-    groupby: str | None = None,
-    split_key: str | None = None,
-    sep: str | None = None,
-) -> np.ndarray:
-    """Mark the cells of the conditions that `perturb_response` takes as held out, which other checks must skip."""
-    genes = (context.model or context.inputs.model).modalities[0].features
-    design = Design.of(*_labels(context, perturbation_key, control, sep, groupby, True), genes)
-    roles = find_roles(context, design, perturbation_key, held_out, split_key, None)
-    return np.append(roles.held_out, False)[design.codes]
-
-
-def _labels(
-    context: Context, key: str, control: Control, sep: str | None, groupby: str | None, needs_control: bool
-) -> tuple[Perturbations, Labels | None]:
-    if groupby == key:
-        raise ValueError("groupby names the perturbations' own column. Pass the cell types, or leave it out.")
-    column, genes = context.column(key), context.data.var_names
-    perturbations = read_perturbations(column, genes, f"obs[{key!r}]", control, sep, needs_control=needs_control)
-    return perturbations, None if groupby is None else context.labels(groupby, cell_types=True)
-
-
-def _check_arguments(
-    context: Context, predictions: Any, values: str, prediction_values: str | None, n_top: int
-) -> None:
-    if (context.model is None) == (predictions is None):
+def _check_arguments(setup: Setup, predictions: Any, values: str, prediction_values: str | None, n_top: int) -> None:
+    if (setup.model is None) == (predictions is None):
         raise ValueError("Pass either a trained model or predictions=, and not both.")
     if not isinstance(predictions, anndata.AnnData | pd.DataFrame | None):
         raise TypeError(
@@ -140,14 +108,14 @@ def _check_arguments(
         raise ValueError(f"n_top must be a whole number of 1 or more, not {n_top!r}.")
 
 
-def _matrix(context: Context, predictions: Any, layer: str | None) -> Matrix:
+def _matrix(setup: Setup, predictions: Any, layer: str | None) -> Matrix:
     """Find the real values. Against cells, decoded or given, both sides are normalised over the genes they share."""
-    data = context.data
-    if context.model is not None:
-        modality = context.model.modalities[0]
+    data = setup.data
+    if setup.model is not None:
+        modality = setup.model.modalities[0]
         if layer not in (None, modality.layer):
             raise ValueError(f"layer={layer!r}, but a model is judged on the values that it reads. Leave layer out.")
-        matrix = context.inputs.matrices[modality.name]
+        matrix = setup.inputs.matrices[modality.name]
         if modality.mod is not None and not data[modality.mod].obs_names.equals(data.obs_names):
             raise ValueError(
                 f"Shifts are taken in mdata[{modality.mod!r}], which must hold every cell, in the MuData's order."
@@ -162,13 +130,13 @@ def _matrix(context: Context, predictions: Any, layer: str | None) -> Matrix:
 
 
 def _score(
-    context: Context, screen: Screen, predicted: Predictions, roles: Roles, replicates: Labels | None, result: Result
+    setup: Setup, screen: Screen, predicted: Predictions, roles: Roles, replicates: Labels | None, result: Result
 ) -> None:
     design, cells, n = screen.design, screen.cells, len(screen.true)
     scored = design.conditions.scored(len(design.genes))
     scored &= predicted.genes
     measured, sizes = (
-        screen.obstacles == "",
+        screen.skip_reasons == "",
         by_rows(lambda some: squares(screen.true[some] * scored[some]), *scored.shape),
     )
     table = pd.DataFrame({"kind": roles.kinds(design), "held_out": roles.held_out})
@@ -180,16 +148,18 @@ def _score(
         significant, n_significant = _significant(cells, rows, scored)
         detectable &= q_values < detection.FALSE_DISCOVERIES
         table = table.assign(n_cells=cells.sizes[:n], n_de_genes=n_significant, effect_q=q_values)
-    usable = measured & (predicted.obstacles == "") & (roles.held_out | roles.seen)
+    usable = measured & (predicted.skip_reasons == "") & (roles.held_out | roles.seen)
     remarks = np.select(
-        [~measured, predicted.obstacles != "", ~detectable], [screen.obstacles, predicted.obstacles, _NO_EFFECT], ""
+        [~measured, predicted.skip_reasons != "", ~detectable],
+        [screen.skip_reasons, predicted.skip_reasons, _NO_EFFECT],
+        "",
     )
     table = table.assign(detectable=detectable, decides=usable & detectable & roles.held_out, remark=remarks)
 
     # Conditions go by the size of their shift, so that no random draw depends on their names.
     order = np.argsort(sizes, kind="stable")
     rows, deciding = order[usable[order]], order[table["decides"].to_numpy()[order]]
-    scorer = Scorer(context, screen, predicted, scored, significant, result.params["n_top"])
+    scorer = Scorer(setup, screen, predicted, scored, significant, result.params["n_top"])
     own, top = scorer.by_condition(rows)
     table = table.join([own, scorer.ceilings(rows)])
     baseline = screen.true[:0]
@@ -200,7 +170,6 @@ def _score(
         table = table.join(further)
     else:
         result.undefined([*MEANS, "skill", "discrimination_p", "variety"], _why_nothing_decides(design, roles, remarks))
-        result.better |= dict.fromkeys([*MEANS, "skill"], "higher")
         table["discrimination"] = np.nan
     seen = rows[(roles.seen & detectable)[rows]]
     if len(seen):
@@ -257,7 +226,7 @@ def _why_nothing_decides(design: Design, roles: Roles, remarks: np.ndarray) -> s
     return f"No condition is held out, so only the fit to seen ones was scored. {_REMEDY}{within}"
 
 
-def _remark(context: Context, screen: Screen, predicted: Predictions, roles: Roles, result: Result) -> None:
+def _remark(setup: Setup, screen: Screen, predicted: Predictions, roles: Roles, result: Result) -> None:
     """Note what was assumed and what was left out."""
     design, table, notes = screen.design, result.tables["per_perturbation"], result.notes
     notes |= predicted.notes
@@ -270,9 +239,9 @@ def _remark(context: Context, screen: Screen, predicted: Predictions, roles: Rol
     unlabelled = ((design.codes < 0) & (design.control_groups < 0)).sum()
     if unlabelled:
         notes["unlabelled"] = f"{unlabelled:,} cells have no perturbation label or no group, and were left out."
-    if predicted.genes.sum() < context.data.n_vars and not hasattr(context.data, "mod"):
+    if predicted.genes.sum() < setup.data.n_vars and not hasattr(setup.data, "mod"):
         notes["genes"] = (
-            f"The scores cover the {predicted.genes.sum():,} predicted genes of the data's {context.data.n_vars:,}."
+            f"The scores cover the {predicted.genes.sum():,} predicted genes of the data's {setup.data.n_vars:,}."
         )
     absent = sorted(set().union(*design.conditions.targets) - set(design.conditions.columns))
     if absent and design.conditions.columns:

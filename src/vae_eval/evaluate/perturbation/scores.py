@@ -7,15 +7,16 @@ import numpy as np
 import pandas as pd
 
 from vae_eval.data.labels import Labels
-from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.perturbation.doubles import score_doubles
 from vae_eval.evaluate.perturbation.jackknife import Jackknife
 from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.screen import Screen
 from vae_eval.evaluate.perturbation.skill import FEWEST_CONDITIONS, Contest, Skills, mean_of, training_shifts
-from vae_eval.metrics import shifts as metrics
-from vae_eval.metrics.blockwise import by_rows, column_totals, each_block
-from vae_eval.metrics.response_baselines import LEAST_SIGNAL, fit_baselines
+from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.evaluate.setup.streams import Stream
+from vae_eval.metrics.perturbation import shifts as metrics
+from vae_eval.metrics.perturbation.baselines import LEAST_SIGNAL, fit_baselines
+from vae_eval.metrics.perturbation.blockwise import by_rows, column_totals, each_block
 from vae_eval.results import Result
 
 MEANS = ("r2", "pearson", "top_de_overlap", "top_de_jaccard", "discrimination")
@@ -37,7 +38,7 @@ _WHY_UNDEFINED = {
 class Scorer:
     """Both sides of a screen, and for each condition the genes that count and those that respond."""
 
-    context: Context
+    setup: Setup
     screen: Screen
     predictions: Predictions
     scored: np.ndarray
@@ -77,7 +78,7 @@ class Scorer:
         """Return the discrimination and, given enough conditions, its p-value by permutation."""
         if len(rows) < FEWEST_CONDITIONS:
             return self.discrimination(rows, predicted), np.nan
-        assignments = metrics.assignments_for_test(len(rows), _SHUFFLES, self.context.rng("pairings"))
+        assignments = metrics.assignments_for_test(len(rows), _SHUFFLES, self.setup.rng(Stream.PERMUTATION_TEST))
         scores = self._pairings(rows, predicted, assignments)
         return scores[0].copy(), metrics.pairing_p_value(scores)
 
@@ -103,8 +104,7 @@ class Scorer:
         """Record the mean of each score over the conditions of a table."""
         for name in MEANS:
             values = counted(table[prefix + name] if prefix + name in table else table[name], name)
-            better: Any = None if prefix else "higher"
-            result.record(prefix + name, mean_of(self.context, values), better, or_else=_WHY_UNDEFINED[name])
+            result.record(prefix + name, mean_of(self.setup, values), or_else=_WHY_UNDEFINED[name])
 
     def per_gene(self, rows: np.ndarray, top: np.ndarray, deciding: np.ndarray, baseline: np.ndarray) -> pd.DataFrame:
         """Tabulate the shifts. In a large screen each condition keeps its largest and an even sample of the rest.
@@ -142,13 +142,13 @@ def score_held_out(
     scorer: Scorer, table: pd.DataFrame, rows: np.ndarray, seen: np.ndarray, replicates: Labels | None, result: Result
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """Record all that rests on the deciding `rows`. Returns their further columns, and the best baseline's shifts."""
-    context, predicted, kinds = scorer.context, scorer.predictions.shifts[rows], table["kind"].to_numpy()[rows]
+    setup, predicted, kinds = scorer.setup, scorer.predictions.shifts[rows], table["kind"].to_numpy()[rows]
     training = training_shifts(scorer.screen, seen, scorer.predictions.genes)
     baselines, shrinkage = fit_baselines(training, scorer.screen.design.conditions[rows])
     contest = Contest(scorer.screen, seen, training, rows, predicted, baselines, scorer.scored[rows])
     cells = scorer.screen.cells
-    jackknife = None if cells is None else Jackknife(context, cells, contest.weighty, rows, replicates)
-    skills, names = Skills(context, contest, kinds, jackknife), np.array(list(contest.baselines), object)
+    jackknife = None if cells is None else Jackknife(setup, cells, contest.weighty, rows, replicates)
+    skills, names = Skills(setup, contest, kinds, jackknife), np.array(list(contest.baselines), object)
     baseline = np.empty_like(predicted)
     for row, name in enumerate(names[skills.best]):
         baseline[row] = contest.baselines[name].shifts[row]
@@ -170,13 +170,13 @@ def score_held_out(
     result.record("variety", _variety(scorer, rows), or_else="Variety needs true shifts that differ beyond noise.")
 
     everything = np.ones(len(rows), bool)
-    result.record("skill", skills.over(everything), "higher")
+    result.record("skill", skills.over(everything))
     no_cells = (
         "The ceiling needs cells, and these data are shifts. Nor can a baseline's own noise be taken off its error."
     )
     result.record("ceiling_skill", skills.with_errors(own["ceiling_error"].to_numpy(), everything), or_else=no_cells)
     for name in ("ceiling_r2", "ceiling_pearson"):
-        result.record(name, mean_of(context, own[name].to_numpy()), or_else=no_cells)
+        result.record(name, mean_of(setup, own[name].to_numpy()), or_else=no_cells)
     resamples = "conditions" if len(rows) >= FEWEST_CONDITIONS else jackknife and jackknife.unit
     result.params |= {"resampled": resamples, "shrinkage": shrinkage if "shrunk_additive" in names else None}
     result.tables["by_kind"] = _by_kind(scorer, own, skills, p_value)
@@ -197,7 +197,7 @@ def _by_kind(scorer: Scorer, own: pd.DataFrame, skills: Skills, overall_p: float
             discrimination, p_value = scorer.tested(rows, scorer.predictions.shifts[rows])
         summaries[kind] = {
             "n": len(rows),
-            **{name: mean_of(scorer.context, counted(own.loc[rows, name], name)).value for name in MEANS},
+            **{name: mean_of(scorer.setup, counted(own.loc[rows, name], name)).value for name in MEANS},
             "discrimination": discrimination.mean(),
             "discrimination_p": p_value,
             "baseline": own["baseline"][rows[0]],

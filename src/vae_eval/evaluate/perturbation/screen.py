@@ -5,81 +5,24 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 
 from vae_eval.data.labels import Labels
-from vae_eval.data.matrix import Matrix, dense
-from vae_eval.data.names import listing
-from vae_eval.data.perturbations import MOST_CONDITIONS, Perturbations, name_of
 from vae_eval.data.scale import DESCRIPTIONS, Scale, scale_of
-from vae_eval.evaluate.context import Context
+from vae_eval.data.storage.matrix import Matrix, dense
+from vae_eval.evaluate.setup.conditions import Design
+from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.group_sums import GroupSums
-from vae_eval.metrics import detection
-from vae_eval.metrics.blockwise import by_rows, column_totals, table_of
-from vae_eval.metrics.response_baselines import Conditions
-from vae_eval.metrics.shifts import squares
-from vae_eval.metrics.summing import check_size, sum_groups, unlogged
+from vae_eval.metrics.perturbation import detection
+from vae_eval.metrics.perturbation.blockwise import by_rows, column_totals, table_of
+from vae_eval.metrics.perturbation.shifts import squares
+from vae_eval.metrics.perturbation.summing import sum_groups, unlogged
 
 Values = Literal["counts", "log", "shifts"]
 
 FEWEST_CELLS = 10
 
 _SAMPLE_CELLS = 200
-
-
-@dataclass(frozen=True)
-class Design:
-    """The conditions of a screen, and each cell's place among them (-1 for controls and unlabelled cells)."""
-
-    perturbations: Perturbations
-    groups: Labels | None
-    conditions: Conditions
-    codes: np.ndarray
-    genes: pd.Index
-
-    @classmethod
-    def of(cls, perturbations: Perturbations, groups: Labels | None, genes: pd.Index) -> "Design":
-        """Find the conditions. Where a gene's name is repeated, the first counts as the target."""
-        targets, in_group, codes = perturbations.conditions(groups)
-        if not targets:
-            raise ValueError("No perturbed cell has a group. Fill the groupby column, or leave groupby out.")
-        if len(targets) > MOST_CONDITIONS:
-            raise ValueError(
-                f"The perturbations and groups make {len(targets):,} conditions, and the limit is {MOST_CONDITIONS:,}. "
-                "Check that groupby holds cell types, or score a few groups at a time."
-            )
-        check_size(len(targets), len(genes))
-        targeted = np.flatnonzero(genes.isin(set().union(*targets)) & ~genes.duplicated())
-        columns = dict(zip(genes[targeted], targeted.tolist(), strict=True))
-        return cls(perturbations, groups, Conditions(targets, in_group, columns), codes, genes)
-
-    @property
-    def n_groups(self) -> int:
-        """The number of groups; without `groupby` all cells form one."""
-        return 1 if self.groups is None else len(self.groups.names)
-
-    @functools.cached_property
-    def control_groups(self) -> np.ndarray:
-        """Each control cell's group, and -1 for all other cells."""
-        return np.where(self.perturbations.is_control, 0 if self.groups is None else self.groups.codes, -1)
-
-    @functools.cached_property
-    def index(self) -> pd.Index:
-        """The conditions by perturbation and, with `groupby`, by group."""
-        names = pd.Index([name_of(targets) for targets in self.conditions.targets], object, name="perturbation")
-        if self.groups is None:
-            return names
-        return pd.MultiIndex.from_arrays(
-            [names, self.groups.names[self.conditions.groups]], names=[names.name, "group"]
-        )
-
-    def listing(self, rows: np.ndarray) -> str:
-        """Name the first few of these conditions."""
-        return listing(key if self.groups is None else " in ".join(key) for key in self.index[rows])
-
-    def any_cell(self, cells: np.ndarray) -> np.ndarray:
-        """Mark the conditions that hold one of the masked cells."""
-        return np.bincount(self.codes[cells] + 1, minlength=len(self.conditions) + 1)[1:] > 0
 
 
 class Cells:
@@ -90,14 +33,12 @@ class Cells:
     sides agree. Profiles and their noise are worked out for the rows that are asked for, to save two large tables.
     """
 
-    def __init__(
-        self, context: Context, design: Design, matrix: Matrix, logged: bool, replicates: Labels | None
-    ) -> None:
+    def __init__(self, setup: Setup, design: Design, matrix: Matrix, logged: bool, replicates: Labels | None) -> None:
         self.design, self.matrix, self.logged = design, matrix, logged
         self.half = len(design.conditions) + 2 * np.arange(design.n_groups)
         self.whole = self.half + 1
         controls = np.flatnonzero(design.control_groups >= 0)
-        self.controls = context.sample(controls, len(controls), "halves of the controls")
+        self.controls = setup.shuffled(controls, Stream.CONTROL_HALVES)
         groups = design.control_groups[self.controls]
         order = np.lexsort((groups * 0 if replicates is None else replicates.codes[self.controls], groups))
         self.codes = design.codes.astype(np.int64)
@@ -110,7 +51,7 @@ class Cells:
         self.other_half = np.empty((design.n_groups, n_genes), np.float32)
         self.compared = np.ones(n_genes, bool)
         self._samples = [self.controls[groups == group][:_SAMPLE_CELLS] for group in range(design.n_groups)]
-        matrix.expect(*self._samples)
+        matrix.prefetch(*self._samples)
         sum_groups(matrix, self.codes, n_rows, self._keep, logged=logged, together=2)
 
     def _keep(self, span: slice, sums: GroupSums) -> None:
@@ -197,30 +138,28 @@ class Screen:
 
     design: Design
     true: np.ndarray
-    obstacles: np.ndarray
+    skip_reasons: np.ndarray
     cells: Cells | None = None
 
 
-def screen_of_cells(
-    context: Context, design: Design, matrix: Matrix, values: Values, replicates: Labels | None
-) -> Screen:
+def screen_of_cells(setup: Setup, design: Design, matrix: Matrix, values: Values, replicates: Labels | None) -> Screen:
     """Measure the shifts from counts or log-normalised values."""
     found = scale_of(sample_of(matrix))
     if found == "signed" or (found == "log") != (values == "log"):
         raise ValueError(f"values={values!r}, but {matrix.where} holds {DESCRIPTIONS[found]}. {_REMEDIES[found]}")
-    cells = Cells(context, design, matrix, values == "log", replicates)
+    cells = Cells(setup, design, matrix, values == "log", replicates)
     n, groups, sizes = len(design.conditions), design.conditions.groups, cells.sizes
-    obstacles = np.full(n, "", object)
-    obstacles[sizes[:n] < FEWEST_CELLS] = f"fewer than {FEWEST_CELLS} cells"
+    skip_reasons = np.full(n, "", object)
+    skip_reasons[sizes[:n] < FEWEST_CELLS] = f"fewer than {FEWEST_CELLS} cells"
     lacking = (sizes[cells.whole] < FEWEST_CELLS) | (sizes[cells.half] < 2)
-    obstacles[lacking[groups]] = f"fewer than {FEWEST_CELLS} control cells"
+    skip_reasons[lacking[groups]] = f"fewer than {FEWEST_CELLS} control cells"
     if lacking[groups].all():
         within = "" if design.groups is None else " in a group with perturbed cells"
         raise ValueError(
             f"There are too few control cells: shifts need {FEWEST_CELLS}{within}, and the most is "
             f"{sizes[cells.whole][groups].max()}. Check control=, or pass values='shifts' if each row is a shift."
         )
-    return Screen(design, cells.shifts(np.arange(n), cells.half), obstacles, cells)
+    return Screen(design, cells.shifts(np.arange(n), cells.half), skip_reasons, cells)
 
 
 def screen_of_shifts(design: Design, matrix: Matrix) -> Screen:

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from vae_eval.evaluate.context import Context
 from vae_eval.evaluate.perturbation.jackknife import Jackknife, LeftOut
 from vae_eval.evaluate.perturbation.screen import Cells, Screen
+from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.threads import spans
-from vae_eval.metrics import intervals
-from vae_eval.metrics.blockwise import BLOCK_VALUES, by_rows
-from vae_eval.metrics.response_baselines import Baseline, TrainingShifts
-from vae_eval.metrics.shifts import squares
+from vae_eval.metrics.perturbation.baselines import Baseline, TrainingShifts
+from vae_eval.metrics.perturbation.blockwise import BLOCK_VALUES, by_rows
+from vae_eval.metrics.perturbation.shifts import squares
+from vae_eval.metrics.stats import intervals
 from vae_eval.results import Estimate
 
 FEWEST_CONDITIONS = 10
@@ -149,7 +150,7 @@ class Contest:
 class Skills:
     """A contest, in which each kind of condition has its own best baseline."""
 
-    context: Context
+    setup: Setup
     contest: Contest
     kinds: np.ndarray
     jackknife: Jackknife | None
@@ -176,8 +177,8 @@ class Skills:
             reach = intervals.of_jackknife(0, np.concatenate([self._skill(table, once) for table in left_out])).high
         low = high = value
         if not few:
-            counts = np.zeros((self.context.preset.resamples, len(chosen)))
-            counts[:, chosen] = _resampled(self.context, int(chosen.sum()))
+            counts = np.zeros((self.setup.preset.resamples, len(chosen)))
+            counts[:, chosen] = _resampled(self.setup, int(chosen.sum()))
             _, low, high = intervals.of_draws(value, self._skill(errors, counts))
         return Estimate(value, value - math.hypot(value - low, reach), min(value + math.hypot(high - value, reach), 1))
 
@@ -206,23 +207,23 @@ class Skills:
         return self.contest.errors_without(self.jackknife.cells, self.jackknife.of_all)
 
 
-def mean_of(context: Context, values: np.ndarray) -> Estimate:
+def mean_of(setup: Setup, values: np.ndarray) -> Estimate:
     """Average over the conditions where a score is defined, with a bootstrap interval if there are enough of them."""
     values = values[~np.isnan(values)]
     if len(values) < FEWEST_CONDITIONS:
         return Estimate(values.mean() if len(values) else math.nan)
-    return intervals.of_draws(values.mean(), _resampled(context, len(values)) @ values / len(values))
+    return intervals.of_draws(values.mean(), _resampled(setup, len(values)) @ values / len(values))
 
 
-def _resampled(context: Context, n: int) -> np.ndarray:
+def _resampled(setup: Setup, n: int) -> np.ndarray:
     """Return how often each of `n` conditions is drawn in each bootstrap sample."""
 
     def draw() -> np.ndarray:
-        rng, counts = context.rng("conditions"), np.empty((context.preset.resamples, n))
+        rng, counts = setup.rng(Stream.CONDITION_BOOTSTRAP), np.empty((setup.preset.resamples, n))
         for draws in spans(len(counts), max(1, BLOCK_VALUES // n)):
             n_draws = draws.stop - draws.start
             picks = rng.integers(n, size=(n_draws, n)) + n * np.arange(n_draws)[:, None]
             counts[draws] = np.bincount(picks.ravel(), minlength=n_draws * n).reshape(n_draws, n)
         return counts
 
-    return context.once(("resampled conditions", n), draw) if n <= _MOST_KEPT else draw()
+    return setup.cache.get(("resampled conditions", n), draw) if n <= _MOST_KEPT else draw()

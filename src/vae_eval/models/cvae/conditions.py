@@ -9,10 +9,10 @@ import torch
 
 from vae_eval._on_disk import loaded
 from vae_eval.data.labels import encode
-from vae_eval.data.matrix import dense
 from vae_eval.data.names import listing, lookup
 from vae_eval.data.perturbations import Naming, Targets
 from vae_eval.data.scale import log_normalise
+from vae_eval.data.storage.matrix import dense
 from vae_eval.kernels.group_sums import PROFILE_TOTAL
 from vae_eval.models.counterfactual import TargetSets
 
@@ -39,7 +39,7 @@ class Vocabulary(TargetSets):
         rows[np.arange(rows.shape[1]) < lengths[:, None]] = np.where(places < 0, len(self.names), places) + 1
         return rows
 
-    def obstacle(self, targets: Targets) -> str:
+    def skip_reason(self, targets: Targets) -> str:
         """Name the targets that have no row."""
         unknown = [target for target in targets if target not in self.names]
         return f"the model was not trained on {listing(unknown)} and has no embedding for it" if unknown else ""

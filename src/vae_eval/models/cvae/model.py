@@ -16,10 +16,10 @@ from torch.distributions import Distribution
 
 from vae_eval._call import one_call
 from vae_eval.data.labels import encode
-from vae_eval.data.matrix import Matrix
 from vae_eval.data.names import listing, obs_column, positions
 from vae_eval.data.perturbations import Control, Naming, read_perturbations
-from vae_eval.data.splits import SPLIT_COLUMN, read_split
+from vae_eval.data.splits import read_split
+from vae_eval.data.storage.matrix import Matrix
 from vae_eval.kernels.group_sums import GroupSums
 from vae_eval.models.cvae.conditions import Vocabulary, coexpression, given_embeddings
 from vae_eval.models.cvae.network import Network, Response
@@ -273,10 +273,8 @@ def _training_rows(
     adata: anndata.AnnData, split_key: str | None, present: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows to train on and those to watch, among the cells that have counts."""
-    if split_key is not None or SPLIT_COLUMN in adata.obs:
-        key = split_key or SPLIT_COLUMN
-        roles = read_split(obs_column(adata, key), key)
-    else:
+    roles = read_split(adata, split_key, strict=True)
+    if roles is None:
         roles = np.where(rng.permutation(adata.n_obs) < _VALIDATION_SHARE * adata.n_obs, "test", "train")
     train, validation = (np.flatnonzero(present & (roles == role)) for role in ("train", "test"))
     if len(train) < _FEWEST_CELLS:

@@ -68,7 +68,7 @@ def optimise(
         np.sort(rng.permutation(validation)[:_VALIDATION_CELLS]),
     )
     *by_epoch, for_prior = (rng.choice(train, n_cells, replace=False) for _ in range(epochs + 1))
-    inputs.expect(first, watching, *by_epoch, for_prior)
+    inputs.prefetch(first, watching, *by_epoch, for_prior)
     _start_from_means(network, arguments, next(inputs.batches(first, len(first))))
     matrices = [network.encoder_input.weight, network.head.weight]
     # Dispersions have far to go, and few steps to get there on small data.

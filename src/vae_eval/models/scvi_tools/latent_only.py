@@ -15,8 +15,8 @@ from torch.distributions import Distribution, Normal
 
 from vae_eval._on_disk import has_x, stored
 from vae_eval.data.names import lookup, positions
-from vae_eval.data.readers import in_memory
-from vae_eval.data.subset import excerpt, modalities_excerpt
+from vae_eval.data.storage.readers import in_memory
+from vae_eval.data.storage.subset import excerpt, modalities_excerpt
 from vae_eval.models.interface import Batch
 from vae_eval.models.likelihood import Likelihood
 from vae_eval.models.scvi_tools.base import ScviTools

@@ -7,7 +7,7 @@ import pandas as pd
 from torch.distributions import kl_divergence
 
 from vae_eval._on_disk import column_of
-from vae_eval.data.matrix import Matrix
+from vae_eval.data.storage.matrix import Matrix
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import NotFiniteError
 from vae_eval.models.passes import batch_size
@@ -24,7 +24,7 @@ def places_in_training(model: Any, held: Inputs, field: str) -> np.ndarray | Non
     loader = getattr(getattr(model, "trainer", None), "train_dataloader", None)
     dataset = getattr(getattr(loader, "dataloaders", [loader])[0], "dataset", None)
     source = getattr(getattr(dataset, "dataset", dataset), "_data", {}).get(field)
-    now = next(iter(held.matrices.values()))
+    now = next(iter(held.stored.values()))
     if source is now.source and now.shape[0] == held.data.n_obs:
         return np.arange(now.shape[0])
     if source is None or source.shape[1] != now.shape[1] or now.shape[0] != held.data.n_obs:

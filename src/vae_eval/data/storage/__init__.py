@@ -1,0 +1,1 @@
+"""Read matrices in blocks, however they are stored."""

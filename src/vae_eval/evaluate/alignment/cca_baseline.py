@@ -1,0 +1,59 @@
+"""The alignment that a model has to beat: CCA between the modalities' principal components."""
+
+import numpy as np
+
+from vae_eval.data.scale import scale_of
+from vae_eval.data.storage.matrix import dense
+from vae_eval.evaluate.alignment.modalities import ModalityData
+from vae_eval.evaluate.setup.preprocessing import Normalised
+from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.evaluate.setup.streams import Stream
+from vae_eval.metrics.linalg.cca import fit_cca
+from vae_eval.metrics.linalg.pca import fit_pca
+
+_FITTED_VALUES = 2**24  # that are not zero: the PCA's time grows with them
+_FIRST_CELLS = 200
+_MAX_COMPONENTS = 50
+_CELLS_PER_COMPONENT = 20  # with fewer, CCA finds correlations in noise
+
+
+def cca_embeddings(
+    setup: Setup, pair: tuple[ModalityData, ModalityData], train: np.ndarray, scored: np.ndarray, n_dims: int
+) -> list[np.ndarray] | str:
+    """Fit CCA on the paired cells of the mask `train`, and embed the rows `scored`; or say why that cannot be done."""
+    if any(modality.matrix is None for modality in pair):
+        return "There is no CCA to compare with, since that needs a MuData with each modality's values in its X."
+    rows = np.flatnonzero(train & pair[0].present & pair[1].present)
+    rows = setup.sample(rows, setup.preset.cca_cells, Stream.CCA_CELLS, "cells that fit the CCA")
+    n_components = min(_MAX_COMPONENTS, len(rows) // _CELLS_PER_COMPONENT)
+    if n_components < 2:
+        return f"There is no CCA to compare with, since only {len(rows)} paired training cells are there to fit it."
+    fitted, embedded = [], []
+    for modality in pair:
+        scores = _components(modality, rows, np.concatenate([rows, scored]), n_components)
+        if scores is None:
+            return f"There is no CCA to compare with, since the values of {modality.name!r} are constant or not finite."
+        fitted.append(scores[: len(rows)])
+        embedded.append(scores[len(rows) :])
+    return fit_cca(fitted[0], fitted[1], n_dims).project(*embedded)
+
+
+def _components(modality: ModalityData, fitted: np.ndarray, wanted: np.ndarray, n: int) -> np.ndarray | None:
+    """Fit a PCA on as many of the `fitted` rows as is affordable, and project the `wanted` ones.
+
+    Every feature is kept and scaled to unit variance. Open regions carry their signal thinly across all of them,
+    so a choice of variable features, as made for RNA, would leave a baseline that is too easy to beat.
+    """
+    assert modality.matrix is not None
+    first_cells = dense(modality.matrix.read(fitted[:_FIRST_CELLS]))
+    if not np.isfinite(first_cells).all():
+        return None
+    source = Normalised(modality.matrix, scale_of(first_cells), float(first_cells.sum(axis=1).mean()))
+    per_cell = max(1, int(np.count_nonzero(first_cells)) // len(first_cells))
+    sample = source.read(fitted[: max(_FITTED_VALUES // per_cell, _CELLS_PER_COMPONENT * n)])
+    if not np.isfinite(sample.sum()):
+        return None
+    pca = fit_pca(sample, n, scale=True)
+    ordered, back = np.unique(wanted, return_inverse=True)
+    scores = np.concatenate([pca.project(source.transform(block)) for block in source.raw_blocks(ordered)])[back]
+    return scores if scores.size and np.isfinite(scores).all() else None

@@ -1,0 +1,45 @@
+"""The scIB suite of an embedding."""
+
+from vae_eval.evaluate.integration.cells import batched_cells
+from vae_eval.evaluate.setup.baseline import every_gene_pca
+from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.evaluate.setup.streams import Stream
+from vae_eval.metrics.integration.scib import Suite, allow_for_sampled_axes, scib_scores
+from vae_eval.metrics.integration.scib_sampled import SampledSuite
+from vae_eval.metrics.stats.sampling import SampleSize, scored_size
+from vae_eval.results import Result
+
+_COMPONENTS = 50
+_NO_PCA = "X is missing, constant or not finite, so there is no PCA to compare with. Pass unintegrated_rep."
+
+
+def scib(setup: Setup, *, unintegrated_rep: str | None = None, sample_size: SampleSize = "auto") -> Result:
+    """Compute the ten scIB metrics and their aggregates."""
+    scored_size(setup.data.n_obs, sample_size)  # refuses before any work
+    result = Result("scib", {"unintegrated_rep": unintegrated_rep, "sample_size": sample_size})
+    chosen = batched_cells(setup, result, need_labels=True)
+    cells = chosen.embedded(setup.embedding)
+    before, n_fitted = (
+        every_gene_pca(setup, _COMPONENTS)
+        if unintegrated_rep is None
+        else (setup.cache.embedding(unintegrated_rep, setup.cells), len(setup.cells))
+    )
+    unintegrated = _NO_PCA if before is None else before.subset(chosen.keep).values
+    sample = chosen.sample(sample_size)
+    if sample.is_complete:
+        scib_scores(Suite(cells, setup.rng(Stream.SCIB), unintegrated, result.notes), result)
+    else:
+        setup.sizes["cells scored for scIB"] = len(sample)
+        result.notes["sample_size"] = (
+            f"{len(sample):,} cells, with small labels and batches represented, were scored against all "
+            f"{len(cells):,}. kbet_per_label and graph_connectivity rest on an approximate graph of all cells. The "
+            "intervals are for the exact values, which sample_size='all' gives. k-means, BRAS and PCR use every cell."
+        )
+        scib_scores(SampledSuite(cells, setup.rng(Stream.SCIB), unintegrated, result.notes, sample), result)
+    if not isinstance(unintegrated, str) and n_fitted < len(setup.cells):
+        allow_for_sampled_axes(cells, unintegrated, int(chosen.keep[:n_fitted].sum()), result)
+        result.notes["unintegrated_rep"] = (
+            f"pcr_comparison is against a PCA of X whose axes were fitted on {n_fitted:,} random cells. That tends "
+            "to raise it a little, and the intervals allow for it. For exact values, pass unintegrated_rep."
+        )
+    return result

@@ -1,0 +1,67 @@
+"""Ask whether real cells scatter around the decoder's mean as much as the decoder says."""
+
+import numpy as np
+
+from vae_eval.evaluate.intrinsic.likelihood import FEWEST_CELLS
+from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.evaluate.setup.streams import Stream
+from vae_eval.metrics.stats import intervals
+from vae_eval.models import passes
+from vae_eval.models.likelihood import array
+from vae_eval.results import Estimate, Result
+
+ALL_SCORES = ("dispersion", "dispersion_train", "explained", "explained_train")
+
+_GENES = 100
+_RESAMPLES = 200
+
+
+def sample_cells(setup: Setup, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sample and prefetch held-out and training cells for the dispersion check."""
+    test, train = (
+        setup.shuffled(np.flatnonzero(usable & cells), stream)[: setup.preset.dispersion_cells]
+        for cells, stream in (
+            (setup.holdout.test, Stream.DISPERSION),
+            (setup.holdout.train, Stream.TRAINING_DISPERSION),
+        )
+    )
+    setup.inputs.prefetch(test, train)
+    return test, train
+
+
+def record_dispersion(setup: Setup, result: Result, name: str, samples: tuple[np.ndarray, ...], no_test: str) -> None:
+    """Record one modality's scores on the cells from `sample_cells`. `no_test` says why none might be held out."""
+    for suffix, rows, reason in zip(("", "_train"), samples, (no_test, "No training cells are here."), strict=True):
+        ratio, explained = _dispersion(setup, name, rows) if len(rows) >= FEWEST_CELLS else (np.nan, np.nan)
+        result.record(f"explained{suffix}", explained, or_else=reason)
+        result.record(f"dispersion{suffix}", ratio, or_else=reason)
+
+
+def _dispersion(setup: Setup, name: str, rows: np.ndarray) -> tuple[Estimate, float]:
+    """Return the squared error of real values around the decoder's mean, over that of values drawn from it.
+
+    Counts go by their square roots. The ratio is the median over the most expressed genes, and ideally 1.
+    Also returns the share of those genes' squared error around a constant profile that the decoder's mean removes,
+    which says whether the means are good whatever the noise.
+    """
+    inputs = setup.inputs
+    on_scale = np.asarray if inputs.kinds[name] == "continuous" else np.sqrt
+    block = inputs.read(name, rows)
+    genes = np.argsort(-np.asarray(abs(block).sum(axis=0)).ravel(), kind="stable")[:_GENES]
+    profile = np.asarray(block[:, genes].mean(axis=0)).ravel()
+    mean_depth = block.sum() / len(rows)
+    errors = []
+
+    def keep(draw: passes.Draw) -> None:
+        real = draw.real[:, genes] > 0 if inputs.kinds[name] == "binary" else draw.real[:, genes]
+        depth = draw.real.sum(axis=1, keepdims=True) / mean_depth if inputs.kinds[name] == "counts" else 1
+        drawn, mean = draw.likelihood.sample(draw.rng, genes), array(draw.likelihood.mean)[:, genes]
+        constant = np.broadcast_to(profile * depth, real.shape)
+        errors.append(np.square(on_scale([real, drawn, real]) - on_scale([mean, mean, constant])))
+
+    passes.generate(inputs, name, rows, setup.rng(Stream.DISPERSION), keep, from_prior=False)
+    weights = setup.rng(Stream.DISPERSION_BOOTSTRAP).poisson(size=(_RESAMPLES + 1, len(rows))).astype(np.float32)
+    weights[0] = 1
+    real, drawn, plain = weights @ np.concatenate(errors, axis=1)
+    ratios = np.median(real / np.maximum(drawn, 1e-20), axis=1)
+    return intervals.of_draws(ratios[0], ratios[1:]), float(1 - real[0].sum() / max(plain[0].sum(), 1e-20))

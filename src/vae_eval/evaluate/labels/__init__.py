@@ -1,0 +1,1 @@
+"""How well an embedding recovers the labels."""

@@ -1,0 +1,149 @@
+"""The PCA that an embedding has to beat, made as a skilled scanpy user would make it."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg, sparse
+
+from vae_eval._on_disk import has_x
+from vae_eval.data.names import modality_rows
+from vae_eval.data.storage.matrix import Block, Matrix, dense
+from vae_eval.evaluate.setup.cache import Cache
+from vae_eval.evaluate.setup.embedding import Embedding
+from vae_eval.evaluate.setup.preprocessing import SCALE_SAMPLE, fit_normalisation, median_total
+from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.kernels import threads
+from vae_eval.metrics.linalg.pca import PCA, fit_pca
+
+NO_BASELINE = "There is no PCA to compare with, since X is missing, constant or not finite. Put the counts in X."
+NAMES = {"pca": "PCA", "scaled_pca": "PCA of scaled genes"}
+
+_MAX_COMPONENTS = 512
+_STREAMED_GENES = 2_500
+
+
+def baselines(
+    setup: Setup, n_dims: int | None = None, *, with_ood: bool = False, scaled: bool = True
+) -> dict[str, Embedding]:
+    """Return `"pca"` and `"scaled_pca"` of `setup.cells`, or nothing where the reason is `NO_BASELINE`.
+
+    They have `n_dims` or as many as the embedding, as far as the data allow, and are fitted without the cells of
+    held-out conditions unless `with_ood`. Without `scaled`, the scaled PCA may be missing.
+    """
+    cache = setup.shared_cache
+    n_dims = min(n_dims or setup.embedding.n_dims, _MAX_COMPONENTS)
+    n_fitted = min(max(n_dims, setup.shared.n_components if setup.shared else 0), _MAX_COMPONENTS)
+    usable = np.arange(setup.cell_sample.n_uniform)
+    fitted = _capped(setup, usable if with_ood else usable[~setup.holdout.ood[setup.cells[usable]]])
+
+    key = ("pca", setup.cells.tobytes(), fitted.tobytes(), n_fitted)
+    variants = tuple(NAMES) if scaled or (key, tuple(NAMES)) in cache else ("pca",)
+    pcas = cache.get((key, variants), lambda: _fit(cache, setup.cells, fitted, n_fitted, variants, choose_genes=True))
+    return {variant: pca.leading(n_dims) for variant, pca in pcas.items()}
+
+
+def every_gene_pca(setup: Setup, n_components: int) -> tuple[Embedding | None, int]:
+    """Return the PCA of all genes, or `None` where the reason is `NO_BASELINE`, and how many cells fitted its axes."""
+    matrices, cells = _matrices(setup.cache), setup.cells
+    if len(cells) > setup.preset.pca_cells and 0 < sum(matrix.shape[1] for matrix in matrices) <= _STREAMED_GENES:
+        return _streamed_pca(matrices, cells, n_components), len(cells)
+    fitted = _capped(setup, np.arange(len(cells)))
+    return _fit(setup.cache, cells, fitted, n_components, ("pca",), choose_genes=False).get("pca"), len(fitted)
+
+
+def _capped(setup: Setup, places: np.ndarray) -> np.ndarray:
+    if len(places) > setup.preset.pca_cells:
+        setup.sizes["cells that fit the PCA"] = setup.preset.pca_cells
+    return places[: setup.preset.pca_cells]
+
+
+def _matrices(cache: Cache) -> list[Matrix]:
+    """List what the model reads; without a model, `X` of the data or of each modality."""
+    data = cache.data
+    if cache.model is not None:
+        return list(cache.inputs.matrices.values())
+    if not hasattr(data, "mod"):
+        return [Matrix.of(data)] if has_x(data) else []
+    return [
+        Matrix.of(adata, owner=f"mdata[{name!r}]").take(modality_rows(data, name))
+        for name, adata in data.mod.items()
+        if has_x(adata) and data.obs_names.isin(adata.obs_names).all()  # else it would set the absent cells apart
+    ]
+
+
+def _fit(
+    cache: Cache,
+    cells: np.ndarray,
+    fitted: np.ndarray,
+    n_components: int,
+    variants: tuple[str, ...],
+    choose_genes: bool,
+) -> dict[str, Embedding]:
+    """Fit on the `fitted` positions among `cells`, and project them all."""
+    matrices = _matrices(cache)
+    if not matrices or not len(fitted):
+        return {}
+    for matrix in matrices:
+        matrix.prefetch(cells[fitted])
+    sources, blocks = zip(
+        *(fit_normalisation(m, cells[fitted], choose_genes=choose_genes) for m in matrices), strict=True
+    )
+    sample = _hstack(list(blocks))
+    if not np.isfinite(sample.sum()):
+        return {}
+    fits = threads.run(lambda variant: fit_pca(sample, n_components, scale=variant == "scaled_pca"), variants)
+    scores = [np.empty((len(cells), len(fit.variances)), np.float32) for fit in fits]
+    others = np.setdiff1d(np.arange(len(cells)), fitted)
+    others = others[np.argsort(cells[others])]
+
+    def project(places: np.ndarray) -> None:
+        block = sample if places is fitted else _hstack([s.transform(s.raw(cells[places])) for s in sources])
+        for values, fit in zip(scores, fits, strict=True):
+            values[places] = fit.project(block)
+
+    threads.run(project, [fitted, *(others[span] for span in _spans(matrices, len(others)))], "Computing the PCA")
+    if not all(values.size and np.isfinite(values).all() for values in scores):
+        return {}
+    return {variant: Embedding(NAMES[variant], values) for variant, values in zip(variants, scores, strict=True)}
+
+
+def _streamed_pca(matrices: list[Matrix], cells: np.ndarray, n_components: int) -> Embedding | None:
+    """Fit on every cell, by summing the scatter matrix over blocks."""
+    rows = np.sort(cells)
+    sources = []
+    for matrix in matrices:
+        matrix.prefetch(cells[:SCALE_SAMPLE])
+        source = fit_normalisation(matrix, cells[:SCALE_SAMPLE], choose_genes=False)[0]
+        if source.is_counts:
+            totals = np.concatenate([block.sum(axis=1) for block in source.raw_blocks(rows)])
+            source = replace(source, total=median_total(totals))
+        sources.append(source)
+
+    def normalised(some: np.ndarray) -> Block:
+        return _hstack([source.transform(source.raw(some)) for source in sources])
+
+    # Sums are taken about a first guess at the mean, so that an offset does not use up the digits.
+    guess = dense(normalised(cells[:SCALE_SAMPLE])).mean(axis=0, dtype=np.float64).astype(np.float32)
+    if not np.isfinite(guess).all():
+        return None
+    spans = _spans(matrices, len(rows))
+    sums, scatter = np.zeros(len(guess)), np.zeros((len(guess), len(guess)))
+    for span in spans:
+        block = dense(normalised(rows[span])) - guess
+        sums += block.sum(axis=0, dtype=np.float64)
+        if not np.isfinite(sums).all():
+            return None
+        scatter += block.T @ block
+    scatter -= np.outer(sums, sums / len(rows))
+    squares, vectors = linalg.eigh(scatter, subset_by_index=(max(0, len(guess) - n_components), len(guess) - 1))
+    fit = PCA(guess + sums / len(rows), vectors[:, ::-1].copy(), squares[::-1] / (len(rows) - 1))
+    values = np.concatenate(threads.run(lambda span: fit.project(normalised(rows[span])), spans, "Computing the PCA"))
+    return Embedding(NAMES["pca"], values[np.searchsorted(rows, cells)])
+
+
+def _spans(matrices: list[Matrix], n_rows: int) -> list[slice]:
+    return max(matrices, key=lambda matrix: matrix.source.shape[1]).spans(n_rows)
+
+
+def _hstack(blocks: list[Block]) -> Block:
+    return blocks[0] if len(blocks) == 1 else sparse.hstack([sparse.csr_array(block) for block in blocks], "csr")

@@ -1,0 +1,106 @@
+"""What follows from the data and the model alone, computed once and only when needed."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from vae_eval._on_disk import Data
+from vae_eval.data.labels import Labels, encode
+from vae_eval.data.names import name_hashes, obs_column
+from vae_eval.data.splits import read_split
+from vae_eval.evaluate.setup.embedding import Embedding, finite_embedding, read_embedding
+
+if TYPE_CHECKING:
+    from vae_eval.models.inputs import Inputs
+    from vae_eval.models.interface import Adapter
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """Values are stored under everything that they depend on, so the order of the requests plays no part."""
+
+    data: Data
+    model: "Adapter | None"
+    _values: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return the value under `key`, computing it the first time."""
+        if key not in self._values:
+            self._values[key] = compute()
+        return self._values[key]
+
+    def get_each(
+        self, key: Hashable, embeddings: list[Embedding], compute: Callable[[list[Embedding]], list[T]]
+    ) -> list[T]:
+        """Return a value for each embedding, computing those that are missing in one go."""
+        if new := [embedding for embedding in embeddings if (key, embedding) not in self]:
+            self._values.update(zip(((key, embedding) for embedding in new), compute(new), strict=True))
+        return [self._values[key, embedding] for embedding in embeddings]
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._values
+
+    @cached_property
+    def name_hashes(self) -> np.ndarray:
+        """A number per cell that depends on its name alone."""
+        return name_hashes(self.data.obs_names)
+
+    @property
+    def inputs(self) -> "Inputs":
+        """The data as the model reads them, checked."""
+        return self._inputs[0]
+
+    @property
+    def training_inputs(self) -> "Inputs | None":
+        """The data that the model holds, if their values are still those that it was trained on."""
+        inputs, stored = self._inputs
+        if stored is None or not all(stats.detected.any() for stats in stored.stats.values()):
+            return None
+        counts = [name for name, kind in inputs.kinds.items() if kind != "continuous"]
+        return stored if all(stored.scale(name) in ("counts", "estimates") for name in counts) else None
+
+    @cached_property
+    def _inputs(self) -> "tuple[Inputs, Inputs | None]":
+        if self.model is None:
+            raise TypeError("Pass a trained model or, where the tool takes one, an embedding as use_rep.")
+        from vae_eval.models.inputs import Inputs  # imports torch
+
+        inputs = Inputs(self.model, self.data)
+        data = self.model.training.data
+        stored = inputs if data is self.data else None if data is None else Inputs(self.model, data)
+        inputs.check(stored)
+        return inputs, stored
+
+    def labels(self, key: str, *, cell_types: bool = False) -> Labels:
+        """Encode an `obs` column over all cells."""
+        what = f"values of obs[{key!r}]"
+
+        def compute() -> Labels:
+            column = obs_column(self.data, key)
+            if cell_types and self.model is not None and key in self.model.unlabelled:
+                column = column.mask(column == self.model.unlabelled[key])
+            return encode(column, what, cell_types=cell_types)
+
+        return self.get((what, cell_types), compute)
+
+    def split(self, key: str | None) -> np.ndarray | None:
+        """Return each cell's role in `obs[key]`, or else in `obs["split"]` if that is a split."""
+        return self.get(("split", repr(key)), lambda: read_split(self.data, key))
+
+    def embedding(self, use_rep: str | None, rows: np.ndarray) -> Embedding:
+        """Return these rows of `use_rep`, or else of the model's latent means."""
+
+        def compute() -> Embedding:
+            if use_rep is not None:
+                return read_embedding(self.data, use_rep, rows)
+            inputs = self.inputs
+            from vae_eval.models.passes import latent_means  # imports torch
+
+            return finite_embedding("the latent", latent_means(inputs, rows), self.data, rows)
+
+        return self.get(("embedding", repr(use_rep), rows.tobytes()), compute)

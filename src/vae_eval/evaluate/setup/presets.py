@@ -1,0 +1,67 @@
+"""Every cap on the cells that an evaluation takes, by preset."""
+
+import sys
+from dataclasses import dataclass
+
+from vae_eval.data.names import unknown_key
+from vae_eval.metrics.stats.sampling import EXACT_BY_DEFAULT
+
+_ALL = sys.maxsize
+
+
+@dataclass(frozen=True)
+class Preset:
+    """The most cells that each step takes, and the effort spent on them. The defaults are those of a single tool.
+
+    Attributes
+    ----------
+    embedding_cells, neighbour_cells
+        Cells that are embedded and scored; and, for batch mixing, cells among which neighbours are sought.
+    mixing_cells
+        Cells whose mixing is scored, once the data have more than `embedding_cells`.
+    pca_cells, cca_cells, null_cells, type_mean_cells
+        Cells that each baseline is fitted on.
+    """
+
+    name: str
+    likelihood_cells: int = 2_000
+    importance_samples: int = 100
+    generated_cells: int = 2_000
+    dispersion_cells: int = 1_000
+    embedding_cells: int = _ALL
+    neighbour_cells: int = _ALL
+    mixing_cells: int = 10_000
+    clustered_cells: int = 50_000
+    predicted_cells: int = 10_000
+    decoded_controls: int = 1_024
+    pca_cells: int = 20_000
+    cca_cells: int = 10_000
+    null_cells: int = 10_000
+    type_mean_cells: int = 20_000
+    resamples: int = 2_000
+
+
+SINGLE_TOOL = Preset("direct")
+PRESETS = {
+    "smoke": Preset(
+        "smoke",
+        likelihood_cells=200,
+        importance_samples=10,
+        generated_cells=200,
+        dispersion_cells=200,
+        embedding_cells=1_000,
+        neighbour_cells=1_000,
+        predicted_cells=1_000,
+        cca_cells=1_000,
+        resamples=200,
+    ),
+    "default": Preset("default", embedding_cells=30_000, neighbour_cells=EXACT_BY_DEFAULT, clustered_cells=5_000),
+    "full": Preset("full", likelihood_cells=_ALL, importance_samples=1_000, generated_cells=10_000, null_cells=50_000),
+}
+
+
+def preset_named(name: str) -> Preset:
+    """Look a preset up."""
+    if name not in PRESETS:
+        raise ValueError(str(unknown_key(name, "the presets", PRESETS)))
+    return PRESETS[name]

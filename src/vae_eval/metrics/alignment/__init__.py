@@ -1,0 +1,1 @@
+"""Alignment of paired modalities, and predictions of one from another."""

@@ -1,0 +1,1 @@
+"""Batch mixing and the scIB suite."""

@@ -1,0 +1,287 @@
+"""The ten default metrics of scib-metrics' Benchmarker (Luecken et al. 2022), and its three aggregates."""
+
+import functools
+import math
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from vae_eval.data.names import listing
+from vae_eval.kernels import threads
+from vae_eval.metrics.integration import label_kbet, neighborhoods
+from vae_eval.metrics.integration.cells import EmbeddedCells, Neighbors, Undefined, why_collapsed
+from vae_eval.metrics.integration.label_kbet import LabelKbet
+from vae_eval.metrics.integration.silhouettes import cosine_silhouettes, silhouettes
+from vae_eval.metrics.labels.agreement import ari, nmi
+from vae_eval.metrics.labels.kmeans import typical_kmeans
+from vae_eval.metrics.linalg.graph import directed_graph
+from vae_eval.metrics.stats.sampling import complete_sample
+from vae_eval.results import Estimate, Result
+from vae_eval.results.scores import SCIB, SCIB_BATCH, SCIB_BIO
+
+BIO = tuple(SCIB_BIO)
+BATCH = tuple(SCIB_BATCH)
+CONNECTIVITY_NEIGHBOURS = 14
+
+_BIO_WEIGHT = 0.6
+_KBET_POWERFUL = 2 * (label_kbet.SMALLEST_K + 1)
+_FAR_ORIGIN = 10
+_SAMPLE_PARTS, _STUDENT = 10, 2.262  # the 97.5% point with 9 degrees of freedom
+
+
+def scib_scores(suite: "Suite", result: Result) -> None:
+    """Record the whole suite in `result`."""
+    cells = suite.cells
+    for name in (*BIO, *BATCH):
+        try:
+            result.record(name, getattr(suite, name)())
+        except Undefined as reason:
+            result.record(name, math.nan, or_else=str(reason))
+    _aggregate(cells, result)
+    result.show(SCIB)
+    for name, value in suite.shuffled.items():
+        result.record(f"shuffled_{name}", value)
+    index = pd.Index(cells.labels.names, name="label")
+    result.tables["per_label"] = pd.DataFrame({"n_cells": cells.labels.sizes, **suite.per_label}, index)
+    index = pd.Index(cells.batches.names, name="batch")
+    result.tables["per_batch"] = pd.DataFrame({"n_cells": cells.batches.sizes, **suite.per_batch}, index)
+
+
+class Suite:
+    """The metrics as methods, which share what they compute. Each returns its score or raises `Undefined`.
+
+    Along the way they fill `per_label`, `per_batch`, `notes` and `shuffled`: the batch scores with the batches
+    shuffled, within labels for a score that is taken within labels. `unintegrated` is the cells before integration,
+    or why there are none.
+    """
+
+    def __init__(
+        self, cells: EmbeddedCells, rng: np.random.Generator, unintegrated: np.ndarray | str, notes: dict[str, str]
+    ) -> None:
+        self.cells, self.unintegrated, self.notes = cells, unintegrated, notes
+        self.sample = complete_sample(len(cells))
+        self.clustering_rng, shuffling_rng = rng.spawn(2)
+        self.permutation_keys = shuffling_rng.random(len(cells))
+        self.per_label: dict[str, np.ndarray] = {}
+        self.per_batch: dict[str, np.ndarray] = {}
+        self.shuffled: dict[str, float] = {}
+
+    def silhouette_label(self) -> Estimate:
+        """Average the label silhouette over cells, on a scale of 0 to 1."""
+        return self._over_cells(self._silhouettes, self.cells.labels.sizes)
+
+    def isolated_labels(self) -> Estimate:
+        """Average the label silhouette over the labels that lie in the fewest batches."""
+        return self._over_cells(self._silhouettes, self._n_batches == self._n_batches.min())
+
+    def kmeans_nmi(self) -> Estimate:
+        """Compare the labels with as many k-means clusters, by mutual information."""
+        return Estimate(nmi(self.cells.labels.codes, self._clusters))
+
+    def kmeans_ari(self) -> Estimate:
+        """Compare the labels with as many k-means clusters, by pairs of cells."""
+        return Estimate(ari(self.cells.labels.codes, self._clusters))
+
+    def clisi(self) -> Estimate:
+        """Rescale the median number of labels around a cell, so that a single one gives 1."""
+        self.cells.require(labels=2)
+        n_labels = len(self.cells.labels.names)
+        return self._median(np.clip((n_labels - self._lisi[0]) / (n_labels - 1), 0, 1))
+
+    def ilisi(self) -> Estimate:
+        """Rescale the median number of batches around a cell, so that a single one gives 0."""
+        self.cells.require(batches=True)
+        real, shuffled = map(self._median, np.clip((self._lisi[1:] - 1) / (len(self.cells.batches.names) - 1), 0, 1))
+        self.shuffled["ilisi"] = shuffled.value
+        return real
+
+    def bras(self) -> Estimate:
+        """Average, within labels and then over them, 1 minus the size of the batch silhouette by cosine distance."""
+        self.cells.require(batches=True, labels=1)
+        points = self.cells.points
+        if np.linalg.norm(points.mean(axis=0, dtype=float)) > _FAR_ORIGIN * math.sqrt(points.var(0, float).sum()):
+            self.notes["origin"] = (
+                "The embedding lies far from the origin. BRAS uses cosine distances, so it changes with such an "
+                "offset: centre the embedding before comparing its BRAS with another's."
+            )
+
+        def score(rows: np.ndarray) -> list[float]:
+            rows = rows[points[rows].any(axis=1)]  # a cell at the origin has no direction
+            directions = points[rows].astype(np.float64)
+            directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+            present = np.count_nonzero(np.bincount(self.cells.batches.codes[rows]))
+            if not 1 < present < len(rows) or np.ptp(directions, axis=0).max() < 1e-12:
+                return [math.nan] * 2
+            return [1 - np.abs(cosine_silhouettes(directions, codes)).mean() for codes in self._batches(rows)]
+
+        scores = np.array(threads.run(score, self.cells.members, "bras"))
+        return self._over_labels("bras", scores, "a single batch, one cell per batch, or a single direction")
+
+    def kbet_per_label(self) -> Estimate:
+        """Average over labels the share of cells whose diffusion neighbourhood in the label passes kBET."""
+        self.cells.require(batches=True, labels=1)
+        value = self._over_labels("kbet_per_label", self._kbet.passing, "a single batch, or under 12 cells")
+        self._doubt_kbet()
+        return value
+
+    def graph_connectivity(self) -> Estimate:
+        """Average over labels the share of cells in the largest strongly connected part of the label's own graph."""
+        self.cells.require(labels=1)
+        if len(self.cells) <= CONNECTIVITY_NEIGHBOURS + 1:
+            raise Undefined(f"With {len(self.cells)} cells, every cell is linked to every other.")
+        return Estimate(self.per_label.setdefault("graph_connectivity", self._parts[:, 0]).mean())
+
+    def pcr_comparison(self) -> Estimate:
+        """Return the part of the batches' share of the variance that integration removed."""
+        self.cells.require(batches=True)
+        if isinstance(self.unintegrated, str):
+            raise Undefined(self.unintegrated)
+        if why_collapsed(self.unintegrated):
+            raise Undefined("Most cells share their unintegrated coordinates, so there is nothing to compare with.")
+        codes = self.cells.batches.codes
+        before, after = _explained(self.unintegrated, codes), _explained(self.cells.points, codes)
+        if before < 1e-12:
+            raise Undefined("The batches explain none of the unintegrated variance, so there was none to remove.")
+        return Estimate(max(0.0, 1 - after / before))
+
+    @functools.cached_property
+    def _graph(self) -> Neighbors:
+        """The exact neighbours of the sample's cells."""
+        return self.cells.around(self.sample.rows, min(neighborhoods.LISI_NEIGHBOURS, len(self.cells) - 1))
+
+    @functools.cached_property
+    def _close(self) -> Neighbors:
+        """The graph of all cells on which connectivity is taken."""
+        return self._graph[0][:, :CONNECTIVITY_NEIGHBOURS], self._graph[1][:, :CONNECTIVITY_NEIGHBOURS]
+
+    @functools.cached_property
+    def _parts(self) -> np.ndarray:
+        """Per label: the shares of its cells in its largest and second largest strongly connected parts."""
+        indices, codes = self._close[0], self.cells.labels.codes
+        parts = connected_components(directed_graph(indices, codes[indices] == codes[:, None]), connection="strong")[1]
+        sizes = (np.append(0, np.unique(parts[rows], return_counts=True)[1]) for rows in self.cells.members)
+        return np.array([np.sort(own)[:-3:-1] / own.sum() for own in sizes])
+
+    @functools.cached_property
+    def _kbet(self) -> LabelKbet:
+        return LabelKbet(self.cells, self._graph, self._batches)
+
+    @functools.cached_property
+    def _lisi(self) -> np.ndarray:
+        """Per cell of the sample: the effective number of labels, of batches, and of shuffled batches."""
+        perplexity = neighborhoods.lisi_perplexity(len(self.cells), self.notes)
+        labellings = [np.maximum(self.cells.labels.codes, 0), *self._batches(np.arange(len(self.cells)))]
+        return neighborhoods.lisi(*self._graph, perplexity, labellings)
+
+    @functools.cached_property
+    def _n_batches(self) -> np.ndarray:
+        counts = [len(np.unique(self.cells.batches.codes[rows])) for rows in self.cells.members]
+        return self.per_label.setdefault("n_batches", np.array(counts))
+
+    @functools.cached_property
+    def _silhouettes(self) -> np.ndarray:
+        self.cells.require(labels=2)
+        values = (silhouettes(self.cells.points, self.cells.members, self.sample.rows) + 1) / 2
+        self.per_label["silhouette_label"] = self._label_means(values)
+        return values
+
+    @functools.cached_property
+    def _clusters(self) -> np.ndarray:
+        self.cells.require(labels=2)
+        return typical_kmeans(self.cells.points, self.cells.labels.codes, self.clustering_rng)
+
+    def _label_means(self, values: np.ndarray) -> np.ndarray:
+        codes, weights = self.cells.labels.codes[self.sample.rows], self.sample.weights
+        return np.bincount(codes, values * weights) / np.bincount(codes, weights)
+
+    def _over_cells(self, values: np.ndarray, shares: np.ndarray) -> Estimate:
+        """Average the sample's values within labels, and then over labels in these proportions."""
+        return Estimate(np.average(self._label_means(values), weights=shares))
+
+    def _median(self, values: np.ndarray) -> Estimate:
+        return Estimate(np.median(values))
+
+    def _doubt_kbet(self) -> None:
+        """Note small labels and small batches that flatter `kbet_per_label`, and refuse it if all labels are small."""
+        scored = ~np.isnan(self.per_label["kbet_per_label"])
+        weak = scored & (self.cells.labels.sizes < _KBET_POWERFUL)
+        why = f"under {_KBET_POWERFUL} cells, where a neighbourhood holds most of the label and can hardly fail"
+        if weak.sum() == scored.sum():
+            del self.per_label["kbet_per_label"], self.shuffled["kbet_per_label"]
+            raise Undefined(f"kbet_per_label is undefined, since every label in several batches has {why}.")
+        if weak.any():
+            self.notes["kbet_per_label_small"] = (
+                f"kbet_per_label is flattered by labels of {why}: {listing(self.cells.labels.names[weak])}."
+            )
+        batches, weights = self.cells.batches.codes, self._kbet.weights * scored[self.cells.labels.codes]
+        failed, counted = np.bincount(batches, weights * self._kbet.rejected), np.bincount(batches, weights)
+        rates = failed / np.where(counted > 0, counted, np.nan)
+        self.per_batch["kbet_per_label"] = 1 - rates
+        if note := self.cells.hidden_batch("kbet_per_label", failed.sum() / counted.sum(), rates):
+            self.notes["small_batches"] = note
+
+    def _batches(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Return the batches of these cells, as they are and shuffled among them."""
+        codes = self.cells.batches.codes[rows]
+        return [codes, codes[np.argsort(self.permutation_keys[rows])]]
+
+    def _over_labels(self, name: str, scores: np.ndarray, unfit: str) -> Estimate:
+        """Average a score, and its shuffled twin, over the labels that have one."""
+        self.per_label[name], skipped = scores[:, 0], np.isnan(scores[:, 0])
+        if skipped.all():
+            raise Undefined(f"{name} is undefined, since every label has {unfit}.")
+        if skipped.any():
+            self.notes[f"{name}_skipped"] = (
+                f"{name} skipped {skipped.sum()} of {len(skipped)} labels, which have {unfit}: "
+                f"{listing(self.cells.labels.names[skipped])}."
+            )
+        value, self.shuffled[name] = scores[~skipped].mean(axis=0)
+        return Estimate(value)
+
+
+def allow_for_sampled_axes(cells: EmbeddedCells, unintegrated: np.ndarray, n_fitted: int, result: Result) -> None:
+    """Give an interval to each score that rests on a PCA whose axes were fitted on the first `n_fitted` cells.
+
+    The batches' share of the variance is allowed to be off by as much as it differs in those cells alone, which
+    shows their overfitting, and by its sampling error there.
+    """
+    value, codes = result.scores["pcr_comparison"], cells.batches.codes
+    if math.isnan(value):
+        return
+    low, high = 0.0, 1.0
+    if n_fitted >= 2 * _SAMPLE_PARTS:
+        before, after = _explained(unintegrated, codes), _explained(cells.points, codes)
+        parts = [_explained(unintegrated[p], codes[p]) for p in np.array_split(np.arange(n_fitted), _SAMPLE_PARTS)]
+        error = np.std(parts, ddof=1) * math.sqrt((1 - n_fitted / len(cells)) / _SAMPLE_PARTS)
+        reach = abs(_explained(unintegrated[:n_fitted], codes[:n_fitted]) - before) + _STUDENT * error
+        low, high = (max(0.0, 1 - after / max(before + side * reach, 1e-12)) for side in (-1, 1))
+    result.estimates["pcr_comparison"] = Estimate(value, low, high)
+    _aggregate(cells, result)
+    result.show(SCIB)
+
+
+def _aggregate(cells: EmbeddedCells, result: Result) -> None:
+    """Record the three means. Where parts have intervals, the means of their ends allow for any correlation."""
+    table = result.intervals
+    for name, parts in (("bio_conservation", BIO), ("batch_correction", BATCH), ("total", (*BIO, *BATCH))):
+        own = table.to_numpy()[table.index.get_indexer(pd.Index(parts))]
+        lacking = [part for part, value in zip(parts, own[:, 0], strict=True) if math.isnan(value)]
+        own = own[:, :1] if np.isnan(own[:, 1]).all() else np.where(np.isnan(own), own[:, :1], own)
+        weights = [_BIO_WEIGHT if part in BIO else 1 - _BIO_WEIGHT for part in parts]
+        why = (
+            cells.skip_reason
+            or f"{name} is undefined without {listing(lacking)}: a mean of the rest would not compare."
+        )
+        result.record(name, Estimate(*np.average(own, axis=0, weights=weights)), or_else=why)
+
+
+def _explained(points: np.ndarray, codes: np.ndarray) -> float:
+    """Return the share of variance between classes, which is the variance-weighted R² of all principal components."""
+    centre, sums, total = points.mean(axis=0, dtype=np.float64), 0.0, 0.0
+    classes = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)))
+    for span in threads.spans(len(points), max(1, 2**20 // points.shape[1])):
+        centred = points[span] - centre
+        sums, total = sums + classes[:, span] @ centred, total + np.vdot(centred, centred)
+    return float(np.sum(np.square(sums) / np.maximum(np.bincount(codes), 1)[:, None]) / total)

@@ -1,0 +1,1 @@
+"""Training curves, the null model, and generated against real cells."""

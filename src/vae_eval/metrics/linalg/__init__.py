@@ -1,0 +1,1 @@
+"""PCA, CCA, neighbour graphs and diffusion maps."""

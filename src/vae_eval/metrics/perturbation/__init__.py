@@ -1,0 +1,1 @@
+"""Responses to perturbations."""

@@ -1,0 +1,261 @@
+"""Scores of predicted against true shifts. Shifts are tables of perturbations × genes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from vae_eval._call import one_call
+from vae_eval.data.labels import encode
+from vae_eval.data.perturbations import most_labels
+from vae_eval.data.storage.matrix import Matrix
+from vae_eval.kernels import threads
+from vae_eval.kernels.group_sums import PROFILE_TOTAL, GroupSums
+from vae_eval.metrics.perturbation.blockwise import by_rows
+from vae_eval.metrics.perturbation.summing import check_size, sum_groups
+
+_CONSTANT = 1e-10  # a row whose variance is this small a share of its mean square is constant up to rounding
+_TIE_DECIMALS = 10
+_FEWEST_ROWS, _MOST_ROWS = 128, 1024
+_GENES_PER_TILE = 1024
+_TILE_VALUES = 2**23
+
+
+class TopGenes(NamedTuple):
+    """Per perturbation, the signed `overlap` and `jaccard` of the top genes, and a mask of the `true` ones."""
+
+    overlap: np.ndarray
+    jaccard: np.ndarray
+    true: np.ndarray
+
+
+@one_call()
+def profiles(counts: Any, labels: Any, *, total: float = PROFILE_TOTAL) -> pd.DataFrame:
+    """Sum the counts of each label's cells, scale them to `total` and take log1p.
+
+    A shift is the difference between two profiles. Summing comes before the logarithm, so that noisy counts
+    and a decoder's means give the same profile.
+
+    Examples
+    --------
+    >>> found = ve.metrics.profiles(adata.X, adata.obs["perturbation"])
+    >>> shifts = found.drop("control") - found.loc["control"]
+    """
+    groups = encode(labels, most=most_labels(np.size(labels)))
+    if len(counts.shape) != 2 or counts.shape[0] != len(groups.codes):
+        raise ValueError(f"counts must be cells × genes with a label for each cell, but have shape {counts.shape}.")
+    matrix = Matrix(counts, pd.RangeIndex(counts.shape[1]), "counts")
+    check_size(len(groups.names), counts.shape[1])
+    found = np.empty((len(groups.names), counts.shape[1]), np.float32)
+
+    def use(rows: slice, sums: GroupSums) -> None:
+        if sums.genes.min() < 0:
+            raise ValueError("counts holds negative values. Pass raw counts.")
+        np.log1p(sums.rates(total), out=found[rows])
+
+    sum_groups(matrix, groups.codes, len(found), use, noise=False)
+    return pd.DataFrame(found, groups.names, copy=False)
+
+
+@one_call()
+def shift_r2(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
+    """Return 1 − SSres/SStot for each perturbation: NaN where the true shift is constant.
+
+    `scored` masks the genes that count, for all perturbations or for each.
+
+    Examples
+    --------
+    >>> ve.metrics.shift_r2([[1, 0, -1]], [[2, 0, -2]])
+    array([0.])
+    """
+    return _by_rows(lambda true, predicted, n: 1 - squares(true - predicted) / spread(true, n), true, predicted, scored)
+
+
+@one_call()
+def shift_pearson(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
+    """Return the correlation across genes for each perturbation: NaN where either shift is constant.
+
+    Examples
+    --------
+    >>> ve.metrics.shift_pearson([[1, 0, -1]], [[2, 0, -2]])
+    array([1.])
+    """
+
+    def pearson(true: np.ndarray, predicted: np.ndarray, n_genes: np.ndarray) -> np.ndarray:
+        covariance = np.einsum("ij,ij->i", true, predicted) - true.sum(axis=1) * predicted.sum(axis=1) / n_genes
+        return np.clip(covariance / np.sqrt(spread(true, n_genes) * spread(predicted, n_genes)), -1, 1)
+
+    return _by_rows(pearson, true, predicted, scored)
+
+
+@one_call()
+def top_de(
+    true: Any,
+    predicted: Any,
+    *,
+    n_top: int = 20,
+    significant: np.ndarray | None = None,
+    scored: np.ndarray | None = None,
+) -> TopGenes:
+    """Compare the genes with the largest true and predicted shifts. A gene counts only if the signs agree.
+
+    The true side is limited to `significant` genes. Where there are fewer than `n_top`, both sides take that
+    many, and where there are none the scores are NaN. A gene with no shift is never a top gene.
+
+    Examples
+    --------
+    >>> ve.metrics.top_de([[3, -2, 1, 0]], [[3, 2, 1, 0]], n_top=2).overlap
+    array([0.5])
+    """
+    if not isinstance(n_top, int | np.integer) or n_top < 1:
+        raise ValueError(f"n_top must be a whole number of 1 or more, not {n_top!r}.")
+    true, predicted, _ = _masked(*_tables(true, predicted), scored)
+    in_true = _largest(np.abs(true if significant is None else true * significant), np.full(len(true), n_top))
+    n_true = in_true.sum(axis=1)
+    in_predicted = _largest(np.abs(predicted), n_true)
+    shared = (in_true & in_predicted & ((true > 0) == (predicted > 0))).sum(axis=1)
+    size = np.where(n_true > 0, n_true, np.nan)
+    return TopGenes(shared / size, shared / (2 * size - shared), in_true)
+
+
+@one_call()
+def discrimination(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
+    """Return for each prediction the share of the other truths that lie further from it than its own, by cosine.
+
+    Ties count half, so 1 is best and 0.5 is chance. It is NaN for a single perturbation.
+
+    Examples
+    --------
+    >>> ve.metrics.discrimination([[1, 0], [0, 1]], [[2, 1], [1, 2]])
+    array([1., 1.])
+    """
+    true, predicted = _tables(true, predicted)
+    return pairings(true, predicted, np.arange(len(true))[None], scored=scored)[0]
+
+
+def pairings(
+    true: np.ndarray,
+    predicted: np.ndarray,
+    assignments: np.ndarray,
+    *,
+    scored: np.ndarray | None = None,
+    rows: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return the discrimination of each prediction (column) under each assignment (row) of truths to predictions.
+
+    With `rows`, the truths are these rows of `true`.
+    """
+    n, n_genes = predicted.shape
+    mask = None if scored is None else np.broadcast_to(scored, predicted.shape)
+
+    def tile(table: np.ndarray, places: slice, genes: slice = slice(None), own: np.ndarray | None = None) -> np.ndarray:
+        values = table[places if own is None else own[places], genes].astype(np.float64)
+        return values if mask is None else np.multiply(values, mask[places, genes], out=values)
+
+    def norms(table: np.ndarray, own: np.ndarray | None) -> np.ndarray:
+        return np.sqrt(np.maximum(by_rows(lambda places: squares(tile(table, places, own=own)), n, n_genes), 1e-300))
+
+    lengths = norms(true, rows), norms(predicted, None)
+    _check_finite(*lengths)
+    if n < 2:
+        return np.full(assignments.shape, np.nan)
+
+    def ranks(band: slice) -> np.ndarray:
+        cosines = np.zeros((band.stop - band.start, n))
+        for genes in threads.spans(n_genes, _GENES_PER_TILE):
+            ours = tile(predicted, band, genes)
+            for others in threads.spans(n, _MOST_ROWS):
+                cosines[:, others] += ours @ tile(true, others, genes, rows).T
+        cosines /= lengths[0]
+        cosines /= lengths[1][band, None]
+        return _mid_ranks(cosines.round(_TIE_DECIMALS, out=cosines), assignments[:, band].T)
+
+    height = max(_FEWEST_ROWS, min(_MOST_ROWS, -(-n // 4), _TILE_VALUES // n))
+    return np.concatenate(threads.run(ranks, threads.spans(n, height))).T / (n - 1)
+
+
+def assignments_for_test(n: int, n_shuffles: int, rng: np.random.Generator) -> np.ndarray:
+    """Assign `n` truths to their own predictions, and then at random."""
+    own = np.arange(n)
+    return np.vstack([own, rng.permuted(np.tile(own, (n_shuffles, 1)), axis=1)])
+
+
+def pairing_p_value(scores: np.ndarray) -> float:
+    """Test the mean of the first row of `pairings` against those of the others, which are random."""
+    means = scores.mean(axis=1)
+    return float(np.mean(means >= means[0] - 10.0**-_TIE_DECIMALS))
+
+
+def squares(values: np.ndarray) -> np.ndarray:
+    """Sum each row's squares."""
+    return np.einsum("ij,ij->i", values, values).astype(np.float64)
+
+
+def spread(values: np.ndarray, n_genes: np.ndarray) -> np.ndarray:
+    """Sum each row's squares around its mean, unscored genes being zero. NaN for a constant row."""
+    total = squares(values)
+    centred = total - values.sum(axis=1, dtype=np.float64) ** 2 / n_genes
+    return np.where(centred > _CONSTANT * total, centred, np.nan)
+
+
+def _tables(true: Any, predicted: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Match two tables of shifts, by name if both have names."""
+    if isinstance(true, pd.DataFrame) and isinstance(predicted, pd.DataFrame):
+        if not (true.index.equals(predicted.index) and true.columns.equals(predicted.columns)):
+            predicted = predicted.loc[true.index, true.columns]
+    true, predicted = (np.atleast_2d(np.asarray(table)) for table in (true, predicted))
+    if true.ndim != 2 or true.shape != predicted.shape:
+        raise ValueError(
+            f"Both shifts must be perturbations × genes, but have shapes {true.shape} and {predicted.shape}."
+        )
+    return true, predicted
+
+
+def _check_finite(true: np.ndarray, predicted: np.ndarray) -> None:
+    if not np.isfinite(true.sum() + predicted.sum()):
+        raise ValueError("The shifts hold NaN or infinite values. Drop those perturbations or genes.")
+
+
+def _masked(
+    true: np.ndarray, predicted: np.ndarray, scored: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return both tables in double precision with the unscored genes at zero, and each row's number of scored ones."""
+    true, predicted = np.asarray(true, np.float64), np.asarray(predicted, np.float64)
+    _check_finite(true, predicted)
+    if scored is None:
+        return true, predicted, np.full(len(true), true.shape[1])
+    n_genes = np.count_nonzero(np.broadcast_to(scored, true.shape), axis=1)
+    return true * scored, predicted * scored, np.maximum(n_genes, 1)
+
+
+def _by_rows(score: Callable[..., np.ndarray], true: Any, predicted: Any, scored: np.ndarray | None) -> np.ndarray:
+    true, predicted = _tables(true, predicted)
+    mask = None if scored is None else np.broadcast_to(scored, true.shape)
+    return by_rows(
+        lambda rows: score(*_masked(true[rows], predicted[rows], None if mask is None else mask[rows])), *true.shape
+    )
+
+
+def _mid_ranks(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Count in each row the values below those in its `columns`, and half of the others that are equal."""
+    asked = np.take_along_axis(values, columns, axis=1)
+    if asked.shape[1] == 1:
+        return ((values < asked).sum(axis=1, keepdims=True) + (values <= asked).sum(axis=1, keepdims=True) - 1) / 2
+    for row, places, found in zip(values, columns, asked, strict=True):
+        order = np.argsort(row)
+        ordered = row[order]
+        row[order] = (ordered.searchsorted(ordered, "left") + ordered.searchsorted(ordered, "right") - 1) / 2
+        found[:] = row[places]
+    return asked
+
+
+def _largest(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Mark up to `counts` of the largest positive values in each row. Ties go to the earlier gene."""
+    rows, n_genes = np.arange(len(sizes)), sizes.shape[1]
+    cut = np.sort(sizes, axis=1)[rows, np.clip(n_genes - counts, 0, n_genes - 1), None]
+    marked = (sizes >= cut) & (sizes > 0)
+    for row in np.flatnonzero(marked.sum(axis=1) > counts):
+        tied = np.flatnonzero(sizes[row] == cut[row])
+        marked[row, tied[len(tied) - (marked[row].sum() - counts[row]) :]] = False
+    return marked

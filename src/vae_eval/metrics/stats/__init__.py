@@ -1,0 +1,1 @@
+"""Intervals, jackknife estimates and stratified samples."""

@@ -1,0 +1,71 @@
+"""One pass over every value of a matrix."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from vae_eval._call import once
+from vae_eval.data.dask.tasks import TaskGraph
+from vae_eval.data.storage.matrix import Matrix
+from vae_eval.kernels import threads
+from vae_eval.kernels.rows import summarise
+
+_DENSE_VALUES = 2**20
+
+
+@dataclass(frozen=True)
+class MatrixStats:
+    """Per cell of one modality: a fingerprint of its values, their total, and how many are not zero."""
+
+    fingerprints: np.ndarray
+    totals: np.ndarray
+    detected: np.ndarray
+    lowest: float
+    fractional: bool
+
+    def take(self, rows: np.ndarray) -> "MatrixStats":
+        """Keep these cells. A negative row is one without values."""
+        by_cell = (
+            np.where(rows >= 0, x[rows], x.dtype.type(0)) for x in (self.fingerprints, self.totals, self.detected)
+        )
+        return MatrixStats(*by_cell, self.lowest, self.fractional)  # type: ignore[call-arg]
+
+
+def matrix_stats(matrix: Matrix) -> MatrixStats:
+    """Survey a matrix. A model's own data and those under test often share one, which a call then reads once."""
+
+    def compute() -> MatrixStats:
+        rows, spans = np.arange(matrix.shape[0]), matrix.spans(matrix.shape[0])
+        if matrix.in_chunks:
+            graph = TaskGraph()
+            return _joined(graph.compute([graph.apply(_of_block, matrix.plan(rows[span], graph)) for span in spans]))
+        return _joined(threads.run(lambda span: _of_block(matrix.read(rows[span])), spans, "Checking the data"))
+
+    return once(("survey", matrix.identity), compute)
+
+
+def _of_block(block: Any) -> MatrixStats:
+    if sparse.issparse(block):
+        return _of_rows(block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False), block.data)
+    n_rows, width = block.shape
+    step = max(1, _DENSE_VALUES // width)
+    indptr, columns = np.arange(step + 1) * width, np.tile(np.arange(width, dtype=np.int32), step)
+    parts = threads.spans(n_rows, step)
+    return _joined([_of_rows(indptr[: part.stop - part.start + 1], columns, block[part].flatten()) for part in parts])
+
+
+def _of_rows(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray) -> MatrixStats:
+    fingerprints, totals, detected, (lowest, fractional) = summarise(indptr, indices, values)
+    return MatrixStats(fingerprints, totals, detected, float(lowest), bool(fractional))
+
+
+def _joined(parts: list[MatrixStats]) -> MatrixStats:
+    return MatrixStats(
+        np.concatenate([part.fingerprints for part in parts]),
+        np.concatenate([part.totals for part in parts]),
+        np.concatenate([part.detected for part in parts]),
+        min(part.lowest for part in parts),
+        any(part.fractional for part in parts),
+    )

@@ -1,0 +1,74 @@
+"""Gate 2's checks of batch mixing and label conservation."""
+
+from dataclasses import replace
+
+from vae_eval.protocol.judge import Check, Judge
+from vae_eval.results import Estimate, Result
+
+_NO_LABELS = "Batch mixing is judged within cell types, and there are none. Pass label_key."
+
+
+def checks(judge: Judge, result: Result) -> list[Check]:
+    """Judge the mixing of batches within cell types, and whether the types stay apart."""
+    if reason := _skip_reason(result):
+        return [judge.skip(name, reason) for name in ("batch_mixing", "label_conservation")]
+    mixing = _mixing(judge, result)
+    return [mixing, _conservation(judge, result, mixed=mixing.status == "pass" or _gains(judge, result))]
+
+
+def mixes_better_than_pca(judge: Judge, result: Result | None) -> bool:
+    """Say whether batches mix clearly better within cell types than in PCA, and not by blurring the types."""
+    if result is None or _skip_reason(result):
+        return False
+    blurred = judge.side("label_conservation", result.estimates["label_conservation_gain"]) == "fail"
+    return _gains(judge, result) and not blurred
+
+
+def _skip_reason(result: Result) -> str:
+    return result.notes.get("within_label_mixing", "") if "within_label_mixing" in result.estimates else _NO_LABELS
+
+
+def _gains(judge: Judge, result: Result) -> bool:
+    return judge.side("mixing_gain", result.estimates["within_label_mixing_gain"]) == "pass"
+
+
+def _mixing(judge: Judge, result: Result) -> Check:
+    latent, pca = result.estimates["within_label_mixing"], result.estimates["pca_within_label_mixing"]
+    status = judge.side("batch_mixing", latent)
+    finding = {"pass": "mix", "fail": "stay apart", "inconclusive": "mix only in part"}[status]
+    beside = "" if "pca_within_label_mixing" in result.notes else f", against {pca.value:.0%} in PCA"
+    by_label = result.per_label["within_label_mixing"]
+    reason = (
+        f"Batches ({result.params['batch_key']}) {finding} within cell types: cells have {latent.value:.0%} of the "
+        f"neighbours from other batches that perfect mixing would give{beside}."
+    )
+    if by_label.count() > 1:
+        reason += f" The least mixed type is {by_label.idxmin()} ({by_label.min():.0%})."
+    worst = result.estimates["least_mixed_batch"]
+    if status != "fail" and judge.side("batch_mixing", worst) == "fail":
+        reason = f"{reason} But batch {result.params['least_mixed_batch']} stays apart ({worst.value:.0%})."
+        return replace(judge.decide("batch_mixing", "fail", reason, worst), advisory=True)
+    check = judge.decide("batch_mixing", status, reason, latent, reference=pca.value)
+    if status == "inconclusive" and judge.side("batch_mixing", Estimate(latent.value)) == "fail":
+        return replace(check, flag=check.rule.flag)
+    return replace(check, advisory=status == "fail" and _gains(judge, result))
+
+
+def _conservation(judge: Judge, result: Result, *, mixed: bool) -> Check:
+    name = "label_conservation"
+    gain, latent, pca = (result.estimates[score] for score in (f"{name}_gain", name, f"pca_{name}"))
+    status = judge.side(name, gain)
+    if status == "skipped":
+        return judge.skip(name, result.notes[f"{name}_gain"])
+    finding = {
+        "pass": "stay apart better than in PCA" if gain.low > 0 else "stay apart about as well as in PCA",
+        "fail": "blur far more than in PCA",
+        "inconclusive": "may blur more than in PCA, though not clearly enough to decide",
+    }[status]
+    reason = (
+        f"Cell types {finding}: the purity of a cell's neighbourhood, from 0 by chance to 1, "
+        f"is {latent.value:.2f} against {pca.value:.2f}."
+    )
+    check = judge.decide(name, status, reason, gain, reference=0.0)
+    # Where the batches did not mix either, it was not their correction that blurred the types.
+    return check if mixed or status != "fail" else replace(check, flag="uninformative_latent")
