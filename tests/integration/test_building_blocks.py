@@ -1,4 +1,7 @@
+import functools
+
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +11,7 @@ from scipy.spatial.distance import cdist, pdist
 from sklearn import metrics as oracle
 from sklearn.cluster import KMeans
 
+import vae_eval as ve
 from vae_eval.kernels.descent import refined
 from vae_eval.kernels.neighbors import nearest, roughly_nearest
 from vae_eval.metrics.integration import neighborhoods
@@ -43,6 +47,23 @@ def test_agreement_of_single_groups_is_undefined_and_missing_labels_are_left_out
     assert ari(["a", "a", "b", "b", None], [1, 1, 2, 2, 1]) == 1
     with pytest.raises(ValueError, match="one label per cell"):
         nmi([1, 2], [1, 2, 3])
+
+
+@pytest.mark.parametrize("container", [list, np.array, np.int8, np.float32, pd.Series, pd.Categorical])
+def test_minus_one_is_an_ordinary_label_in_any_container(container):
+    noisy, truth = [0, 0, 1, 1, -1, -1], [0, 0, 1, 1, 0, 1]
+    assert ari(container(noisy), container(truth)) == pytest.approx(oracle.adjusted_rand_score(noisy, truth))
+    assert nmi(container(truth), container(noisy)) == pytest.approx(oracle.normalized_mutual_info_score(truth, noisy))
+
+
+def test_minus_one_is_an_ordinary_batch_and_label_in_the_integration_scores():
+    points, labels = clusters(0, 400, 3, 5, 2)
+    batches = np.arange(400) % 2
+    for score in (
+        functools.partial(ve.metrics.scib, unintegrated=points + batches[:, None]),
+        ve.metrics.within_label_mixing,
+    ):
+        np.testing.assert_allclose(score(points, batches - 1, labels - 1), score(points, batches, labels))
 
 
 @pytest.mark.parametrize("n", [900, 7000])

@@ -5,26 +5,25 @@ from numba import njit
 
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import aligned
+from vae_eval.kernels.neighbors import Neighbors
 
 _BLOCK = 4096
 _LINE = 16  # values to a cache line
 
 
-def refined(
-    points: np.ndarray, order: np.ndarray, indices: np.ndarray, distances: np.ndarray, k: int
-) -> tuple[np.ndarray, np.ndarray]:
+def refined(points: np.ndarray, order: np.ndarray, indices: np.ndarray, distances: np.ndarray, k: int) -> Neighbors:
     """Return each point's `k` nearest among its neighbours, their neighbours, and those that have it as one.
 
     Points are float32. They are visited in `order`, which is fastest if it keeps close points together.
     """
     padded = aligned(len(points), -(-points.shape[1] // _LINE) * _LINE)
     padded[:, : points.shape[1]] = points
-    best = indices[:, :k].copy(), distances[:, :k].copy()
+    best = Neighbors(indices[:, :k].copy(), distances[:, :k].copy())
     _reverse(order, indices, distances, *best)
-    through = best[0].copy()
+    through = best.indices.copy()
     spans = threads.spans(len(order), _BLOCK)
     threads.run(lambda span: _explore(padded, order[span], through, indices, *best), spans, "Refining neighbours")
-    _reverse(order, best[0].copy(), best[1].copy(), *best)
+    _reverse(order, best.indices.copy(), best.distances.copy(), *best)
     return best
 
 

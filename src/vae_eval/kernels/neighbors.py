@@ -5,7 +5,7 @@ those that the triangle inequality rules out, or that were found to be far when 
 A candidate is one integer, its squared distance's bits above its index, so that comparing two also settles ties.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -23,8 +23,19 @@ _ROUTED_PANELS = 256
 _MOST_MUTUAL_PANELS = 4096
 
 
-def nearest(points: np.ndarray, k: int, queries: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Return indices and distances of the `k` points nearest to each query, nearest first.
+class Neighbors(NamedTuple):
+    """The neighbours of each query, nearest first: queries × k."""
+
+    indices: np.ndarray
+    distances: np.ndarray
+
+    def first(self, k: int) -> "Neighbors":
+        """Keep the `k` nearest."""
+        return Neighbors(self.indices[:, :k], self.distances[:, :k])
+
+
+def nearest(points: np.ndarray, k: int, queries: np.ndarray | None = None) -> Neighbors:
+    """Find the `k` points nearest to each query.
 
     Without `queries`, each point is one, and is left out of its own neighbours.
     Among points at the same distance the lower index comes first, so shuffle points that are sorted by a label.
@@ -38,17 +49,17 @@ def nearest(points: np.ndarray, k: int, queries: np.ndarray | None = None) -> tu
     return _find(targets, asking, np.full(len(queries), -1), k, len(points))
 
 
-def nearest_others(points: np.ndarray, k: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def nearest_others(points: np.ndarray, k: int, rows: np.ndarray) -> Neighbors:
     """Return these rows of `nearest(points, k)`, at the cost of their share of the search."""
     if 2 * len(rows) > len(points):
         indices, distances = nearest(points, k)
-        return indices[rows], distances[rows]
+        return Neighbors(indices[rows], distances[rows])
     _check_count(k, len(points) - 1)
     (points,) = single_precision(points)
     return _find(_Panels(points), _Panels(points[rows]), rows.astype(np.int64), k, len(points))
 
 
-def roughly_nearest(points: np.ndarray, k: int, candidates: int) -> tuple[np.ndarray, np.ndarray]:
+def roughly_nearest(points: np.ndarray, k: int, candidates: int) -> Neighbors:
     """Find each point's `k` nearest others among about `candidates` that lie around it, in near-linear time."""
     _check_count(k, min(len(points), candidates) - 1)
     targets = _Panels(*single_precision(points))
@@ -73,9 +84,7 @@ def _check_count(k: int, available: int) -> None:
         raise ValueError(f"Cannot find {k} neighbours among {available} other points. Ask for fewer.")
 
 
-def _find(
-    targets: "_Panels", asking: "_Panels", own: np.ndarray, k: int, candidates: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _find(targets: "_Panels", asking: "_Panels", own: np.ndarray, k: int, candidates: int) -> Neighbors:
     """Search the panels that hold the nearest `candidates`. `own` is each query's index among the targets, or -1."""
     indices, distances = (np.empty((len(own), k), kind) for kind in (np.int32, np.float32))
     centres, n_panels = pack(targets.centres), len(targets.centres)
@@ -104,7 +113,7 @@ def _find(
             distances[places] = np.sqrt((best >> 32).astype(np.int32).view(np.float32))
 
     threads.run(work, threads.spans(len(asking.centres), _BLOCKS_PER_TASK), "Finding neighbours")
-    return indices, distances
+    return Neighbors(indices, distances)
 
 
 class _Panels:

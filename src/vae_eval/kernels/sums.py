@@ -34,19 +34,15 @@ def _add_distances(members: np.ndarray, panels: np.ndarray, sums: np.ndarray, sc
 
 
 @njit(nogil=True, cache=True)
-def squared_class_weights(
-    classes: np.ndarray, weights: np.ndarray, factors: np.ndarray, totals: np.ndarray, found: np.ndarray
-) -> None:
-    """Write to `found`, for each row, the sum over classes of `factor * (weight of that class in the row)²`.
-
-    `totals` holds a zero per class. The time does not depend on the number of classes.
-    """
+def squared_class_weights(classes: np.ndarray, weights: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Sum `factor * (weight of the class in the row)²` over classes, for each row, in time that is linear in k."""
+    totals = np.zeros(len(factors))
+    squares = np.zeros(len(classes))
     for row in range(len(classes)):
         for column in range(classes.shape[1]):
             totals[np.uint32(classes[row, column])] += weights[row, column]
-        squares = 0.0
         for column in range(min(classes.shape[1], len(totals))):
             code = np.uint32(column if len(totals) <= classes.shape[1] else classes[row, column])
-            squares += factors[code] * totals[code] ** 2
+            squares[row] += factors[code] * totals[code] ** 2
             totals[code] = 0
-        found[row] = squares
+    return squares

@@ -10,8 +10,8 @@ from scipy.sparse.csgraph import connected_components
 
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import standard_order
-from vae_eval.kernels.neighbors import nearest, nearest_others
-from vae_eval.metrics.integration.cells import EmbeddedCells, Neighbors
+from vae_eval.kernels.neighbors import Neighbors, nearest, nearest_others
+from vae_eval.metrics.integration.cells import EmbeddedCells
 from vae_eval.metrics.integration.neighborhoods import kbet_rejections
 from vae_eval.metrics.linalg.diffusion import diffusion_map
 from vae_eval.metrics.linalg.graph import directed_graph, fuzzy_graph, fuzzy_union, interpolated, memberships

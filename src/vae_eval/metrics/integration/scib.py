@@ -10,13 +10,15 @@ from scipy.sparse.csgraph import connected_components
 
 from vae_eval.data.names import listing
 from vae_eval.kernels import threads
+from vae_eval.kernels.neighbors import Neighbors
 from vae_eval.metrics.integration import label_kbet, neighborhoods
-from vae_eval.metrics.integration.cells import EmbeddedCells, Neighbors, Undefined, why_collapsed
+from vae_eval.metrics.integration.cells import EmbeddedCells, Undefined, why_collapsed
 from vae_eval.metrics.integration.label_kbet import LabelKbet
 from vae_eval.metrics.integration.silhouettes import cosine_silhouettes, silhouettes
 from vae_eval.metrics.labels.agreement import ari, nmi
 from vae_eval.metrics.labels.kmeans import typical_kmeans
 from vae_eval.metrics.linalg.graph import directed_graph
+from vae_eval.metrics.stats.groups import group_means
 from vae_eval.metrics.stats.sampling import complete_sample
 from vae_eval.results import Estimate, Result
 from vae_eval.results.scores import SCIB, SCIB_BATCH, SCIB_BIO
@@ -63,7 +65,7 @@ class Suite:
         self.cells, self.unintegrated, self.notes = cells, unintegrated, notes
         self.sample = complete_sample(len(cells))
         self.clustering_rng, shuffling_rng = rng.spawn(2)
-        self.permutation_keys = shuffling_rng.random(len(cells))
+        self.permutation_keys = shuffling_rng.random((1, len(cells)))
         self.per_label: dict[str, np.ndarray] = {}
         self.per_batch: dict[str, np.ndarray] = {}
         self.shuffled: dict[str, float] = {}
@@ -87,13 +89,12 @@ class Suite:
     def clisi(self) -> Estimate:
         """Rescale the median number of labels around a cell, so that a single one gives 1."""
         self.cells.require(labels=2)
-        n_labels = len(self.cells.labels.names)
-        return self._median(np.clip((n_labels - self._lisi[0]) / (n_labels - 1), 0, 1))
+        return self._median(1 - neighborhoods.rescaled_lisi(self._lisi[0], len(self.cells.labels.names)))
 
     def ilisi(self) -> Estimate:
         """Rescale the median number of batches around a cell, so that a single one gives 0."""
         self.cells.require(batches=True)
-        real, shuffled = map(self._median, np.clip((self._lisi[1:] - 1) / (len(self.cells.batches.names) - 1), 0, 1))
+        real, shuffled = map(self._median, neighborhoods.rescaled_lisi(self._lisi[1:], len(self.cells.batches.names)))
         self.shuffled["ilisi"] = shuffled.value
         return real
 
@@ -149,12 +150,12 @@ class Suite:
     @functools.cached_property
     def _graph(self) -> Neighbors:
         """The exact neighbours of the sample's cells."""
-        return self.cells.around(self.sample.rows, min(neighborhoods.LISI_NEIGHBOURS, len(self.cells) - 1))
+        return self.cells.neighbors_of(self.sample.rows, min(neighborhoods.LISI_NEIGHBOURS, len(self.cells) - 1))
 
     @functools.cached_property
     def _close(self) -> Neighbors:
         """The graph of all cells on which connectivity is taken."""
-        return self._graph[0][:, :CONNECTIVITY_NEIGHBOURS], self._graph[1][:, :CONNECTIVITY_NEIGHBOURS]
+        return self._graph.first(CONNECTIVITY_NEIGHBOURS)
 
     @functools.cached_property
     def _parts(self) -> np.ndarray:
@@ -171,9 +172,8 @@ class Suite:
     @functools.cached_property
     def _lisi(self) -> np.ndarray:
         """Per cell of the sample: the effective number of labels, of batches, and of shuffled batches."""
-        perplexity = neighborhoods.lisi_perplexity(len(self.cells), self.notes)
         labellings = [np.maximum(self.cells.labels.codes, 0), *self._batches(np.arange(len(self.cells)))]
-        return neighborhoods.lisi(*self._graph, perplexity, labellings)
+        return neighborhoods.default_lisi(self._graph, labellings, self.notes)
 
     @functools.cached_property
     def _n_batches(self) -> np.ndarray:
@@ -193,8 +193,8 @@ class Suite:
         return typical_kmeans(self.cells.points, self.cells.labels.codes, self.clustering_rng)
 
     def _label_means(self, values: np.ndarray) -> np.ndarray:
-        codes, weights = self.cells.labels.codes[self.sample.rows], self.sample.weights
-        return np.bincount(codes, values * weights) / np.bincount(codes, weights)
+        codes = self.cells.labels.codes[self.sample.rows]
+        return group_means(codes, values, self.sample.weights, len(self.cells.members))
 
     def _over_cells(self, values: np.ndarray, shares: np.ndarray) -> Estimate:
         """Average the sample's values within labels, and then over labels in these proportions."""
@@ -215,17 +215,15 @@ class Suite:
             self.notes["kbet_per_label_small"] = (
                 f"kbet_per_label is flattered by labels of {why}: {listing(self.cells.labels.names[weak])}."
             )
-        batches, weights = self.cells.batches.codes, self._kbet.weights * scored[self.cells.labels.codes]
-        failed, counted = np.bincount(batches, weights * self._kbet.rejected), np.bincount(batches, weights)
-        rates = failed / np.where(counted > 0, counted, np.nan)
+        rejected, weights = self._kbet.rejected, self._kbet.weights * scored[self.cells.labels.codes]
+        rates = group_means(self.cells.batches.codes, rejected, weights, len(self.cells.batches.names))
         self.per_batch["kbet_per_label"] = 1 - rates
-        if note := self.cells.hidden_batch("kbet_per_label", failed.sum() / counted.sum(), rates):
+        if note := self.cells.imbalance_note("kbet_per_label", np.average(rejected, weights=weights), rates):
             self.notes["small_batches"] = note
 
     def _batches(self, rows: np.ndarray) -> list[np.ndarray]:
         """Return the batches of these cells, as they are and shuffled among them."""
-        codes = self.cells.batches.codes[rows]
-        return [codes, codes[np.argsort(self.permutation_keys[rows])]]
+        return self.cells.batch_permutations(rows, self.permutation_keys)
 
     def _over_labels(self, name: str, scores: np.ndarray, unfit: str) -> Estimate:
         """Average a score, and its shuffled twin, over the labels that have one."""

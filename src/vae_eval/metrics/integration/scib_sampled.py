@@ -7,9 +7,9 @@ import numpy as np
 
 from vae_eval.kernels.descent import refined
 from vae_eval.kernels.distances import single_precision
-from vae_eval.kernels.neighbors import compact_order, roughly_nearest
+from vae_eval.kernels.neighbors import Neighbors, compact_order, roughly_nearest
 from vae_eval.metrics.integration import label_kbet
-from vae_eval.metrics.integration.cells import EmbeddedCells, Neighbors
+from vae_eval.metrics.integration.cells import EmbeddedCells
 from vae_eval.metrics.integration.label_kbet import LabelKbet
 from vae_eval.metrics.integration.scib import CONNECTIVITY_NEIGHBOURS, Suite
 from vae_eval.metrics.stats.intervals import Z_95, around

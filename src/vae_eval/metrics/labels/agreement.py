@@ -1,63 +1,89 @@
 """Agreement between two partitions of the same cells."""
 
 import math
-from typing import Any
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
+from vae_eval._docs import doc_params
 from vae_eval.data.labels import encode
 
+_LABELLINGS = """
+    first, second
+        One label per cell. Cells with a missing or blank label in either are left out. Any number is a label,
+        including -1.
+"""
 
-def nmi(first: Any, second: Any) -> float:
-    """Return the mutual information of two labellings over the mean of their entropies: 0 to 1, higher is closer.
 
-    Cells that lack either label are left out. NaN where both labellings have a single group.
+@doc_params(labellings=_LABELLINGS)
+def nmi(first: ArrayLike, second: ArrayLike) -> float:
+    """Compute the normalised mutual information of two labellings, over the arithmetic mean of their entropies.
+
+    Parameters
+    ----------
+    {labellings}
+
+    Returns
+    -------
+    A score from 0 to 1, which is 1 for equal partitions. NaN if both labellings have a single group.
+
+    References
+    ----------
+    Vinh, Epps and Bailey (2010). Information theoretic measures for clusterings comparison. JMLR 11, 2837–2854.
 
     Examples
     --------
-    >>> ve.metrics.nmi(adata.obs["cell_type"], adata.obs["leiden"])
+    >>> round(ve.metrics.nmi(["B", "B", "T", "T"], [0, 0, 1, 2]), 2)
+    0.8
     """
     rows, columns, joint = (_entropy(sizes) for sizes in _group_sizes(first, second))
     return min(1.0, max(0.0, 2 - 2 * joint / (rows + columns))) if rows + columns > 0 else math.nan
 
 
-def ari(first: Any, second: Any) -> float:
-    """Return the adjusted Rand index of two labellings: 0 by chance, and 1 when they are the same.
+@doc_params(labellings=_LABELLINGS)
+def ari(first: ArrayLike, second: ArrayLike) -> float:
+    """Compute the adjusted Rand index of two labellings.
 
-    Cells that lack either label are left out. NaN where chance alone would make the labellings agree in full.
+    Parameters
+    ----------
+    {labellings}
+
+    Returns
+    -------
+    A score that is 0 by chance and 1 for equal partitions. NaN if chance alone would make the labellings agree.
+
+    References
+    ----------
+    Hubert and Arabie (1985). Comparing partitions. Journal of Classification 2, 193–218.
 
     Examples
     --------
-    >>> ve.metrics.ari(adata.obs["cell_type"], adata.obs["leiden"])
+    >>> round(ve.metrics.ari(["B", "B", "T", "T"], [0, 0, 1, 2]), 2)
+    0.57
     """
     sizes = _group_sizes(first, second)
     rows, columns, joint = (int(np.sum(group * (group - 1) // 2)) for group in sizes)
     pairs = math.comb(int(sizes[0].sum()), 2)
-    room = (rows + columns) * pairs - 2 * rows * columns
-    return 2 * (joint * pairs - rows * columns) / room if room else math.nan
+    denominator = (rows + columns) * pairs - 2 * rows * columns
+    return 2 * (joint * pairs - rows * columns) / denominator if denominator else math.nan
 
 
-def _group_sizes(first: Any, second: Any) -> list[np.ndarray]:
+def _group_sizes(first: ArrayLike, second: ArrayLike) -> list[np.ndarray]:
     """Count the cells in each group of either labelling, and in each pair of groups that has any."""
     rows, columns = _codes(first), _codes(second)
     if len(rows) != len(columns):
         raise ValueError(f"The labellings have {len(rows):,} and {len(columns):,} cells. Pass one label per cell.")
-    known = (rows >= 0) & (columns >= 0)
-    rows, columns = rows[known].astype(np.int64), columns[known]
-    return [_counts(codes) for codes in (rows, columns, rows * (int(columns.max(initial=0)) + 1) + columns)]
+    labelled = (rows >= 0) & (columns >= 0)
+    pairs = rows.astype(np.int64) * (int(columns.max(initial=0)) + 1) + columns
+    return [np.bincount(pd.factorize(codes[labelled])[0]) for codes in (rows, columns, pairs)]
 
 
-def _counts(codes: np.ndarray) -> np.ndarray:
-    if codes.max(initial=0) > 8 * len(codes):
-        return np.unique(codes, return_counts=True)[1]
-    counts = np.bincount(codes)
-    return counts[counts > 0]
-
-
-def _codes(labels: Any) -> np.ndarray:
-    """Take an integer array as codes already, in which a negative one is no label."""
-    is_codes = isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind == "i"
-    return labels if is_codes and labels.max(initial=0) < 2**31 else encode(labels).codes
+def _codes(labels: ArrayLike) -> np.ndarray:
+    """Encode labels, with -1 for a missing one. An integer array has none, so it needs no parsing."""
+    if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind == "i":
+        return pd.factorize(labels)[0]
+    return encode(labels).codes
 
 
 def _entropy(sizes: np.ndarray) -> float:

@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from vae_eval.metrics.stats.groups import ratio
+
 
 def confusion(
     truth: np.ndarray, predicted: np.ndarray, n_classes: int, weights: np.ndarray | None = None
@@ -20,7 +22,7 @@ def accuracy(counts: np.ndarray) -> float:
 def f1_scores(counts: np.ndarray) -> np.ndarray:
     """Return each class's F1 from a confusion matrix: NaN for a class with no true cell."""
     true = counts.sum(axis=1)
-    return _share(2 * np.diagonal(counts), (true + counts.sum(axis=0)) * (true > 0))
+    return ratio(2 * np.diagonal(counts), (true + counts.sum(axis=0)) * (true > 0))
 
 
 def macro_f1(counts: np.ndarray) -> float:
@@ -31,14 +33,10 @@ def macro_f1(counts: np.ndarray) -> float:
 def per_class(counts: np.ndarray, names: np.ndarray) -> pd.DataFrame:
     """Tabulate `n_cells`, `precision`, `recall` and `f1` by label. Precision is NaN for a class never predicted."""
     hits, true = np.diagonal(counts), counts.sum(axis=1)
-    columns = {"precision": _share(hits, counts.sum(axis=0)), "recall": _share(hits, true), "f1": f1_scores(counts)}
+    columns = {"precision": ratio(hits, counts.sum(axis=0)), "recall": ratio(hits, true), "f1": f1_scores(counts)}
     return pd.DataFrame({"n_cells": true, **columns}, pd.Index(names, name="label"))
 
 
 def confusion_table(counts: np.ndarray, names: np.ndarray) -> pd.DataFrame:
     """Label a confusion matrix, in a form that can be stored."""
     return pd.DataFrame(counts, pd.Index(names, name="label"), pd.Index(names, name="predicted"))
-
-
-def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    return np.divide(part, whole, out=np.full(len(whole), np.nan), where=whole > 0)
