@@ -1,7 +1,8 @@
 """Read users' files, and write ours whole or not at all."""
 
 import contextlib
-import csv
+import functools
+import io
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ DATA_SUFFIXES = (".h5ad", ".h5mu")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 SCVI_FILE = "model.pt"
 
-_DELIMITERS = ",;\t"
+_BLANK = ",;\t \n"
 
 
 def read_data(path: Path) -> Any:
@@ -74,40 +75,44 @@ def read_numbers(path: Path) -> pd.DataFrame:
     Commas, semicolons or tabs separate the fields. Beside the last two, a comma is a decimal mark.
     """
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            delimiter = max(_DELIMITERS, key=file.read(2**16).lstrip().partition("\n")[0].count)
-            file.seek(0)
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-            return _numbers(((reader.line_num, row) for row in reader if any(map(str.strip, row))), delimiter != ",")
-    except (UnicodeDecodeError, csv.Error) as error:
+        return _read_numbers(path)
+    except UnicodeDecodeError as error:
         raise ValueError(f"{str(path)!r} is not CSV text in UTF-8 ({error}). Save it as 'CSV UTF-8'.") from error
     except ValueError as error:
         raise ValueError(
-            f"{str(path)!r} cannot be read: {error}. It needs the column names in its first line, with no title "
-            "above them, and on each further line a name and then only numbers."
+            f"{str(path)!r} cannot be read: {str(error).strip()}. It needs the column names in its first line, with "
+            "no title above them, and on each further line a name and then only numbers."
         ) from error
 
 
-def _numbers(lines: Iterator[tuple[int, list[str]]], decimal_comma: bool) -> pd.DataFrame:
-    header = [name.strip() for name in next(lines, (0, []))[1]]
-    while header and not header[-1]:
-        header.pop()
-    names: list[str] = []
-    values = []
-    for line, row in lines:
-        if not names and len(row) == len(header) + 1 and header[0] and row[-1].strip():
-            header.insert(0, "")  # R's write.table names no first column
-        if len(row) < len(header) or any(map(str.strip, row[len(header) :])) or len(header) < 2:
-            raise ValueError(f"line {line} has {len(row)} fields, and the header has {len(header)}")
-        fields = row[1 : len(header)]
-        try:
-            values.append(np.array([field.replace(",", ".") for field in fields] if decimal_comma else fields, float))
-        except ValueError as error:
-            raise ValueError(f"in line {line}, {error}") from error
-        names.append(row[0].strip())
-    if not names:
-        raise ValueError("it holds no table")
-    return pd.DataFrame(np.stack(values), names, header[1:])
+def _read_numbers(path: Path) -> pd.DataFrame:
+    with path.open(encoding="utf-8-sig") as file:
+        n_skipped, first = next(((n, line) for n, line in enumerate(file, 1) if line.strip(_BLANK)), (0, ""))
+    sep = max(",;\t", key=first.count)
+    read = functools.partial(pd.read_csv, sep=sep, header=None, skipinitialspace=True, keep_default_na=False)
+    # The header is read apart, because pandas would rename a repeated gene.
+    header = [name.strip() for name in read(io.StringIO(first.rstrip(_BLANK)), dtype=str).iloc[0]]
+    table = read(path, skiprows=n_skipped, dtype={0: str}, na_values="", low_memory=False).dropna(how="all")
+    width = np.flatnonzero(table.notna().any()).max(initial=0) + 1  # spreadsheets add empty columns
+    if header[0] and width == len(header) + 1:
+        header.insert(0, "")  # R's write.table names no first column
+    if width > len(header) or len(header) < 2:
+        raise ValueError(f"its rows have {width} fields, and the header has {len(header)}")
+    names = table[0].fillna("").str.strip().to_numpy()
+    table = table.reindex(columns=range(1, len(header)))
+    numbers = pd.DataFrame(np.column_stack([_numbers(column, sep) for _, column in table.items()]), names, header[1:])
+    if numbers.isna().any(axis=None):
+        row, column = np.argwhere(numbers.isna())[0]
+        value = table.iloc[row].fillna("").iloc[column]
+        raise ValueError(f"row {names[row]!r} has {str(value)!r} for {header[column + 1]!r}")
+    return numbers
+
+
+def _numbers(column: pd.Series, sep: str) -> np.ndarray:
+    if column.dtype.kind not in "iuf":
+        text = column.astype(str)
+        column = pd.to_numeric(text if sep == "," else text.str.replace(",", "."), errors="coerce")
+    return column.to_numpy(float)
 
 
 def check_destination(path: Path, suffixes: Sequence[str]) -> None:
