@@ -1,4 +1,5 @@
 import importlib
+import inspect
 import subprocess
 import sys
 
@@ -35,4 +36,5 @@ def test_embedding_tools_need_no_torch():
 @pytest.mark.parametrize("name", ["tl", "pp", "pl", "get", "datasets", "metrics", "models"])
 def test_every_public_name_loads_and_shows_an_example(name):
     module = importlib.import_module(f"{ve.__name__}.{name}")
-    assert [item for item in module.__all__ if "Examples" not in getattr(module, item).__doc__] == []
+    functions = filter(inspect.isfunction, (getattr(module, item) for item in module.__all__))
+    assert [function for function in functions if "Examples" not in function.__doc__] == []

@@ -1,4 +1,10 @@
 from .checking import check as check
 from .cvae import CVAE as CVAE
+from .interface import Adapter as Adapter
+from .interface import Batch as Batch
+from .interface import Covariate as Covariate
+from .interface import Modality as Modality
+from .interface import Training as Training
+from .likelihood import likelihood_of as likelihood_of
 from .saved import load as load
 from .wrapped import wrap as wrap

@@ -211,7 +211,23 @@ class _Tiles:
 
 
 def likelihood_of(distribution: Distribution) -> Likelihood:
-    """Adopt a decoder's distribution, taking the fast route for the count families of torch and scvi-tools."""
+    """Turn a decoder's distribution into what :meth:`Adapter.decode` returns.
+
+    Parameters
+    ----------
+    distribution
+        Any torch distribution over rows × features. The count families of torch and scvi-tools get a fast kernel.
+
+    Returns
+    -------
+    The likelihood, with its `kind` of values, its `mean`, `log_prob(values)` and `sample(rng)`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> ve.models.likelihood_of(torch.distributions.Poisson(torch.ones(2, 3))).kind
+    'counts'
+    """
     base: Any = distribution.base_dist if type(distribution) is distributions.Independent else distribution
     family = type(base).__name__ if type(base).__module__.startswith(("torch.", "scvi.")) else None
     if family == "Poisson":

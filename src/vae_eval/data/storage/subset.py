@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anndata
 import numpy as np
@@ -11,7 +11,10 @@ from anndata.abc import CSRDataset
 from scipy import sparse
 
 from vae_eval._on_disk import has_x, loaded
-from vae_eval.data.storage.matrix import Matrix, dense
+from vae_eval.data.storage.matrix import Block, Matrix, dense
+
+if TYPE_CHECKING:
+    from mudata import MuData
 
 
 class Subset(CSRDataset):
@@ -21,41 +24,45 @@ class Subset(CSRDataset):
         self.matrix = (matrix if rows is None else matrix.take(rows)).select(columns)
         self.shape, self.dtype = self.matrix.shape, np.dtype(np.float32)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> sparse.csr_matrix:
         rows, columns = index if isinstance(index, tuple) else (index, slice(None))
         block = sparse.csr_matrix(self.matrix.read(np.arange(self.shape[0])[rows].ravel()))
         return block[:, columns if isinstance(columns, slice) else np.ravel(columns)]
 
-    def to_memory(self) -> Any:
+    def to_memory(self) -> sparse.csr_matrix:
         """Read all of it."""
         return self[:]
 
 
-def excerpt(adata: Any, rows: np.ndarray, columns: np.ndarray) -> anndata.AnnData:
+def load_cells(adata: anndata.AnnData, rows: np.ndarray, columns: np.ndarray) -> anndata.AnnData:
     """Copy some cells and genes into memory. anndata's `to_memory` would close the file that they came from."""
 
-    def values(matrix: Matrix) -> Any:
+    def values(matrix: Matrix) -> Block:
         block = matrix.select(columns).read(rows)
         return sparse.csr_matrix(block, copy=True) if sparse.issparse(block) else dense(block)
 
     return rebuilt(adata, rows, columns, values, copy.deepcopy(loaded(adata.uns)))
 
 
-def modalities_excerpt(mdata: Any, rows: np.ndarray) -> Any:
+def load_mudata_cells(mdata: "MuData", rows: np.ndarray) -> "MuData":
     """Copy some cells of a MuData into memory."""
     names, mods = mdata.obs_names[rows], {}
     for name, adata in mdata.mod.items():
-        own = adata.obs_names.get_indexer(names)
-        mods[name] = excerpt(adata, own[own >= 0], np.arange(adata.n_vars))
+        positions = adata.obs_names.get_indexer(names)
+        mods[name] = load_cells(adata, positions[positions >= 0], np.arange(adata.n_vars))
     cells = type(mdata)(mods)[names].copy()
     cells.obs = mdata.obs.iloc[rows].copy()
     return cells
 
 
 def rebuilt(
-    adata: Any, rows: np.ndarray | None, columns: np.ndarray, values: Callable[[Matrix], Any], uns: dict[str, Any]
+    adata: anndata.AnnData,
+    rows: np.ndarray | None,
+    columns: np.ndarray,
+    values: Callable[[Matrix], Any],
+    uns: dict[str, Any],
 ) -> anndata.AnnData:
-    """Make an AnnData of these rows (`None` for all) and columns, with what `values` makes of each matrix."""
+    """Make an AnnData of these rows (`None` for all) and columns, with `values(matrix)` in place of each matrix."""
 
     def by_cell(table: Any) -> Any:
         return loaded(table if rows is None else getattr(table, "iloc", table)[rows])

@@ -1,4 +1,4 @@
-"""Models of which only the latent can be had: unknown classes, and any model on minified data."""
+"""Models that give only a latent: unknown classes, and any model on minified data."""
 
 import contextlib
 import copy
@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from anndata import AnnData
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from vae_eval._on_disk import has_x, stored
+from vae_eval._on_disk import Data, has_x, stored
 from vae_eval.data.names import lookup, positions
 from vae_eval.data.storage.readers import in_memory
-from vae_eval.data.storage.subset import excerpt, modalities_excerpt
+from vae_eval.data.storage.subset import load_cells, load_mudata_cells
 from vae_eval.models.interface import Batch
 from vae_eval.models.likelihood import Likelihood
 from vae_eval.models.scvi_tools.base import ScviTools
@@ -85,54 +86,52 @@ class Unknown(LatentOnly):
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the latent as the means of placeholders, whose variance no check uses."""
         cells = self._copy_of(batch)
-        with self._stand_in() as model:
+        with self._isolated_model() as model:
             torch.default_generator.manual_seed(0)  # some models average over draws
             try:
-                found = np.array(model.get_latent_representation(cells), np.float32)
+                values = np.array(model.get_latent_representation(cells), np.float32)
             except (TypeError, AttributeError, NotImplementedError) as error:
                 raise TypeError(f"{self.name} gives no latent for an AnnData alone ({error}). {_REMEDY}") from error
-        if found.ndim != 2 or len(found) != len(batch):
-            raise TypeError(f"{self.name} gives a latent of shape {found.shape} for {len(batch)} cells. {_REMEDY}")
-        latent = spread = torch.from_numpy(found)
-        if (found >= 0).all() and np.allclose(found.sum(axis=1), 1, atol=1e-3):
-            # Shares vary too little to count as active, so they go by their log ratios.
-            spread = latent.clamp(min=1e-30).log()
-            spread -= spread.mean(dim=1, keepdim=True)
-        return {"z": Normal(spread, 1.0), "given": Normal(latent, 1.0)}
+        if values.ndim != 2 or len(values) != len(batch):
+            raise TypeError(f"{self.name} gives a latent of shape {values.shape} for {len(batch)} cells. {_REMEDY}")
+        latent = z = torch.from_numpy(values)
+        if (values >= 0).all() and np.allclose(values.sum(axis=1), 1, atol=1e-3):
+            # Proportions vary too little to count as active units, so use their centred log ratios.
+            z = latent.clamp(min=1e-30).log()
+            z -= z.mean(dim=1, keepdim=True)
+        return {"z": Normal(z, 1.0), "given": Normal(latent, 1.0)}
 
     def embed(self, posterior: Mapping[str, Distribution]) -> Tensor:
         """Return the latent as the model gave it."""
         return posterior["given"].mean
 
-    def _copy_of(self, batch: Batch) -> Any:
+    def _copy_of(self, batch: Batch) -> Data:
         """Copy the cells, with the model's features in the model's order, since scvi-tools checks only their number."""
         data, rows = batch.data, batch.rows
         assert rows is not None
         modalities = [self.modality(field, field, "continuous") for field in self._matrices]
         if not hasattr(data, "mod"):
             columns = positions(self.modalities[0].features, data.var_names, "genes or features", "adata")
-            cells = data[rows, columns].copy() if _in_memory(data) else excerpt(data, rows, columns)
+            cells = data[rows, columns].copy() if _in_memory(data) else load_cells(data, rows, columns)
         elif any(not data[m.mod].var_names.astype(str).equals(m.features) for m in modalities):
             raise ValueError(f"{self.name} needs every modality with the features that it was trained on, in order.")
         elif all(map(_in_memory, data.mod.values())):
             cells = data[rows].copy()
         else:
-            cells = modalities_excerpt(data, rows)
+            cells = load_mudata_cells(data, rows)
         for key in ("_scvi_uuid", "_scvi_manager_uuid"):
             cells.uns.pop(key, None)
         return cells
 
     @contextlib.contextmanager
-    def _stand_in(self) -> Iterator[Any]:
-        """Yield a model with the same module, and undo all that scvi-tools notes about the data that it is given."""
+    def _isolated_model(self) -> Iterator[Any]:
+        """Yield a copy of the model that shares its module, and afterwards restore scvi-tools' global state."""
         model, logger = copy.copy(self._model), logging.getLogger("scvi")
         model.id = str(uuid.uuid4())
         stores = [vars(self.module), type(model)._setup_adata_manager_store, type(model)._per_instance_manager_store]
-        before, level, states = (
-            [dict(store) for store in stores],
-            logger.level,
-            (np.random.get_state(), random.getstate()),
-        )
+        before = [dict(store) for store in stores]
+        level = logger.level
+        numpy_state, python_state = np.random.get_state(), random.getstate()
         try:
             logger.setLevel(logging.WARNING)
             yield model
@@ -141,10 +140,10 @@ class Unknown(LatentOnly):
                 store.clear()
                 store.update(entries)
             logger.setLevel(level)
-            np.random.set_state(states[0])
-            random.setstate(states[1])
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
 
 
-def _in_memory(adata: Any) -> bool:
+def _in_memory(adata: AnnData) -> bool:
     layers = [*([None] if has_x(adata) else []), *adata.layers]
     return all(in_memory(stored(adata, layer)[0]) for layer in layers)

@@ -12,8 +12,7 @@ from torch.distributions import Distribution
 from vae_eval.models.interface import Batch, Training
 from vae_eval.models.likelihood import Likelihood
 from vae_eval.models.scvi_tools.base import ScviTools
-from vae_eval.models.scvi_tools.multivi import Fixed, Regions
-from vae_eval.models.scvi_tools.proteins import decoder_inputs
+from vae_eval.models.scvi_tools.decoding import Fixed, Regions, decoder_inputs
 
 
 class PeakVI(ScviTools):
@@ -28,7 +27,7 @@ class PeakVI(ScviTools):
 
     @functools.cached_property
     def training(self) -> Training:  # type: ignore[override]
-        """Its record, with the reconstruction error as the loss.
+        """The training record, with the reconstruction error as the loss.
 
         Its objective weighs the KL by one over the minibatch size, so the ELBO can worsen as training improves.
         """
@@ -43,20 +42,17 @@ class PeakVI(ScviTools):
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the posterior of z, and the cell's depth factor, which the model computes instead of drawing it."""
-        found = self.module.inference(
-            **self.module._get_inference_input({**self.tensors(batch), "X": batch.values["X"]})
-        )
-        return {"z": found["qz"], "depth": Fixed(found["d"] * torch.ones_like(batch.library["X"]))}
+        tensors = {**self.tensors(batch), "X": batch.values["X"]}
+        outputs = self.module.inference(**self.module._get_inference_input(tensors))
+        return {"z": outputs["qz"], "depth": Fixed(outputs["d"] * torch.ones_like(batch.library["X"]))}
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
         """Return a standard normal for z. The depth is given, as an observed library size is."""
         return super().prior(posterior, batch) | {"depth": posterior["depth"]}
 
     def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
-        """Return the chance that each region is seen open, with the depth and region factors of the loss."""
-        module, decoder = self.module, self.module.z_decoder
-        z, codes = decoder_inputs(module.z_encoder.z_transformation(latents["z"]), self.tensors(batch))
-        factors = (
-            z.new_ones(module.n_input_regions) if module.region_factors is None else module.region_factors.sigmoid()
-        )
-        return {"X": Regions(decoder.px_decoder(z, *codes), decoder.output[0], latents["depth"], factors)}
+        """Return the probability that each region is open, with the depth and region factors of the loss."""
+        decoder = self.module.z_decoder
+        z, codes = decoder_inputs(self.module.z_encoder.z_transformation(latents["z"]), self.tensors(batch))
+        hidden = decoder.px_decoder(z, *codes)
+        return {"X": Regions(hidden, decoder.output[0], latents["depth"], self.module.region_factors)}

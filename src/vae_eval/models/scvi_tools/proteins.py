@@ -1,6 +1,6 @@
 """Surface proteins as totalVI and MultiVI decode them: a mixture of background and foreground counts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,21 +12,14 @@ from torch import Tensor
 from vae_eval.models.likelihood import ALL, Features, Kind, array
 
 
-def decoder_inputs(z: Tensor, tensors: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """Return what both models' decoders take: z with the continuous covariates, and the categorical ones."""
-    continuous, categorical = tensors.get("extra_continuous_covs"), tensors.get("extra_categorical_covs")
-    codes = [tensors["batch"], *(() if categorical is None else categorical.split(1, dim=1))]
-    return z if continuous is None else torch.cat([z, continuous], dim=1), codes
-
-
-def features(layers: torch.nn.Module, z: Tensor, codes: Sequence[Tensor]) -> Tensor:
-    """Run hidden layers, and append the input that skips them."""
+def with_skip(layers: torch.nn.Module, z: Tensor, codes: Sequence[Tensor]) -> Tensor:
+    """Run hidden layers, and append their input as a skip connection."""
     return torch.cat([layers(z, *codes), z], dim=1)
 
 
 @dataclass(frozen=True)
 class Proteins:
-    """The likelihood of protein counts. Where `measured` (rows × proteins) is false, the count is surely zero."""
+    """The likelihood of protein counts. Where `measured` (rows × proteins) is false, the count is always zero."""
 
     mixture: Any
     measured: Tensor | None = None
@@ -34,13 +27,13 @@ class Proteins:
 
     @classmethod
     def of(
-        cls, module: Any, background: Tensor, lift: Tensor, logits: Tensor, batch: Tensor, measured: Tensor | None
+        cls, module: Any, background: Tensor, scale: Tensor, logits: Tensor, batch: Tensor, measured: Tensor | None
     ) -> "Proteins":
-        """Build it from the background mean, the foreground's rise over it, and the logits of being background."""
+        """Build it from the background mean, the foreground's scale over it, and the background's mixing logits."""
         theta = module.py_r.exp()
         if theta.ndim == 2:  # neither model is set up with labels, so "protein-label" has one column
             theta = theta.T[batch.ravel() if module.protein_dispersion == "protein-batch" else 0]
-        return cls(NegativeBinomialMixture(background, background * (1 + lift), theta, logits), measured)
+        return cls(NegativeBinomialMixture(background, background * (1 + scale), theta, logits), measured)
 
     @property
     def mean(self) -> Tensor:

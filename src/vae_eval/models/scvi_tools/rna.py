@@ -1,4 +1,4 @@
-"""scVI, and its variants with a linear decoder and with a decoder that is told the cell type."""
+"""scVI, and its variants with a linear decoder and with a decoder that is conditioned on the cell type."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,11 +37,11 @@ class Scvi(ScviTools):
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the posterior of z, and of the log library size where that is latent."""
         tensors = {**self.tensors(batch), "X": batch.values["X"]}
-        found = self.module._regular_inference(**self.module._get_inference_input(tensors, full_forward_pass=True))
-        return {"z": found["qz"]} if found["ql"] is None else {"z": found["qz"], "library": found["ql"]}
+        outputs = self.module._regular_inference(**self.module._get_inference_input(tensors, full_forward_pass=True))
+        return {"z": outputs["qz"]} if outputs["ql"] is None else {"z": outputs["qz"], "library": outputs["ql"]}
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
-        """Return a standard normal for z, and the batch's own prior for a latent library size."""
+        """Return a standard normal for z, and the batch's prior for a latent library size."""
         priors = super().prior(posterior, batch)
         if "library" in priors:
             mean, variance = self.module._compute_local_library_params(self.tensors(batch)["batch"])
@@ -70,7 +70,7 @@ class Scvi(ScviTools):
         return {"X": Counts(*rates, log_library.exp(), theta, theta_rows, *inflation)}
 
     def _heads(self, inputs: Tensor, codes: Sequence[Tensor]) -> tuple[Head, Head]:
-        """Run the decoder up to its last layers: that of the rates, and that of the extra zeros."""
+        """Run the decoder up to its last layers: that of the rates, and that of the zero inflation."""
         decoder = self.module.decoder
         hidden = decoder.px_decoder(inputs, *codes)
         return (hidden, decoder.px_scale_decoder[0]), (hidden, decoder.px_dropout_decoder)

@@ -1,6 +1,6 @@
 """scANVI."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,12 +39,12 @@ class LabelPrior(Distribution):
         super().__init__(shape[:1], shape[1:], validate_args=False)
         self._module, self._labels = module, Categorical(module.y_prior.ravel())
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draw z."""
         shape = self._extended_shape(torch.Size(sample_shape))
         labels = self._labels.sample((shape[:-1].numel(),))
         z2 = torch.randn(len(labels), shape[-1], device=labels.device, dtype=self._module.y_prior.dtype)
-        return self._given(z2, labels).sample().view(shape)
+        return self._conditional(z2, labels).sample().view(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Estimate the log density."""
@@ -53,9 +53,9 @@ class LabelPrior(Distribution):
         q_label = Categorical(logits=scores) if module.classifier.logits else Categorical(scores)
         labels = q_label.sample()
         q_z2, z2 = module.encoder_z2_z1(z, labels[:, None])
-        terms = self._given(z2, labels).log_prob(z) + Normal(0, 1).log_prob(z2) - q_z2.log_prob(z2)
+        terms = self._conditional(z2, labels).log_prob(z) + Normal(0, 1).log_prob(z2) - q_z2.log_prob(z2)
         return (terms.sum(dim=1) + self._labels.log_prob(labels) - q_label.log_prob(labels)).view(value.shape[:-1])
 
-    def _given(self, z2: Tensor, labels: Tensor) -> Normal:
+    def _conditional(self, z2: Tensor, labels: Tensor) -> Normal:
         mean, variance = self._module.decoder_z1_z2(z2, labels[:, None])
         return Normal(mean, variance.sqrt())

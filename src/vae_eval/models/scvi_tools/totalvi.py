@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from vae_eval.models.interface import Batch, Covariate
 from vae_eval.models.likelihood import Counts, Likelihood
 from vae_eval.models.multimodal import Multimodal
 from vae_eval.models.scvi_tools.base import ScviTools
-from vae_eval.models.scvi_tools.proteins import Proteins, decoder_inputs, features
+from vae_eval.models.scvi_tools.decoding import decoder_inputs
+from vae_eval.models.scvi_tools.proteins import Proteins, with_skip
 
 _LARGEST_LOG_LIBRARY = 15  # the encoder's own cap
 
@@ -53,11 +55,11 @@ class TotalVI(ScviTools, Multimodal):
         module = self.module
         tensors = {**self.tensors(batch), "X": batch.values[self._rna], "proteins": batch.values[self._protein]}
         # On a shallow copy, since inference leaves the batch's background prior behind as an attribute.
-        found = copy.copy(module)._regular_inference(**module._get_inference_input(tensors, full_forward_pass=True))
-        return {"z": found["qz"]} if module.use_observed_lib_size else {"z": found["qz"], "library": found["ql"]}
+        outputs = copy.copy(module)._regular_inference(**module._get_inference_input(tensors, full_forward_pass=True))
+        return {"z": outputs["qz"]} if module.use_observed_lib_size else {"z": outputs["qz"], "library": outputs["ql"]}
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
-        """Return a standard normal for z, and the batch's own prior for a latent library size."""
+        """Return a standard normal for z, and the batch's prior for a latent library size."""
         priors = super().prior(posterior, batch)
         if "library" in priors:
             codes, module = self.tensors(batch)["batch"], self.module
@@ -70,40 +72,40 @@ class TotalVI(ScviTools, Multimodal):
         """Return posterior and prior of each protein's log background. They are equal where it was not measured."""
         module, decoder, tensors = self.module, self.module.decoder, self.tensors(batch)
         z, codes = decoder_inputs(module.encoder.z_transformation(latents["z"]), tensors)
-        hidden = features(decoder.py_back_decoder, z, codes)
+        hidden = with_skip(decoder.py_back_decoder, z, codes)
         mean = decoder.py_back_mean_log_alpha(hidden, *codes)
-        spread = decoder.activation_function_bg(decoder.py_back_mean_log_beta(hidden, *codes)) + 1e-8
+        scale = decoder.activation_function_bg(decoder.py_back_mean_log_beta(hidden, *codes)) + 1e-8
         panels, n_proteins = tensors[module.panel_key].ravel(), mean.shape[1]
         prior_mean = module.background_pro_alpha.reshape(n_proteins, -1).T[panels]
-        prior_spread = module.background_pro_log_beta.reshape(n_proteins, -1).T[panels].exp()
+        prior_scale = module.background_pro_log_beta.reshape(n_proteins, -1).T[panels].exp()
         if (measured := self._measured(tensors)) is not None:
-            mean, spread = mean.where(measured, prior_mean), spread.where(measured, prior_spread)
-        return {"background": (Normal(mean, spread), Normal(prior_mean, prior_spread))}
+            mean, scale = mean.where(measured, prior_mean), scale.where(measured, prior_scale)
+        return {"background": (Normal(mean, scale), Normal(prior_mean, prior_scale))}
 
     def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
         """Return the likelihoods of the RNA and protein counts."""
         module, decoder, tensors = self.module, self.module.decoder, self.tensors(batch)
         z, codes = decoder_inputs(module.encoder.z_transformation(latents["z"]), tensors)
-        switches = features(decoder.sigmoid_decoder, z, codes)
+        mixing_hidden = with_skip(decoder.sigmoid_decoder, z, codes)
         proteins = Proteins.of(
             module,
             (latents["background"] + module.log_per_batch_efficiency.T[codes[0].ravel()]).exp(),
-            decoder.py_fore_scale_decoder(features(decoder.py_fore_decoder, z, codes), *codes),
-            decoder.py_background_decoder(switches, *codes),
+            decoder.py_fore_scale_decoder(with_skip(decoder.py_fore_decoder, z, codes), *codes),
+            decoder.py_background_decoder(mixing_hidden, *codes),
             codes[0],
             self._measured(tensors),
         )
-        inputs, head = _last_layer(decoder.px_scale_decoder, features(decoder.px_decoder, z, codes), codes)
+        inputs, head = _last_layer(decoder.px_scale_decoder, with_skip(decoder.px_decoder, z, codes), codes)
         library: Tensor | None = batch.library[self._rna]
         if module.use_size_factor_key:
             inputs, head, library = (softplus(head(inputs)) * tensors["size_factor"]).log(), None, None
         elif "library" in latents:
             library = latents["library"].clamp(max=_LARGEST_LOG_LIBRARY).exp()
-        zeros = (
-            _last_layer(decoder.px_dropout_decoder_gene, switches, codes) if module.gene_likelihood == "zinb" else ()
-        )
         theta_rows = codes[0] if module.gene_dispersion == "gene-batch" else None
-        rna = Counts(inputs, head, library, module.px_r.exp().t(), theta_rows, *zeros)
+        rna = Counts(inputs, head, library, theta=module.px_r.exp().t(), theta_rows=theta_rows)
+        if module.gene_likelihood == "zinb":
+            zero_inputs, zero_head = _last_layer(decoder.px_dropout_decoder_gene, mixing_hidden, codes)
+            rna = replace(rna, zero_inputs=zero_inputs, zero_head=zero_head)
         return {self._rna: rna, self._protein: proteins}
 
     def _measured(self, tensors: Mapping[str, Tensor]) -> Tensor | None:
@@ -117,6 +119,6 @@ class TotalVI(ScviTools, Multimodal):
 
 
 def _last_layer(layers: Any, hidden: Tensor, codes: Sequence[Tensor]) -> tuple[Tensor, Any]:
-    """Take a one-layer `FCLayers` apart into its input, with the covariates one-hot, and its linear map."""
+    """Split a one-layer `FCLayers` into its input, with the covariates one-hot, and its linear map."""
     columns = [one_hot(code.ravel(), n).to(hidden) for n, code in zip(layers.n_cat_list, codes, strict=True) if n > 1]
     return torch.cat([hidden, *columns], dim=1), layers.fc_layers[0][0]
