@@ -48,7 +48,10 @@ def test_weights_act_as_the_table_that_they_stand_for():
 def test_the_linear_baseline_of_a_large_screen_is_the_exact_one(monkeypatch, n_genes):
     table = np.random.default_rng(0).normal(size=(60, n_genes)).astype(np.float32)
     conditions = Conditions([(f"G{i % 50}",) for i in range(63)], np.zeros(63, int), {f"G{i}": i for i in range(50)})
-    training, wanted = TrainingShifts(conditions[np.arange(60)], table, 0 * table, np.zeros(1)), np.arange(60, 63)
+    training, wanted = (
+        TrainingShifts(conditions[np.arange(60)], table, lambda _: np.zeros(len(table)), np.zeros(1)),
+        np.arange(60, 63),
+    )
     exact = fit_baselines(training, conditions[wanted])[0]["linear"].shifts
     monkeypatch.setattr(response_baselines, "_EXACT_SIZE", 30)
     np.testing.assert_allclose(fit_baselines(training, conditions[wanted])[0]["linear"].shifts, exact, atol=1e-4)
@@ -59,7 +62,9 @@ def test_memory_does_not_grow_with_the_square_of_the_conditions(judge):
     rng, labels = np.random.default_rng(0), [f"T{i}" for i in range(12_000)]
     true = pd.DataFrame(rng.normal(size=(12_000, 12)).astype(np.float32), labels, [f"G{i}" for i in range(12)])
     conditions = Conditions([(label,) for label in labels], np.zeros(12_000, int), {})
-    training = TrainingShifts(conditions[np.arange(9000)], true.to_numpy()[:9000], np.zeros((9000, 12)), np.zeros(1))
+    training = TrainingShifts(
+        conditions[np.arange(9000)], true.to_numpy()[:9000], lambda _: np.zeros(9000), np.zeros(1)
+    )
     tracemalloc.start()
     fit_baselines(training, conditions[np.arange(9000, 12_000)])
     peak = tracemalloc.get_traced_memory()[1]

@@ -7,14 +7,13 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 from scipy.spatial.distance import cdist
 from sklearn.linear_model import TheilSenRegressor
-from sklearn.metrics import r2_score, roc_auc_score
+from sklearn.metrics import r2_score
 
 import vae_eval as ve
 from vae_eval.evaluate.perturbation.screen import log_noise
 from vae_eval.kernels.group_sums import GroupSums
 from vae_eval.metrics.perturbation import detection, shifts
 from vae_eval.metrics.perturbation.baselines import Conditions, TrainingShifts, fit_baselines
-from vae_eval.metrics.perturbation.interactions import ranking_auroc
 
 seeds = st.integers(0, 10_000)
 
@@ -73,7 +72,9 @@ def test_the_permutation_test_holds_its_level():
     rng = np.random.default_rng(0)
 
     def p_value(true, predicted):
-        return shifts.pairing_p_value(shifts.pairings(true, predicted, shifts.assignments_for_test(12, 199, rng)))
+        return shifts.permutation_p_value(
+            shifts.permuted_discrimination(true, predicted, shifts.permutations(12, 199, rng))
+        )
 
     assert 0.02 < np.mean([p_value(*rng.normal(size=(2, 12, 20))) <= 0.05 for _ in range(300)]) < 0.08
     assert p_value(rng.normal(size=(12, 20)), np.ones((12, 20))) == 1
@@ -122,7 +123,6 @@ def test_the_noise_of_profiles_is_that_between_repeats(library):
 def test_benjamini_hochberg():
     z = np.random.default_rng(0).normal(0, 2, (5, 200))
     expected = stats.false_discovery_control(2 * stats.norm.sf(abs(z)), axis=1)
-    assert detection.adjusted(2 * stats.norm.sf(abs(z[0]))) == pytest.approx(expected[0])
     assert (detection.significant_genes(3 * z, np.full(z.shape, 9)) == (expected <= 0.05)).all()
 
 
@@ -130,7 +130,7 @@ def test_the_linear_baseline_follows_its_paper():
     rng, n = np.random.default_rng(0), 15
     table = rng.normal(size=(n, 60)).astype(np.float32)
     conditions = Conditions([(f"G{i}",) for i in range(n + 3)], np.zeros(n + 3, int), {f"G{i}": i for i in range(60)})
-    training = TrainingShifts(conditions[np.arange(n)], table, 0 * table, np.zeros(1))
+    training = TrainingShifts(conditions[np.arange(n)], table, lambda _: np.zeros(len(table)), np.zeros(1))
     found = fit_baselines(training, conditions[np.arange(n, n + 3)])[0]["linear"].shifts
 
     y = np.column_stack([table.T, np.zeros(60)])
@@ -166,9 +166,3 @@ def test_the_interaction_fit():
     )
     assert ve.metrics.interaction_fit(a, b, a + b)["magnitude"].item() == pytest.approx(2**0.5, abs=1e-3)
     assert np.isnan(ve.metrics.interaction_fit(a, 2 * a, double)["c1"].item())
-
-
-@given(seeds)
-def test_auroc_with_ties(seed):
-    scores, positive = np.random.default_rng(seed).integers(4, size=30), np.arange(30) < 10
-    assert ranking_auroc(scores, positive) == pytest.approx(roc_auc_score(positive, scores))

@@ -2,6 +2,7 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import vae_eval as ve
 
@@ -31,6 +32,8 @@ def test_true_effects_pass_and_reach_the_ceiling(screen, truth, judge):
         assert scores[name] == pytest.approx(scores[f"ceiling_{name}"], abs=0.04)
     assert verdict.intervals["low"]["interaction_skill"] > 0.3
     assert min(scores["synergy_auroc"], scores["suppression_auroc"]) > 0.8
+    pairs = verdict.interactions
+    assert scores["synergy_auroc"] == pytest.approx(roc_auc_score(pairs["kind"] == "synergy", pairs["predicted_gain"]))
     assert not verdict.per_perturbation["detectable"][["G14", "G15"]].any()
     assert set(verdict.per_perturbation["kind"]) == {"seen", "2/2 seen"}
     assert ve.get.result(screen) == verdict
@@ -63,7 +66,7 @@ def test_baselines_do_not_pass_on_unseen_singles(simulate, judge, name):
     conditions = Conditions(
         [(g,) for g in shifts.index], np.zeros(40, int), {g: i for i, g in enumerate(adata.var_names)}
     )
-    training = TrainingShifts(conditions[np.arange(25)], shifts.to_numpy()[:25], np.zeros((25, 120)), np.zeros(1))
+    training = TrainingShifts(conditions[np.arange(25)], shifts.to_numpy()[:25], lambda _: np.zeros(25), np.zeros(1))
     predicted = fit_baselines(training, conditions[np.arange(25, 40)])[0][name].shifts
     verdict = judge(adata, pd.DataFrame(predicted, shifts.index[25:], shifts.columns))
     assert verdict.status == "fail" and verdict.scores["skill"] <= 0

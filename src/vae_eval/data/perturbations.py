@@ -3,7 +3,6 @@
 import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -71,8 +70,8 @@ class Naming:
     def targets(self, label: str) -> Targets:
         """Return the sorted targets of a label."""
         parts = [label] if label in self.controls or label in self.known else _plain_parts(label, self.sep)
-        found = {target for part in parts for target in self._read(part, label)}
-        return tuple(sorted(target for target in found if not self._is_control(target)))
+        targets = {target for part in parts for target in self._read(part, label)}
+        return tuple(sorted(target for target in targets if not self._is_control(target)))
 
     def _is_control(self, part: str) -> bool:
         return part in self.controls or (part not in self.known and _CONTROL.fullmatch(part) is not None)
@@ -126,7 +125,8 @@ class Perturbations:
             return distinct, np.zeros(len(distinct), int), codes
         inside = (codes >= 0) & (groups.codes >= 0)
         used, places = np.unique(codes[inside] * len(groups.names) + groups.codes[inside], return_inverse=True)
-        codes[:], codes[inside] = -1, places
+        codes[~inside] = -1
+        codes[inside] = places
         perturbations, in_group = np.divmod(used, max(1, len(groups.names)))
         return [distinct[i] for i in perturbations], in_group, codes
 
@@ -137,7 +137,7 @@ def most_labels(n_cells: int) -> int:
 
 
 def read_perturbations(
-    values: Any, genes: pd.Index, where: str, control: Control, sep: str | None, *, needs_control: bool = True
+    values: pd.Series, genes: pd.Index, where: str, control: Control, sep: str | None, *, needs_control: bool = True
 ) -> Perturbations:
     """Read a column of labels; `where` names it in errors."""
     labels = encode(values, f"values of {where}", most=most_labels(len(values)) if needs_control else MOST_CONDITIONS)
@@ -159,14 +159,13 @@ def read_perturbations(
 
 
 def read_held_out(
-    held_out: Any, naming: Naming, targets: list[Targets], in_group: np.ndarray, groups: Labels | None
+    held_out: Iterable, naming: Naming, targets: list[Targets], in_group: np.ndarray, groups: Labels | None
 ) -> np.ndarray:
     """Mark the conditions that `held_out` lists: labels, meaning every group, or (perturbation, group) pairs."""
-    if isinstance(held_out, str) or not isinstance(held_out, Iterable):
-        held_out = [held_out]
-    elif (
+    is_pair = (
         groups is not None and isinstance(held_out, tuple) and len(held_out) == 2 and held_out[1] in list(groups.names)
-    ):
+    )
+    if is_pair or isinstance(held_out, str) or not isinstance(held_out, Iterable):
         held_out = [held_out]
     rows: dict[Targets, list[int]] = {}
     for row, members in enumerate(targets):
@@ -184,19 +183,19 @@ def read_held_out(
             raise ValueError(f"held_out holds {label!r}, which is the control. List perturbations only.")
         if members not in rows:
             raise unknown_key(label, "the perturbations, so it cannot be held out", map(name_of, rows))
-        found = np.array(rows[members])
+        matches = np.array(rows[members])
         if pair and groups is not None:
-            present = groups.names[in_group[found]]
+            present = groups.names[in_group[matches]]
             if text_of(entry[1]) not in list(present):
                 raise unknown_key(entry[1], f"the groups that have {label!r} cells", present)
-            found = found[present == text_of(entry[1])]
-        chosen[found] = True
+            matches = matches[present == text_of(entry[1])]
+        chosen[matches] = True
     if not chosen.any():
         raise ValueError("held_out is empty. List the held-out perturbations, or leave it out to use the split.")
     return chosen
 
 
-def text_of(label: Any) -> str:
+def text_of(label: object) -> str:
     """Spell one label as `encode` does."""
     return label.strip() if isinstance(label, str) else "".join(encode([label]).names)
 

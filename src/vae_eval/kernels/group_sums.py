@@ -1,7 +1,6 @@
 """Sums over groups of cells, from which their profiles and the sampling noise of these follow in one pass."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numba import njit
@@ -38,15 +37,16 @@ class GroupSums:
         """Start with no cells."""
         return cls(np.zeros((n_groups, 3)), np.zeros((n_groups, n_genes, 3 if noise else 1)))
 
-    def add(self, block: Any, codes: np.ndarray, rows: np.ndarray | None = None) -> None:
+    def add(self, block: np.ndarray | sparse.csr_array, codes: np.ndarray, rows: np.ndarray | None = None) -> None:
         """Add the rows of a dense or CSR block, or these `rows` of it, to their groups, skipping negative codes.
 
         Each group is summed by one thread, in the order of its rows, so the threads do not change the result.
         """
         order = np.flatnonzero(codes >= 0)
         order = order[np.argsort(codes[order], kind="stable")]
-        rows, sorted_codes = order if rows is None else rows[order], codes[order].astype(np.int64)
-        if sparse.issparse(block):
+        rows = order if rows is None else rows[order]
+        sorted_codes = codes[order].astype(np.int64)
+        if not isinstance(block, np.ndarray):
             kernel, arrays = _add_sparse, (block.indptr, block.indices, _native(block.data))
         else:
             kernel, arrays = _add_dense, (_native(block),)  # type: ignore[assignment]
@@ -59,11 +59,8 @@ class GroupSums:
             [slice(start, stop) for start, stop in zip(cuts[:-1], cuts[1:], strict=True)],
         )
 
-    def __getitem__(self, groups: Any) -> "GroupSums":
+    def __getitem__(self, groups: np.ndarray) -> "GroupSums":
         return GroupSums(self.cells[groups], self.genes[groups])
-
-    def __sub__(self, other: "GroupSums") -> "GroupSums":
-        return GroupSums(self.cells - other.cells, self.genes - other.genes)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -154,6 +151,6 @@ def _variances(cells: np.ndarray, genes: np.ndarray) -> np.ndarray:
             scale = n / (n - 1) * (PROFILE_TOTAL / total) ** 2
             for g in range(genes.shape[1]):
                 share = genes[group, g, 0] / total
-                spread = genes[group, g, 1] - 2 * share * genes[group, g, 2] + share * share * squares
-                variances[group, g] = scale * max(spread, 0.0)
+                residual = genes[group, g, 1] - 2 * share * genes[group, g, 2] + share * share * squares
+                variances[group, g] = scale * max(residual, 0.0)
     return variances

@@ -17,22 +17,23 @@ def theil_sen(first: np.ndarray, second: np.ndarray, both: np.ndarray) -> tuple[
     Each gene is paired with 16 others at fixed distances along the arrays. Returns NaN if no pair has a solution.
     """
     n = len(both)
-    c1, c2, found = np.empty(n * _PARTNERS, np.float32), np.empty(n * _PARTNERS, np.float32), 0
+    c1, c2 = np.empty((2, n * _PARTNERS), np.float32)
+    n_solved = 0
     for partner in range(min(_PARTNERS, n - 1)):
         step = 1 + partner * max(1, n // (2 * _PARTNERS))
         for i in range(n):
             j = i + step if i + step < n else i + step - n
             forward, backward = first[i] * second[j], first[j] * second[i]
             if abs(forward - backward) > 1e-4 * (abs(forward) + abs(backward)) + 1e-12:
-                c1[found] = (both[i] * second[j] - both[j] * second[i]) / (forward - backward)
-                c2[found] = (first[i] * both[j] - first[j] * both[i]) / (forward - backward)
-                found += 1
-    if found == 0:
+                c1[n_solved] = (both[i] * second[j] - both[j] * second[i]) / (forward - backward)
+                c2[n_solved] = (first[i] * both[j] - first[j] * both[i]) / (forward - backward)
+                n_solved += 1
+    if n_solved == 0:
         return np.nan, np.nan
     x, y = np.float32(0.5), np.float32(0.5)
     for _ in range(_MOST_STEPS):  # Weiszfeld's iteration
         total, pull_x, pull_y = np.float32(0), np.float32(0), np.float32(0)
-        for i in range(found):
+        for i in range(n_solved):
             dx, dy = c1[i] - x, c2[i] - y
             weight = np.float32(1) / np.sqrt(dx * dx + dy * dy + np.float32(1e-10))
             total += weight

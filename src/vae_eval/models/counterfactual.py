@@ -38,24 +38,26 @@ def conditioning(model: Adapter, key: str) -> Covariate:
 
 
 def decoded_totals(
-    inputs: Inputs, key: str, controls: np.ndarray, like: np.ndarray, rng: np.random.Generator, *, logged: bool
+    inputs: Inputs, key: str, controls: np.ndarray, examples: np.ndarray, rng: np.random.Generator, logged: bool
 ) -> np.ndarray:
-    """Sum the decoder's means over the `controls`: as they are, then with `obs[key]` of each row in `like`.
+    """Sum the decoder's means over the `controls`: as they are, then with `obs[key]` of each row in `examples`.
 
     Every sum uses the same latent draws and library sizes, so the decoder's own bias cancels in a shift.
     Only the first modality is decoded, and `logged` means are first put back by expm1.
     """
-    model, modality = inputs.model, inputs.model.modalities[0]
-    perturbed = torch.from_numpy(inputs.covariates[key][like])
-    totals = torch.zeros(1 + len(like), len(modality.features), dtype=torch.float64)
+    model = inputs.model
+    modality = model.modalities[0]
+    perturbed = torch.from_numpy(inputs.covariates[key][examples])
+    totals = torch.zeros(1 + len(examples), len(modality.features), dtype=torch.float64)
     for batch in inputs.batches(controls, batch_size(inputs)):
         with model.evaluating():
             model.seed(rng)
             latents = {name: q.sample() for name, q in model.encode(batch).items()}
-            own, seed = batch.covariates[key], rng.integers(2**63)
-            conditions = [own, *(value.expand_as(own) for value in perturbed.to(own))]
+            seed = rng.integers(2**63)
+            control = batch.covariates[key]
+            conditions = [control, *(value.expand_as(control) for value in perturbed.to(control))]
             for place, condition in enumerate(track(conditions, "Decoding perturbations")):
-                model.seed(np.random.default_rng(seed))  # some decoders draw numbers of their own
+                model.seed(np.random.default_rng(seed))  # some decoders draw numbers themselves
                 changed = replace(batch, values={}, covariates={**batch.covariates, key: condition.contiguous()})
                 means = decode_sample(model, latents, changed)[modality.name].mean
                 totals[place] += (means.expm1() if logged else means).sum(dim=0).cpu()

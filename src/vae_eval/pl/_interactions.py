@@ -1,10 +1,10 @@
 """`pl.interactions`."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 
+from vae_eval._docs import doc_params
+from vae_eval._on_disk import Data
 from vae_eval.pl import _conditions
 from vae_eval.pl._style import BAD, GOOD, REFERENCE, crowding, panel
 from vae_eval.results.display import number
@@ -12,46 +12,40 @@ from vae_eval.results.display import number
 _MARKS = {"synergy": (GOOD, "^"), "additive": (REFERENCE, "o"), "suppression": (BAD, "v")}
 
 
-def interactions(adata: Any, key: str | None = None, *, n_names: int = 4, ax: Axes | None = None) -> Axes:
+@doc_params(stored=_conditions.STORED, example=_conditions.EXAMPLE)
+def interactions(adata: Data, key: str | None = None, *, n_names: int = 4, ax: Axes | None = None) -> Axes:
     """Plot each held-out double's predicted against its true gain on the sum of its singles.
 
     A gain of 1 is additive. A model that only adds, or only shrinks the sum, gives a level row of points.
 
     Parameters
     ----------
-    adata
-        The data that :func:`vae_eval.tl.perturb_response` or :func:`vae_eval.tl.gates` was run on.
-    key
-        The stored result; by default the latest that has held-out doubles.
+    {stored}
     n_names
         How many of the doubles with the most extreme true gain to name.
     ax
         Where to draw.
 
+    Returns
+    -------
+    The Axes.
+
     Examples
     --------
-    >>> ve.pl.interactions(adata)
+    {example}
+    >>> ax = ve.pl.interactions(adata)
     """
     result = _conditions.find(adata, key, "interactions", " on held-out doubles whose singles were trained on")
-    table, scores, ax = result.tables["interactions"].dropna(subset="true_gain"), result.scores, panel(ax, (5.2, 4.4))
+    table = result.tables["interactions"].dropna(subset="true_gain")
+    ax = panel(ax, (5.2, 4.4))
     shrink = crowding(len(table), 100)
     for kind, (colour, marker) in _MARKS.items():
         pairs = table[table["kind"] == kind]
-        recovery = f", AUROC {number(scores[f'{kind}_auroc'])}" if f"{kind}_auroc" in scores else ""
+        recovery = "" if kind == "additive" else f", AUROC {number(result.scores[f'{kind}_auroc'])}"
         name = f"{kind} ({len(pairs):,}{recovery})"
-        ax.scatter(
-            pairs["true_gain"],
-            pairs["predicted_gain"],
-            28 * shrink,
-            colour,
-            marker=marker,
-            alpha=0.8,
-            linewidths=0,
-            label=name,
-        )
+        ax.scatter("true_gain", "predicted_gain", 28 * shrink, colour, data=pairs, marker=marker, lw=0, label=name)
     gains = np.append(table[["true_gain", "predicted_gain"]].to_numpy(), [0.8, 1.2])
-    limits = (gains.min() - 0.1 * np.ptp(gains), gains.max() + 0.1 * np.ptp(gains))
-    ax.plot(limits, limits, "--", color=REFERENCE, linewidth=0.8, zorder=0)
+    _conditions.diagonal(ax, gains.min(), gains.max())
     for line in (ax.axhline, ax.axvline):
         line(1, color=REFERENCE, linewidth=0.5, linestyle=":", zorder=0)
     ranked = table.sort_values("true_gain")
@@ -66,9 +60,9 @@ def interactions(adata: Any, key: str | None = None, *, n_names: int = 4, ax: Ax
                 ha="left" if side > 0 else "right",
                 fontsize="x-small",
                 bbox={"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.5},
-                arrowprops={"arrowstyle": "-", "color": REFERENCE, "linewidth": 0.4},
+                arrowprops=_conditions.LEADER,
             )
-    ax.set(xlim=limits, ylim=limits, xlabel="true gain on the sum of the singles", ylabel="predicted gain")
-    ax.set_title(f"Interaction skill {number(scores['interaction_skill'])}", fontsize="medium")
+    ax.set(xlabel="true gain on the sum of the singles", ylabel="predicted gain")
+    ax.set_title(f"Interaction skill {number(result.scores['interaction_skill'])}", fontsize="medium")
     ax.legend(fontsize="x-small", frameon=False, handletextpad=0.1, markerscale=shrink**-0.5)
     return ax

@@ -2,27 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from vae_eval._docs import doc_params
+from vae_eval._on_disk import Data
 from vae_eval.data.names import unknown_key
 from vae_eval.data.perturbations import Naming, name_of
 from vae_eval.pl import _conditions
-from vae_eval.pl._style import BASELINE, MODEL, REFERENCE, literal, panel, panels
+from vae_eval.pl._conditions import Condition
+from vae_eval.pl._style import BASELINE, MODEL, literal, panel, panels
 from vae_eval.results import Result
 
 _DEFAULT_PANELS, _MOST_PANELS, _COLUMNS = 6, 48, 3
 
 
+@doc_params(stored=_conditions.STORED, example=_conditions.EXAMPLE)
 def shift(
-    adata: Any,
+    adata: Data,
     key: str | None = None,
     *,
-    perturbation: str | tuple[str, str] | Sequence[Any] | None = None,
+    perturbation: Condition | Sequence[Condition] | None = None,
     n_names: int = 8,
     ax: Axes | None = None,
 ) -> Axes | Figure:
@@ -32,10 +35,7 @@ def shift(
 
     Parameters
     ----------
-    adata
-        The data that :func:`vae_eval.tl.perturb_response` or :func:`vae_eval.tl.gates` was run on.
-    key
-        The stored result; by default the latest that has shifts.
+    {stored}
     perturbation
         A label, a (perturbation, group) tuple, or a list of these. By default, up to six held-out conditions spread
         from the best R² to the worst or, with `ax`, the median one.
@@ -50,8 +50,9 @@ def shift(
 
     Examples
     --------
-    >>> ve.pl.shift(adata)
-    >>> ve.pl.shift(adata, perturbation="CBL+CNN1")
+    {example}
+    >>> figure = ve.pl.shift(adata)
+    >>> ax = ve.pl.shift(adata, perturbation="G1")
     """
     result = _conditions.find(adata, key, "per_gene")
     table = result.tables["per_perturbation"]
@@ -73,53 +74,43 @@ def shift(
     return figure
 
 
-def _typical(result: Result, one: bool) -> list[Any]:
+def _typical(result: Result, one: bool) -> list[Condition]:
     ranked = _conditions.shown(result)[0].sort_values("r2", ascending=False).index
     places = [len(ranked) // 2] if one else np.linspace(0, len(ranked) - 1, min(_DEFAULT_PANELS, len(ranked))).round()
     return [ranked[int(place)] for place in places]
 
 
-def _named(result: Result, wanted: Any) -> list[Any]:
+def _named(result: Result, wanted: Condition | Sequence[Condition]) -> list[Condition]:
     """Find scored conditions by any spelling. A label alone stands for all its groups."""
     table = result.tables["per_perturbation"]
     scored = table.index[table["r2"].notna()]
     names = scored.get_level_values(0)
-    naming, found = Naming.of(names, (), result.params["control"], None), []
+    naming = Naming.of(names, (), result.params["control"], None)
+    conditions = []
     for entry in [wanted] if isinstance(wanted, str) or (isinstance(wanted, tuple) and scored.nlevels > 1) else wanted:
         label, *group = entry if isinstance(entry, tuple) else (entry,)
         matches = scored[names == (label if label in names else name_of(naming.targets(str(label))))]
         matches = [match for match in matches if not group or match[1] == str(group[0])]
         if not matches:
             raise unknown_key(entry, "the scored conditions", map(_conditions.label, scored))
-        found += matches
-    return found
+        conditions += matches
+    return conditions
 
 
 def _draw(ax: Axes, genes: pd.DataFrame, scores: pd.Series, n_names: int) -> Axes:
     top = genes[genes["top_de"]]
-    dots: dict[str, Any] = {"linewidths": 0, "rasterized": True}
     if genes["baseline"].notna().any():
         name = f"{scores['baseline'].replace('_', ' ')} baseline (R² {scores['baseline_r2']:.2f})"
         ax.scatter(
-            genes["true"],
-            genes["baseline"],
-            12,
-            BASELINE,
-            marker="x",
-            alpha=0.6,
-            label=name,
-            linewidths=0.7,
-            rasterized=True,
+            "true", "baseline", 12, BASELINE, data=genes, marker="x", alpha=0.6, label=name, lw=0.7, rasterized=True
         )
-    ax.scatter(genes["true"], genes["predicted"], 9, MODEL, alpha=0.55, label=f"model (R² {scores['r2']:.2f})", **dots)
+    name = f"model (R² {scores['r2']:.2f})"
+    ax.scatter("true", "predicted", 9, MODEL, data=genes, alpha=0.55, label=name, lw=0, rasterized=True)
     ax.scatter(top["true"], top["predicted"], 24, MODEL, edgecolors="black", linewidths=0.8, label="true top genes")
     values = genes[["true", "predicted", "baseline"]].to_numpy()
-    low, high = min(np.nanmin(values), 0), max(np.nanmax(values), 0)
-    span = (high - low) or 1.0
-    limits = (low - 0.1 * span, high + 0.1 * span)
-    ax.plot(limits, limits, "--", color=REFERENCE, linewidth=0.8, zorder=0)
+    _conditions.diagonal(ax, min(np.nanmin(values), 0), max(np.nanmax(values), 0))
     remark = "" if scores["decides"] else f", {scores['remark'] or scores['kind']}"
-    ax.set(xlim=limits, ylim=limits, xlabel=f"true shift ({len(genes):,} genes drawn)", ylabel="predicted shift")
+    ax.set(xlabel=f"true shift ({len(genes):,} genes drawn)", ylabel="predicted shift")
     ax.set_title(f"{_conditions.label(scores.name)}{remark}", fontsize="medium")
     ax.legend(loc="upper left", fontsize="x-small", frameon=False, handletextpad=0.1, borderaxespad=0.1)
 
@@ -127,16 +118,8 @@ def _draw(ax: Axes, genes: pd.DataFrame, scores: pd.Series, n_names: int) -> Axe
     named = top.loc[top["true"].abs().nlargest(n_names).index].sort_values("true")
     for rising, (x, y, align) in {True: (0.99, 0.04, "right"), False: (0.02, 0.42, "left")}.items():
         for place, gene in enumerate(named[(named["true"] > 0) == rising].itertuples()):
-            line = {"arrowstyle": "-", "color": REFERENCE, "linewidth": 0.4, "alpha": 0.6, "shrinkA": 0, "shrinkB": 3}
-            line["relpos"] = (0 if rising else 1, 0.5)
+            line = _conditions.LEADER | {"shrinkB": 3, "relpos": (0 if rising else 1, 0.5)}
+            point = (gene.true, gene.predicted)
             spot = (x, y + place * 0.38 / max(8, len(named)))
-            ax.annotate(
-                literal(gene.gene),
-                (gene.true, gene.predicted),
-                spot,
-                textcoords="axes fraction",
-                ha=align,
-                fontsize="x-small",
-                arrowprops=line,
-            )
+            ax.annotate(literal(gene.gene), point, spot, "data", "axes fraction", line, ha=align, fontsize="x-small")
     return ax

@@ -13,35 +13,32 @@ _CHANCE = 0.5
 
 def checks(judge: Judge, result: Result) -> list[Check]:
     """Judge the held-out conditions as a whole and, where there are several large kinds of them, each kind too."""
-    found = [_leakage(judge, result)]
+    judged = [_leakage(judge, result)]
     if math.isnan(result.estimates["skill"].value):
-        return [*found, judge.skip("skill", result.notes["skill"]), judge.skip("discrimination", result.notes["skill"])]
-    scores, kinds = result.estimates, result.tables["by_kind"]
+        return [
+            *judged,
+            judge.skip("skill", result.notes["skill"]),
+            judge.skip("discrimination", result.notes["skill"]),
+        ]
+    scores = result.estimates
+    kinds = result.tables["by_kind"]
     baselines = " or ".join(dict.fromkeys(kinds["baseline"])).replace("_", " ")
-    found.append(
-        _skill(judge, result, scores["skill"], scores["ceiling_skill"].value, baselines, result.params["n_deciding"])
-    )
+    n = result.params["n_deciding"]
+    judged.append(_skill(judge, result, scores["skill"], scores["ceiling_skill"].value, baselines, n))
     if not math.isnan(scores["discrimination_p"].value):
-        found.append(_discrimination(judge, scores["discrimination"].value, scores["discrimination_p"].value))
+        judged.append(_discrimination(judge, scores["discrimination"].value, scores["discrimination_p"].value))
     elif judge.side("response_variety", scores["variety"]) == "fail":
         reason = f"The predictions are nearly alike, and the true responses are not. {result.notes['discrimination_p']}"
-        found.append(judge.decide("discrimination", "inconclusive", reason))
+        judged.append(judge.decide("discrimination", "inconclusive", reason))
     else:
-        found.append(judge.skip("discrimination", result.notes["discrimination_p"]))
+        judged.append(judge.skip("discrimination", result.notes["discrimination_p"]))
     for kind in kinds[kinds["discrimination_p"].notna() & (len(kinds) > 1)].itertuples():
         skill = Estimate(kind.skill, kind.skill_low, kind.skill_high)
-        own = _skill(judge, result, skill, kind.ceiling_skill, kind.baseline.replace("_", " "), kind.n)
-        found += [
-            replace(c, subject=kind.Index)
-            for c in (own, _discrimination(judge, kind.discrimination, kind.discrimination_p))
-        ]
-    return [
-        *found,
-        *_coverage(judge, result),
-        *_variety(judge, result),
-        _de_genes(judge, result),
-        *_interactions(judge, result),
-    ]
+        beats_baseline = _skill(judge, result, skill, kind.ceiling_skill, kind.baseline.replace("_", " "), kind.n)
+        discriminates = _discrimination(judge, kind.discrimination, kind.discrimination_p)
+        judged += [replace(check, subject=kind.Index) for check in (beats_baseline, discriminates)]
+    judged += [*_coverage(judge, result), *_variety(judge, result), _de_genes(judge, result)]
+    return judged + _interactions(judge, result)
 
 
 def _leakage(judge: Judge, result: Result) -> Check:
@@ -60,7 +57,8 @@ def _leakage(judge: Judge, result: Result) -> Check:
 
 
 def _skill(judge: Judge, result: Result, skill: Estimate, ceiling: float, baselines: str, n: int) -> Check:
-    unit, status = result.params["resampled"], judge.side("skill", skill)
+    unit = result.params["resampled"]
+    status = judge.side("skill", skill)
     verb = f"removes {skill.value:.0%} of" if skill.value >= 0 else f"has {1 - skill.value:.2f} times"
     reason = (
         f"On {n:,} held-out condition{'s' * (n > 1)} the model {verb} the squared error of the best baseline "
@@ -76,12 +74,10 @@ def _skill(judge: Judge, result: Result, skill: Estimate, ceiling: float, baseli
         scope = f"The verdict holds for {result.params['deciding']} only, not for unseen conditions in general."
         reason += f" With so few conditions, the interval comes from resampling {unit}. {scope}"
     if status == "pass" and not result.params["n_training"]:
-        status, remedy = (
-            "inconclusive",
-            "Include the training perturbations in the data, and list the others in held_out=.",
-        )
+        status = "inconclusive"
+        remedy = "Include the training perturbations in the data, and list the others in held_out=."
         reason += (
-            " With no training perturbation in the data no other baseline could be fitted, and this one is too easy."
+            " With no training perturbation in the data no other baseline can be fitted, and this one is too easy."
         )
     remedy = {"pass": scope, "inconclusive": remedy}.get(status, "")
     check = judge.decide("skill", status, reason, skill, reference=ceiling, remedy=remedy)
@@ -135,7 +131,8 @@ def _de_genes(judge: Judge, result: Result) -> Check:
 def _interactions(judge: Judge, result: Result) -> list[Check]:
     if "interaction_skill" not in result.estimates:
         return []
-    skill, n = result.estimates["interaction_skill"], len(result.tables["interactions"])
+    skill = result.estimates["interaction_skill"]
+    n = len(result.tables["interactions"])
     reason = (
         f"On {n:,} held-out double{'s' * (n > 1)}, skill against the best multiple of the sum of the singles is "
         f"{_with_interval(skill)}."

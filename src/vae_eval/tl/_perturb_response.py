@@ -1,7 +1,10 @@
 """`tl.perturb_response`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
+
+import pandas as pd
+from anndata import AnnData
 
 from vae_eval._call import one_call
 from vae_eval._on_disk import Data
@@ -23,8 +26,8 @@ def perturb_response(
     *,
     perturbation_key: str,
     control: Control = None,
-    held_out: Sequence[Any] | None = None,
-    predictions: Any = None,
+    held_out: Sequence[str | tuple[str, str]] | None = None,
+    predictions: AnnData | pd.DataFrame | None = None,
     groupby: str | None = None,
     values: Literal["counts", "log", "shifts"] = "counts",
     n_top: int = 20,
@@ -99,9 +102,11 @@ def perturb_response(
 
     Examples
     --------
-    >>> verdict = ve.tl.perturb_response(adata, model, perturbation_key="perturbation", control="control")
-    >>> verdict.status, verdict.scores["skill"]
-    >>> ve.tl.perturb_response(adata, perturbation_key="perturbation", predictions=gears_cells, held_out=test_labels)
+    >>> adata = ve.datasets.simulate_screen(n_singles=12, n_doubles=40, n_genes=100, n_cells=30)
+    >>> ve.pp.hold_out_perturbations(adata, perturbation_key="perturbation", scheme="doubles")
+    >>> verdict = ve.tl.perturb_response(adata, perturbation_key="perturbation", predictions=adata.varm["shifts"].T)
+    >>> verdict.status
+    'pass'
     """
     judge = Judge(thresholds)
     screen = ScreenKeys(perturbation_key, control, held_out, groupby, sep, extrapolates)

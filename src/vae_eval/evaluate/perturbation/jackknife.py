@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vae_eval.data.labels import Labels
-from vae_eval.evaluate.perturbation.screen import Cells, log_noise
+from vae_eval.evaluate.perturbation.screen import Pseudobulks, log_noise
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.group_sums import GroupSums
@@ -19,29 +19,32 @@ _HELD_VALUES = 2**28
 
 
 class LeftOut:
-    """The `rows` of the cells' tables that change. It yields for each fold their change, and every row's total noise.
+    """Yields, without each fold of cells, the change in the profiles of `rows` and the total noise of every profile.
 
     `folds` has each cell's fold, or -1. As many folds as fit in memory come from one pass over the cells.
     """
 
-    def __init__(self, cells: Cells, folds: np.ndarray) -> None:
+    def __init__(self, cells: Pseudobulks, folds: np.ndarray) -> None:
         self.rows = np.union1d(cells.codes[folds >= 0], [cells.half, cells.whole])
         used = np.unique(folds[folds >= 0])
-        self._cells, self._folds = cells, np.where(folds >= 0, used.searchsorted(folds), -1)
+        self.cells = cells
+        self._folds = np.where(folds >= 0, used.searchsorted(folds), -1)
         self._batches = spans(len(used), max(1, _HELD_VALUES // (len(self.rows) * len(cells.compared))))
+        self._latest: tuple[slice | None, list[tuple[np.ndarray, np.ndarray]]] = (None, [])
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for batch in self._batches:
-            yield from zip(*(self._only_batch if len(self._batches) == 1 else self._without(batch)), strict=True)
+            if batch != self._latest[0]:
+                self._latest = (batch, [])  # frees the last batch first
+                self._latest[1].extend(self._without(batch))
+            yield from self._latest[1]
 
-    @functools.cached_property
-    def _only_batch(self) -> tuple[list[np.ndarray], np.ndarray]:
-        return self._without(self._batches[0])
-
-    def _without(self, batch: slice) -> tuple[list[np.ndarray], np.ndarray]:
-        cells, n_folds, n_genes = self._cells, batch.stop - batch.start, len(self._cells.compared)
-        changes = [np.empty((len(self.rows), n_genes), np.float32) for _ in range(n_folds)]
-        noise, width = np.tile(cells.total_noise, (n_folds, 1)), n_folds + 1  # the last place is for all other cells
+    def _without(self, batch: slice) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        cells = self.cells
+        n_folds = batch.stop - batch.start
+        width = n_folds + 1  # the last place is for all other cells
+        changes = [np.empty((len(self.rows), len(cells.compared)), np.float32) for _ in range(n_folds)]
+        noise = np.tile(cells.total_noise, (n_folds, 1))
 
         def keep(span: slice, sums: GroupSums) -> None:
             places = slice(span.start // width, span.stop // width)
@@ -51,11 +54,12 @@ class LeftOut:
                 by_row = table.reshape(len(rows), width, -1)
                 by_row[whole] += by_row[whole - 1]
                 np.subtract(by_row.sum(axis=1, keepdims=True), by_row, out=by_row)
-            rates, left = sums.rates(), (sums.sizes > 1).reshape(-1, width)  # a row that would vanish stays whole
+            rates = sums.rates()
+            left = (sums.sizes > 1).reshape(-1, width)  # a row that would vanish stays whole
             totals = (log_noise(rates, sums.variances()) * cells.compared).sum(axis=1).reshape(-1, width)
-            profiles, before = np.log1p(rates).reshape(len(rows), width, -1), cells.profiles(rows)
+            differences = np.log1p(rates).reshape(len(rows), width, -1) - cells.profiles(rows)[:, None]
             for fold, change in enumerate(changes):
-                change[places] = (profiles[:, fold] - before) * left[:, fold, None]
+                change[places] = differences[:, fold] * left[:, fold, None]
             noise[:, rows] = np.where(left, totals, cells.total_noise[rows, None]).T[:-1]
 
         place = np.full(len(cells.rates) + 1, -1)
@@ -63,7 +67,7 @@ class LeftOut:
         slots = np.where((batch.start <= self._folds) & (self._folds < batch.stop), self._folds - batch.start, n_folds)
         codes = place[cells.codes] * width + slots
         sum_groups(cells.matrix, codes, len(self.rows) * width, keep, logged=cells.logged, together=2 * width)
-        return changes, noise
+        return zip(changes, noise, strict=True)
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class Jackknife:
     """Leaves out cells of the controls, of the `shared` training conditions and, if asked, of the `held_out` ones."""
 
     setup: Setup
-    cells: Cells
+    cells: Pseudobulks
     shared: np.ndarray
     held_out: np.ndarray
     replicates: Labels | None

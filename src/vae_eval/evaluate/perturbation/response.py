@@ -1,12 +1,12 @@
-"""Put the two sides of a screen together, and say which conditions decide."""
+"""Evaluate predicted responses: read the truth and the predictions, and choose the conditions that decide."""
 
 import functools
 import zlib
-from typing import Any
 
 import anndata
 import numpy as np
 import pandas as pd
+from scipy.stats import false_discovery_control
 
 from vae_eval.data.labels import Labels
 from vae_eval.data.names import listing
@@ -14,12 +14,12 @@ from vae_eval.data.storage.matrix import Matrix
 from vae_eval.evaluate.perturbation import predictions as given
 from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.scores import MEANS, Scorer, score_held_out
-from vae_eval.evaluate.perturbation.screen import Cells, Screen, Values, screen_of_cells, screen_of_shifts
+from vae_eval.evaluate.perturbation.screen import Screen, Values, screen_of_cells, screen_of_shifts
 from vae_eval.evaluate.setup.conditions import Design, Roles, find_roles
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.kernels import threads
 from vae_eval.metrics.perturbation import detection
-from vae_eval.metrics.perturbation.blockwise import by_rows, each_block
+from vae_eval.metrics.perturbation.blockwise import by_rows, table_of
 from vae_eval.metrics.perturbation.shifts import squares
 from vae_eval.results import Result
 from vae_eval.results.scores import RESPONSE
@@ -31,7 +31,7 @@ _REMEDY = "Call ve.pp.hold_out_perturbations before training, or list the condit
 def perturb_response(
     setup: Setup,
     *,
-    predictions: Any = None,
+    predictions: anndata.AnnData | pd.DataFrame | None = None,
     values: Values | None = None,
     prediction_values: Values | None = None,
     layer: str | None = None,
@@ -44,7 +44,6 @@ def perturb_response(
     """
     keys = setup.screen
     assert keys is not None
-    perturbation_key, groupby = keys.perturbation_key, keys.groupby
     if values is None:
         logged = setup.model is not None and setup.inputs.scale(setup.model.modalities[0].name) == "log"
         values = "log" if logged else "counts"
@@ -52,7 +51,7 @@ def perturb_response(
     perturbations, groups = keys.read(setup.cache, needs_control=values != "shifts")
     replicates = None if replicate_key is None else setup.cache.labels(replicate_key)
     if isinstance(predictions, anndata.AnnData) and "shifts" in (values, prediction_values):
-        predictions = given.as_table(predictions, perturbation_key, groupby)
+        predictions = given.as_table(predictions, keys)
     # A model names its genes, so a screen past the limits is refused before its counts are read.
     design = None if setup.model is None else Design.of(perturbations, groups, setup.model.modalities[0].features)
     matrix = _matrix(setup, predictions, layer)
@@ -67,27 +66,31 @@ def perturb_response(
         from vae_eval.evaluate.perturbation.decoded import from_model  # imports torch
 
         roles = find_roles(setup.cache, design, keys, setup.split_key, None)
-        predicted = from_model(setup, screen, roles, perturbation_key, keys.extrapolates)
+        predicted = from_model(setup, screen, roles, keys)
     else:
         if isinstance(predictions, pd.DataFrame):
             predicted = given.from_table(predictions, screen)
         else:
-            predicted = given.from_cells(predictions, screen, perturbation_key, groupby, layer, prediction_values)
+            predicted = given.from_cells(predictions, screen, keys, layer, prediction_values)
         roles = find_roles(setup.cache, design, keys, setup.split_key, predicted.skip_reasons == "")
 
-    controls = [
-        name for name, targets in zip(perturbations.labels.names, perturbations.targets, strict=True) if not targets
-    ]
-    params = {"perturbation_key": perturbation_key, "control": controls, "groupby": groupby, "values": values}
+    controls = list(perturbations.labels.names[[not targets for targets in perturbations.targets]])
+    params = {"perturbation_key": keys.perturbation_key, "control": controls, "groupby": keys.groupby, "values": values}
     result = Result("perturb_response", {**params, "sep": keys.sep, "replicate_key": replicate_key, "n_top": n_top})
     # Scoring is many small matrix products, for which a BLAS thread pool costs more than it saves.
     threads.run(lambda _: _score(setup, screen, predicted, roles, replicates, result), [None])
-    _remark(setup, screen, predicted, roles, result)
+    _add_notes(setup, screen, predicted, roles, result)
     result.show(RESPONSE)
     return result
 
 
-def _check_arguments(setup: Setup, predictions: Any, values: str, prediction_values: str | None, n_top: int) -> None:
+def _check_arguments(
+    setup: Setup,
+    predictions: anndata.AnnData | pd.DataFrame | None,
+    values: str,
+    prediction_values: str | None,
+    n_top: int,
+) -> None:
     if (setup.model is None) == (predictions is None):
         raise ValueError("Pass either a trained model or predictions=, and not both.")
     if not isinstance(predictions, anndata.AnnData | pd.DataFrame | None):
@@ -108,7 +111,7 @@ def _check_arguments(setup: Setup, predictions: Any, values: str, prediction_val
         raise ValueError(f"n_top must be a whole number of 1 or more, not {n_top!r}.")
 
 
-def _matrix(setup: Setup, predictions: Any, layer: str | None) -> Matrix:
+def _matrix(setup: Setup, predictions: anndata.AnnData | pd.DataFrame | None, layer: str | None) -> Matrix:
     """Find the real values. Against cells, decoded or given, both sides are normalised over the genes they share."""
     data = setup.data
     if setup.model is not None:
@@ -124,7 +127,7 @@ def _matrix(setup: Setup, predictions: Any, layer: str | None) -> Matrix:
     if hasattr(data, "mod"):
         raise TypeError(f"Predictions are scored on one modality: pass, say, mdata[{next(iter(data.mod))!r}].")
     matrix = Matrix.of(data, layer)
-    if isinstance(predictions, pd.DataFrame):
+    if not isinstance(predictions, anndata.AnnData):
         return matrix
     return matrix.select(given.common_genes(matrix.features, predictions.var_names)[0])
 
@@ -132,22 +135,24 @@ def _matrix(setup: Setup, predictions: Any, layer: str | None) -> Matrix:
 def _score(
     setup: Setup, screen: Screen, predicted: Predictions, roles: Roles, replicates: Labels | None, result: Result
 ) -> None:
-    design, cells, n = screen.design, screen.cells, len(screen.true)
-    scored = design.conditions.scored(len(design.genes))
-    scored &= predicted.genes
-    measured, sizes = (
-        screen.skip_reasons == "",
-        by_rows(lambda some: squares(screen.true[some] * scored[some]), *scored.shape),
-    )
+    design = screen.design
+    scored = design.conditions.scored(len(design.genes)) & predicted.genes
+    measured = screen.skip_reasons == ""
+    sizes = by_rows(lambda some: squares(screen.true[some] * scored[some]), *scored.shape)
     table = pd.DataFrame({"kind": roles.kinds(design), "held_out": roles.held_out})
-    significant, detectable = None, measured & (sizes > 0)
-    if cells is not None:
+    significant = None
+    detectable = measured & (sizes > 0)
+    if (cells := screen.cells) is not None:
         cells.compared = predicted.genes
-        rows, q_values = np.flatnonzero(measured), np.full(n, np.nan)
-        q_values[rows] = detection.adjusted(cells.effect_p_values(rows, scored))
-        significant, n_significant = _significant(cells, rows, scored)
-        detectable &= q_values < detection.FALSE_DISCOVERIES
-        table = table.assign(n_cells=cells.sizes[:n], n_de_genes=n_significant, effect_q=q_values)
+        q_values = np.full(len(table), np.nan)
+        for group in np.unique(design.conditions.groups[measured]):
+            rows = np.flatnonzero(measured & (design.conditions.groups == group))
+            q_values[rows] = cells.effect_p_values(rows, scored)
+        q_values[measured] = false_discovery_control(q_values[measured])
+        significant = table_of(lambda some: cells.significant(some) & scored[some], *scored.shape, dtype=bool)
+        detectable &= q_values < detection.FDR
+        n_de_genes = significant.sum(axis=1) * measured
+        table = table.assign(n_cells=cells.sizes[: len(table)], n_de_genes=n_de_genes, effect_q=q_values)
     usable = measured & (predicted.skip_reasons == "") & (roles.held_out | roles.seen)
     remarks = np.select(
         [~measured, predicted.skip_reasons != "", ~detectable],
@@ -160,30 +165,30 @@ def _score(
     order = np.argsort(sizes, kind="stable")
     rows, deciding = order[usable[order]], order[table["decides"].to_numpy()[order]]
     scorer = Scorer(setup, screen, predicted, scored, significant, result.params["n_top"])
-    own, top = scorer.by_condition(rows)
-    table = table.join([own, scorer.ceilings(rows)])
+    per_condition, top = scorer.by_condition(rows)
+    table = table.join([per_condition, scorer.ceilings(rows)])
     baseline = screen.true[:0]
     if len(deciding):
-        further, baseline = score_held_out(
+        against_baseline, baseline = score_held_out(
             scorer, table, deciding, np.flatnonzero(roles.seen & measured), replicates, result
         )
-        table = table.join(further)
+        table = table.join(against_baseline)
     else:
         result.undefined([*MEANS, "skill", "discrimination_p", "variety"], _why_nothing_decides(design, roles, remarks))
         table["discrimination"] = np.nan
     seen = rows[(roles.seen & detectable)[rows]]
     if len(seen):
-        table.loc[seen, "discrimination"] = scorer.discrimination(seen, predicted.shifts[seen])
+        table.loc[seen, "discrimination"] = scorer.discrimination(seen, predicted.shifts[seen])[0]
         scorer.record_means(result, table.loc[seen], "seen_")
 
-    lacking = np.flatnonzero(roles.held_out & detectable & ~usable)
+    unpredicted = np.flatnonzero(roles.held_out & detectable & ~usable)
     result.params |= {
         "n_held_out": int(roles.held_out.sum()),
         "n_deciding": len(deciding),
         "n_training": int((roles.seen & measured).sum()),
         "deciding": design.listing(np.sort(deciding)),
-        "n_unpredicted": len(lacking),
-        "unpredicted": _explained(design, lacking, remarks),
+        "n_unpredicted": len(unpredicted),
+        "unpredicted": _list_remarks(design, unpredicted, remarks),
         "n_leaked": int(roles.leaked.sum()),
         "leaked": design.listing(np.flatnonzero(roles.leaked)),
         "leakage_checked": roles.checked,
@@ -194,24 +199,12 @@ def _score(
     result.provenance["shifts"] = {"true": _digest(screen.true, rows), "predicted": _digest(predicted.shifts, rows)}
 
 
-def _significant(cells: Cells, rows: np.ndarray, scored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Mark the genes that respond in these conditions, and count those that are scored."""
-    significant, counts = np.zeros(scored.shape, bool), np.zeros(len(scored), np.int64)
-
-    def mark(some: slice) -> None:
-        significant[rows[some]] = found = cells.significant(rows[some])
-        counts[rows[some]] = np.count_nonzero(found & scored[rows[some]], axis=1)
-
-    each_block(mark, len(rows), scored.shape[1])
-    return significant, counts
-
-
 def _digest(shifts: np.ndarray, rows: np.ndarray) -> str:
     return f"{functools.reduce(lambda crc, row: zlib.crc32(shifts[row].round(4), crc), rows, 0):08x}"
 
 
-def _explained(design: Design, rows: np.ndarray, remarks: np.ndarray) -> str:
-    """Name conditions with what is wrong with them, for the first few remarks."""
+def _list_remarks(design: Design, rows: np.ndarray, remarks: np.ndarray) -> str:
+    """List the conditions under each of the first few remarks."""
     return "; ".join(
         f"{design.listing(rows[remarks[rows] == remark])}: {remark}" for remark in pd.unique(remarks[rows])[:3]
     )
@@ -219,22 +212,26 @@ def _explained(design: Design, rows: np.ndarray, remarks: np.ndarray) -> str:
 
 def _why_nothing_decides(design: Design, roles: Roles, remarks: np.ndarray) -> str:
     if roles.held_out.any():
-        return f"No held-out condition can be scored ({_explained(design, np.flatnonzero(roles.held_out), remarks)})."
+        return (
+            f"No held-out condition can be scored ({_list_remarks(design, np.flatnonzero(roles.held_out), remarks)})."
+        )
     if roles.leaked.any():
         return f"Every condition that was called held out was trained on. {_REMEDY}"
     within = " If they were left out in some cell types only, pass that column as groupby." * (design.groups is None)
     return f"No condition is held out, so only the fit to seen ones was scored. {_REMEDY}{within}"
 
 
-def _remark(setup: Setup, screen: Screen, predicted: Predictions, roles: Roles, result: Result) -> None:
+def _add_notes(setup: Setup, screen: Screen, predicted: Predictions, roles: Roles, result: Result) -> None:
     """Note what was assumed and what was left out."""
-    design, table, notes = screen.design, result.tables["per_perturbation"], result.notes
+    design = screen.design
+    table = result.tables["per_perturbation"]
+    notes = result.notes
     notes |= predicted.notes
     if roles.held_out.any():
         notes["held_out"] = roles.source
     left_out = np.flatnonzero(table["held_out"] & ~table["detectable"])
     if len(left_out) and table["decides"].any():
-        reasons = _explained(design, left_out, table["remark"].to_numpy())
+        reasons = _list_remarks(design, left_out, table["remark"].to_numpy())
         notes["left_out"] = f"{len(left_out):,} of the held-out conditions decide nothing ({reasons})."
     unlabelled = ((design.codes < 0) & (design.control_groups < 0)).sum()
     if unlabelled:

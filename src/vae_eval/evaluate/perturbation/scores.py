@@ -1,7 +1,6 @@
 """Score predicted against true shifts: by condition, by kind of condition, and overall."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,7 @@ from vae_eval.evaluate.perturbation.doubles import score_doubles
 from vae_eval.evaluate.perturbation.jackknife import Jackknife
 from vae_eval.evaluate.perturbation.predictions import Predictions
 from vae_eval.evaluate.perturbation.screen import Screen
-from vae_eval.evaluate.perturbation.skill import FEWEST_CONDITIONS, Contest, Skills, mean_of, training_shifts
+from vae_eval.evaluate.perturbation.skill import FEWEST_CONDITIONS, BaselineErrors, Skills, mean_of, training_shifts
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.perturbation import shifts as metrics
@@ -36,7 +35,7 @@ _WHY_UNDEFINED = {
 
 @dataclass(frozen=True)
 class Scorer:
-    """Both sides of a screen, and for each condition the genes that count and those that respond."""
+    """True and predicted shifts, with masks of each condition's scored and differentially expressed genes."""
 
     setup: Setup
     screen: Screen
@@ -53,15 +52,14 @@ class Scorer:
         tops = np.empty((len(rows), self.scored.shape[1]), bool)
 
         def block(some: slice) -> np.ndarray:
-            own = rows[some]
-            guess = (self.predictions.shifts[own] if predicted is None else predicted[some]).astype(np.float64)
-            true, scored = self.screen.true[own].astype(np.float64), self.scored[own]
-            significant = None if self.significant is None else self.significant[own]
-            overlap, jaccard, tops[some] = metrics.top_de(
-                true, guess, n_top=self.n_top, significant=significant, scored=scored
+            part = rows[some]
+            pair = self.screen.true[part], self.predictions.shifts[part] if predicted is None else predicted[some]
+            significant = None if self.significant is None else self.significant[part]
+            *overlaps, tops[some] = metrics.top_de(
+                *pair, n_top=self.n_top, significant=significant, scored=self.scored[part]
             )
-            fits = metrics.shift_r2(true, guess, scored=scored), metrics.shift_pearson(true, guess, scored=scored)
-            return np.column_stack([*fits, overlap, jaccard])
+            fits = [score(*pair, scored=self.scored[part]) for score in (metrics.shift_r2, metrics.shift_pearson)]
+            return np.column_stack([*fits, *overlaps])
 
         return pd.DataFrame(by_rows(block, *tops.shape), rows, MEANS[:4]), tops
 
@@ -70,31 +68,26 @@ class Scorer:
         common = self.scored[rows].all(axis=0)
         return common if common.sum() >= _FEWEST_GENES else self.scored[rows]
 
-    def discrimination(self, rows: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        """Compare each prediction with every truth."""
-        return self._pairings(rows, predicted, np.arange(len(rows))[None])[0]
-
-    def tested(self, rows: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, float]:
-        """Return the discrimination and, given enough conditions, its p-value by permutation."""
-        if len(rows) < FEWEST_CONDITIONS:
-            return self.discrimination(rows, predicted), np.nan
-        assignments = metrics.assignments_for_test(len(rows), _SHUFFLES, self.setup.rng(Stream.PERMUTATION_TEST))
-        scores = self._pairings(rows, predicted, assignments)
-        return scores[0].copy(), metrics.pairing_p_value(scores)
-
-    def _pairings(self, rows: np.ndarray, predicted: np.ndarray, assignments: np.ndarray) -> np.ndarray:
-        return metrics.pairings(self.screen.true, predicted, assignments, scored=self.common(rows), rows=rows)
+    def discrimination(self, rows: np.ndarray, predicted: np.ndarray, test: bool = False) -> tuple[np.ndarray, float]:
+        """Return each prediction's discrimination and, if asked and given enough conditions, a permutation p-value."""
+        n_shuffles = _SHUFFLES * (test and len(rows) >= FEWEST_CONDITIONS)
+        orders = metrics.permutations(len(rows), n_shuffles, self.setup.rng(Stream.PERMUTATION_TEST))
+        scores = metrics.permuted_discrimination(
+            self.screen.true, predicted, orders, scored=self.common(rows), rows=rows
+        )
+        return scores[0].copy(), metrics.permutation_p_value(scores) if n_shuffles else np.nan
 
     def ceilings(self, rows: np.ndarray) -> pd.DataFrame:
         """Return the R², Pearson and squared error that a noise-free prediction can expect."""
         cells, groups = self.screen.cells, self.screen.design.conditions.groups
 
         def block(some: slice) -> np.ndarray:
-            own, scored = rows[some], self.scored[rows[some]]
-            error = np.full(len(own), np.nan)
+            part = rows[some]
+            scored = self.scored[part]
+            error = np.full(len(part), np.nan)
             if cells is not None:
-                error[:] = np.einsum("ij,ij->i", cells.noise(own) + cells.control_noise[groups[own]], scored)
-            r2 = 1 - error / metrics.spread(self.screen.true[own] * scored, np.maximum(scored.sum(axis=1), 1))
+                error[:] = np.einsum("ij,ij->i", cells.noise(part) + cells.control_noise[groups[part]], scored)
+            r2 = 1 - error / metrics.centred_squares(self.screen.true[part] * scored, np.maximum(scored.sum(axis=1), 1))
             return np.column_stack([r2, np.sqrt(np.maximum(r2, 0)), error])
 
         columns = ["ceiling_r2", "ceiling_pearson", "ceiling_error"]
@@ -112,24 +105,30 @@ class Scorer:
         `top` has a row for each of `rows`, and `baseline` for each of those that are `deciding`.
         """
         true, predicted = self.screen.true, self.predictions.shifts
-        allowed, n_genes = max(_FEWEST_STORED, _STORED_VALUES // len(rows)), true.shape[1]
+        n_genes = true.shape[1]
+        allowed = max(_FEWEST_STORED, _STORED_VALUES // len(rows))
         ranks = np.r_[: allowed // 2, np.linspace(allowed // 2, n_genes - 1, allowed // 2).astype(int)]
 
         def kept(some: slice) -> np.ndarray:
-            own, sampled = rows[some], top[some] | (allowed >= n_genes)
+            part = rows[some]
+            sampled = top[some] | (allowed >= n_genes)
             if allowed < n_genes:
-                order = np.argsort(-np.maximum(abs(true[own]), abs(predicted[own])), axis=1)
+                order = np.argsort(-np.maximum(abs(true[part]), abs(predicted[part])), axis=1)
                 np.put_along_axis(sampled, order[:, ranks], True, axis=1)
-            return np.flatnonzero(sampled & self.scored[own]) + some.start * n_genes
+            return np.flatnonzero(sampled & self.scored[part]) + some.start * n_genes
 
         places, genes = np.divmod(np.concatenate(each_block(kept, len(rows), n_genes)), n_genes)
         in_baseline = pd.Index(deciding).get_indexer(rows)[places]
-        beside = np.full(len(places), np.nan, np.float32)
-        beside[in_baseline >= 0] = baseline[in_baseline[in_baseline >= 0], genes[in_baseline >= 0]]
+        of_baseline = np.full(len(places), np.nan, np.float32)
+        of_baseline[in_baseline >= 0] = baseline[in_baseline[in_baseline >= 0], genes[in_baseline >= 0]]
         index = self.screen.design.index[rows]
-        columns: dict[str, Any] = {name: pd.Categorical(index.get_level_values(name))[places] for name in index.names}
+        columns = {name: pd.Categorical(index.get_level_values(name))[places] for name in index.names}
         columns["gene"] = pd.Categorical(self.screen.design.genes.astype(object))[genes]
-        shifts = {"true": true[rows[places], genes], "predicted": predicted[rows[places], genes], "baseline": beside}
+        shifts = {
+            "true": true[rows[places], genes],
+            "predicted": predicted[rows[places], genes],
+            "baseline": of_baseline,
+        }
         return pd.DataFrame({**columns, **shifts, "top_de": top[places, genes]})
 
 
@@ -141,29 +140,29 @@ def counted(values: pd.Series, name: str) -> np.ndarray:
 def score_held_out(
     scorer: Scorer, table: pd.DataFrame, rows: np.ndarray, seen: np.ndarray, replicates: Labels | None, result: Result
 ) -> tuple[pd.DataFrame, np.ndarray]:
-    """Record all that rests on the deciding `rows`. Returns their further columns, and the best baseline's shifts."""
-    setup, predicted, kinds = scorer.setup, scorer.predictions.shifts[rows], table["kind"].to_numpy()[rows]
+    """Record all that rests on the deciding `rows`. Returns their added columns, and the best baseline's shifts."""
+    setup = scorer.setup
+    predicted = scorer.predictions.shifts[rows]
     training = training_shifts(scorer.screen, seen, scorer.predictions.genes)
     baselines, shrinkage = fit_baselines(training, scorer.screen.design.conditions[rows])
-    contest = Contest(scorer.screen, seen, training, rows, predicted, baselines, scorer.scored[rows])
+    losses = BaselineErrors(scorer.screen, seen, training, rows, predicted, baselines, scorer.scored[rows])
     cells = scorer.screen.cells
-    jackknife = None if cells is None else Jackknife(setup, cells, contest.weighty, rows, replicates)
-    skills, names = Skills(setup, contest, kinds, jackknife), np.array(list(contest.baselines), object)
-    baseline = np.empty_like(predicted)
-    for row, name in enumerate(names[skills.best]):
-        baseline[row] = contest.baselines[name].shifts[row]
+    jackknife = None if cells is None else Jackknife(setup, cells, losses.influential, rows, replicates)
+    skills = Skills(setup, losses, table["kind"].to_numpy()[rows], jackknife)
+    names = np.array(list(baselines), object)
+    baseline = np.array([baselines[name].shifts[row] for row, name in enumerate(names[skills.best])])
 
-    discrimination, p_value = scorer.tested(rows, predicted)
-    beside = scorer.by_condition(rows, baseline)[0].assign(discrimination=scorer.discrimination(rows, baseline))
-    further = beside.add_prefix("baseline_").assign(
+    discrimination, p_value = scorer.discrimination(rows, predicted, test=True)
+    of_baseline = scorer.by_condition(rows, baseline)[0].assign(discrimination=scorer.discrimination(rows, baseline)[0])
+    added = of_baseline.add_prefix("baseline_").assign(
         discrimination=discrimination,
         baseline=names[skills.best],
-        error=contest.errors[:, 0],
-        baseline_error=contest.errors[np.arange(len(rows)), 1 + skills.best],
+        error=losses.errors[:, 0],
+        baseline_error=losses.errors[np.arange(len(rows)), 1 + skills.best],
     )
-    own = table.loc[rows].join(further)
-    scorer.record_means(result, own)
-    scorer.record_means(result, own, "baseline_")
+    held_out = table.loc[rows].join(added)
+    scorer.record_means(result, held_out)
+    scorer.record_means(result, held_out, "baseline_")
     few = f"Testing discrimination takes {FEWEST_CONDITIONS} held-out conditions with an effect, not {len(rows)}."
     result.record("discrimination_p", p_value, or_else=few)
     result.record("chance_discrimination", 0.5)
@@ -171,86 +170,84 @@ def score_held_out(
 
     everything = np.ones(len(rows), bool)
     result.record("skill", skills.over(everything))
-    no_cells = (
-        "The ceiling needs cells, and these data are shifts. Nor can a baseline's own noise be taken off its error."
+    no_cells = "The ceiling needs cells, and these data are shifts. Nor can a baseline's noise be taken off its error."
+    result.record(
+        "ceiling_skill", skills.with_errors(held_out["ceiling_error"].to_numpy(), everything), or_else=no_cells
     )
-    result.record("ceiling_skill", skills.with_errors(own["ceiling_error"].to_numpy(), everything), or_else=no_cells)
     for name in ("ceiling_r2", "ceiling_pearson"):
-        result.record(name, mean_of(setup, own[name].to_numpy()), or_else=no_cells)
+        result.record(name, mean_of(setup, held_out[name].to_numpy()), or_else=no_cells)
     resamples = "conditions" if len(rows) >= FEWEST_CONDITIONS else jackknife and jackknife.unit
     result.params |= {"resampled": resamples, "shrinkage": shrinkage if "shrunk_additive" in names else None}
-    result.tables["by_kind"] = _by_kind(scorer, own, skills, p_value)
-    result.tables["baselines"] = _baselines(contest)
+    result.tables["by_kind"] = _by_kind(scorer, held_out, skills, p_value)
+    result.tables["baselines"] = _baselines(losses)
     score_doubles(skills, scorer.predictions, result)
-    return further, baseline
+    return added, baseline
 
 
-def _by_kind(scorer: Scorer, own: pd.DataFrame, skills: Skills, overall_p: float) -> pd.DataFrame:
+def _by_kind(scorer: Scorer, held_out: pd.DataFrame, skills: Skills, overall_p: float) -> pd.DataFrame:
     """Judge each kind of held-out condition by itself."""
     summaries = {}
     for kind in np.unique(skills.kinds):
         chosen = skills.kinds == kind
-        rows = own.index.to_numpy()[chosen]
+        rows = held_out.index.to_numpy()[chosen]
         skill, low, high = skills.over(chosen)
-        discrimination, p_value = own["discrimination"].to_numpy(), overall_p
+        discrimination, p_value = held_out["discrimination"].to_numpy(), overall_p
         if not chosen.all():
-            discrimination, p_value = scorer.tested(rows, scorer.predictions.shifts[rows])
+            discrimination, p_value = scorer.discrimination(rows, scorer.predictions.shifts[rows], test=True)
         summaries[kind] = {
             "n": len(rows),
-            **{name: mean_of(scorer.setup, counted(own.loc[rows, name], name)).value for name in MEANS},
+            **{name: mean_of(scorer.setup, counted(held_out.loc[rows, name], name)).value for name in MEANS},
             "discrimination": discrimination.mean(),
             "discrimination_p": p_value,
-            "baseline": own["baseline"][rows[0]],
+            "baseline": held_out["baseline"][rows[0]],
             "skill": skill,
             "skill_low": low,
             "skill_high": high,
-            "ceiling_skill": skills.with_errors(own["ceiling_error"].to_numpy(), chosen),
+            "ceiling_skill": skills.with_errors(held_out["ceiling_error"].to_numpy(), chosen),
         }
     return pd.DataFrame.from_dict(summaries, orient="index").rename_axis("kind")
 
 
-def _baselines(contest: Contest) -> pd.DataFrame:
+def _baselines(losses: BaselineErrors) -> pd.DataFrame:
     """Tabulate every baseline: its scores as it was measured, and the error that skill rests on."""
-    true, summaries = contest.screen.true[contest.rows], {}
-    for (name, baseline), error in zip(contest.baselines.items(), contest.errors[:, 1:].sum(axis=0), strict=True):
-        r2, pearson = (
-            found[~np.isnan(found)] if not np.isnan(found).all() else found
-            for found in (
-                score(true, baseline.shifts, scored=contest.scored)
-                for score in (metrics.shift_r2, metrics.shift_pearson)
-            )
-        )
+    true = losses.screen.true[losses.rows]
+    summaries = {}
+    for (name, baseline), error in zip(losses.baselines.items(), losses.errors[:, 1:].sum(axis=0), strict=True):
+        r2 = pd.Series(metrics.shift_r2(true, baseline.shifts, scored=losses.scored))
+        pearson = pd.Series(metrics.shift_pearson(true, baseline.shifts, scored=losses.scored)).dropna()
         summaries[name] = {
             "error": error,
             "r2": r2.mean(),
             "pearson": pearson.mean(),
-            "median_pearson": np.median(pearson),
+            "median_pearson": pearson.median(),
         }
     return pd.DataFrame.from_dict(summaries, orient="index").rename_axis("baseline")
 
 
 def _variety(scorer: Scorer, rows: np.ndarray) -> float:
     """Return how much predictions differ between conditions, as a share of how much the truths do, noise aside."""
-    cells, common, kept = scorer.screen.cells, scorer.common(rows), 1 - 1 / len(rows)
-    size, mask = (len(rows), common.shape[-1]), np.broadcast_to(common, (len(rows), common.shape[-1]))
+    size = (len(rows), scorer.scored.shape[1])
+    mask = np.broadcast_to(scorer.common(rows), size)
+    kept = 1 - 1 / len(rows)  # the share of independent noise that remains after centring
 
     def scatter(table: np.ndarray) -> float:
         mean = column_totals(lambda some: table[rows[some]] * mask[some], *size) / len(rows)
         return by_rows(lambda some: metrics.squares(table[rows[some]] * mask[some] - mean), *size).sum()
 
-    true, predicted, noise = scatter(scorer.screen.true), scatter(scorer.predictions.shifts), 0.0
-    if cells is not None:
+    true, predicted = scatter(scorer.screen.true), scatter(scorer.predictions.shifts)
+    noise = 0.0
+    if (cells := scorer.screen.cells) is not None:
         groups = scorer.screen.design.conditions.groups[rows]
 
         def noises(some: slice) -> np.ndarray:
             both = cells.noise(rows[some]), cells.control_noise[groups[some]]
             return np.column_stack([(side * mask[some]).sum(axis=1, dtype=np.float64) for side in both])
 
-        own, of_controls = by_rows(noises, *size).T
+        of_treated, of_controls = by_rows(noises, *size).T
         # Controls add to the differences between groups, and cancel within one.
-        noise = kept * own.sum() + (1 - np.bincount(groups)[groups] / len(rows)) @ of_controls
-        if own.any():  # predicted cells have about the same share of their noise in these genes as real ones
-            predicted -= kept * scorer.predictions.noise[rows].sum() * own.sum() / cells.total_noise[rows].sum()
+        noise = kept * of_treated.sum() + (1 - np.bincount(groups)[groups] / len(rows)) @ of_controls
+        if of_treated.any():  # predicted cells have about the same share of their noise in these genes as real ones
+            predicted -= kept * scorer.predictions.noise[rows].sum() * of_treated.sum() / cells.total_noise[rows].sum()
     if not kept or true - noise <= LEAST_SIGNAL * true:
         return np.nan
     return max(predicted, 0) / (true - noise)

@@ -1,14 +1,14 @@
-"""The measured side: each condition's shift, its sampling noise, and whether it stands out from that noise."""
+"""The measured shift of each condition, its sampling noise, and tests for an effect."""
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from vae_eval.data.labels import Labels
 from vae_eval.data.scale import DESCRIPTIONS, Scale, scale_of
-from vae_eval.data.storage.matrix import Matrix, dense
+from vae_eval.data.storage.matrix import Block, Matrix, dense
 from vae_eval.evaluate.setup.conditions import Design
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
@@ -25,8 +25,8 @@ FEWEST_CELLS = 10
 _SAMPLE_CELLS = 200
 
 
-class Cells:
-    """What a screen's cells say of each condition: its `rates`, and their sampling `variances`.
+class Pseudobulks:
+    """Each condition's normalised summed counts (`rates`), and their sampling `variances`.
 
     The rows are the conditions and then, for each group, the half of the controls that true shifts start from and
     all its controls. The other half is left to predictions, so that noise in the controls cannot make the two
@@ -71,7 +71,8 @@ class Cells:
 
     def shifts(self, rows: np.ndarray, controls: np.ndarray) -> np.ndarray:
         """Return the shifts of these conditions from `controls`, which is `half` or `whole`."""
-        origins, groups = self.profiles(controls), self.design.conditions.groups[rows]
+        origins = self.profiles(controls)
+        groups = self.design.conditions.groups[rows]
         return table_of(lambda some: self.profiles(rows[some]) - origins[groups[some]], len(rows), len(self.compared))
 
     def noise(self, rows: np.ndarray | slice) -> np.ndarray:
@@ -94,41 +95,34 @@ class Cells:
         return column_totals(lambda some: self.rates[rows[some]] * shares[some], len(rows), len(self.compared))
 
     def effect_p_values(self, rows: np.ndarray, scored: np.ndarray) -> np.ndarray:
-        """Test each of these conditions for an effect on its genes. `scored` masks them, for all conditions."""
-        p_values, groups = np.ones(len(rows)), self.design.conditions.groups
-        for group in np.unique(groups[rows]):
-            inside = groups[rows] == group
-            p_values[inside] = self._effect_p_values(group, rows[inside], scored)
-        return p_values
-
-    def _effect_p_values(self, group: int, rows: np.ndarray, scored: np.ndarray) -> np.ndarray:
+        """Test these conditions, all of one group, for an effect on the genes that `scored` masks."""
+        group = self.design.conditions.groups[rows[0]]
         members = np.append(np.flatnonzero(self.design.conditions.groups == group), self.whole[group])
+        control = self.half[group]
         # The slope of log1p at the pooled profile, which does not depend on the labels.
-        slopes, control = (1 / (1 + self.pooled(members))).astype(np.float32), self.half[group]
+        slopes = (1 / (1 + self.pooled(members))).astype(np.float32)
         block = self.matrix.read(self._samples[group])
         sample = dense(unlogged(block) if self.logged else block)
-        shape = detection.NoiseShape.of(sample[sample.any(axis=1)], slopes)
+        moments = detection.NoiseMoments.of(sample[sample.any(axis=1)], slopes)
 
         def test(some: slice) -> np.ndarray:
-            own, weights = rows[some], slopes * scored[rows[some]]
+            tested = rows[some]
+            weights = slopes * scored[tested]
+            distances = squares((self.rates[tested] - self.rates[control]) * weights)
+            treated, untreated = (self.variances[side] * weights**2 for side in (tested, control))
             return detection.effect_p_values(
-                squares((self.rates[own] - self.rates[control]) * weights),
-                self.variances[own] * weights**2,
-                self.sizes[own],
-                self.variances[control] * weights**2,
-                int(self.sizes[control]),
-                shape,
+                distances, treated, self.sizes[tested], untreated, int(self.sizes[control]), moments
             )
 
         return by_rows(test, len(rows), len(slopes))
 
-    def significant(self, rows: np.ndarray) -> np.ndarray:
-        """Mark the genes that respond in each of these conditions."""
+    def significant(self, rows: slice) -> np.ndarray:
+        """Mark the differentially expressed genes of these conditions."""
         controls = self.half[self.design.conditions.groups[rows]]
         # A gene with no count in a small group has no variance there, so neither side gets less than the other implies.
-        own, other = self.variances[rows], self.variances[controls]
-        ratio = (self.totals[controls] / self.totals[rows])[:, None]
-        variances = np.maximum(own, other * ratio) + np.maximum(other, np.minimum(own / ratio, own))
+        treated, control = self.variances[rows], self.variances[controls]
+        ratio = (np.maximum(self.totals[controls], 1e-9) / np.maximum(self.totals[rows], 1e-9))[:, None]
+        variances = np.maximum(treated, control * ratio) + np.maximum(control, np.minimum(treated / ratio, treated))
         return detection.significant_genes(self.rates[rows] - self.rates[controls], variances)
 
 
@@ -139,25 +133,26 @@ class Screen:
     design: Design
     true: np.ndarray
     skip_reasons: np.ndarray
-    cells: Cells | None = None
+    cells: Pseudobulks | None = None
 
 
 def screen_of_cells(setup: Setup, design: Design, matrix: Matrix, values: Values, replicates: Labels | None) -> Screen:
     """Measure the shifts from counts or log-normalised values."""
-    found = scale_of(sample_of(matrix))
-    if found == "signed" or (found == "log") != (values == "log"):
-        raise ValueError(f"values={values!r}, but {matrix.where} holds {DESCRIPTIONS[found]}. {_REMEDIES[found]}")
-    cells = Cells(setup, design, matrix, values == "log", replicates)
-    n, groups, sizes = len(design.conditions), design.conditions.groups, cells.sizes
+    scale = scale_of(sample_of(matrix))
+    if scale == "signed" or (scale == "log") != (values == "log"):
+        raise ValueError(f"values={values!r}, but {matrix.where} holds {DESCRIPTIONS[scale]}. {_REMEDIES[scale]}")
+    cells = Pseudobulks(setup, design, matrix, values == "log", replicates)
+    n = len(design.conditions)
+    groups = design.conditions.groups
     skip_reasons = np.full(n, "", object)
-    skip_reasons[sizes[:n] < FEWEST_CELLS] = f"fewer than {FEWEST_CELLS} cells"
-    lacking = (sizes[cells.whole] < FEWEST_CELLS) | (sizes[cells.half] < 2)
+    skip_reasons[cells.sizes[:n] < FEWEST_CELLS] = f"fewer than {FEWEST_CELLS} cells"
+    lacking = (cells.sizes[cells.whole] < FEWEST_CELLS) | (cells.sizes[cells.half] < 2)
     skip_reasons[lacking[groups]] = f"fewer than {FEWEST_CELLS} control cells"
     if lacking[groups].all():
         within = "" if design.groups is None else " in a group with perturbed cells"
         raise ValueError(
             f"There are too few control cells: shifts need {FEWEST_CELLS}{within}, and the most is "
-            f"{sizes[cells.whole][groups].max()}. Check control=, or pass values='shifts' if each row is a shift."
+            f"{cells.sizes[cells.whole][groups].max()}. Check control=, or pass values='shifts' if each row is a shift."
         )
     return Screen(design, cells.shifts(np.arange(n), cells.half), skip_reasons, cells)
 
@@ -191,7 +186,7 @@ def log_noise(rates: np.ndarray, variances: np.ndarray) -> np.ndarray:
     return variances / (1 + rates - half_count) ** 2
 
 
-def sample_of(matrix: Matrix) -> Any:
+def sample_of(matrix: Matrix) -> Block:
     """Read some evenly spaced rows, which must be finite."""
     n_rows = matrix.shape[0]
     block = matrix.read(np.unique(np.linspace(0, n_rows - 1, _SAMPLE_CELLS).astype(int)))

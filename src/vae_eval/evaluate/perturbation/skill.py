@@ -1,7 +1,6 @@
-"""Skill: the share of the best baseline's squared error that the model removes, and how sure that is."""
+"""Skill: the share of the best baseline's squared error that the model removes, with its interval."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from vae_eval.evaluate.perturbation.jackknife import Jackknife, LeftOut
-from vae_eval.evaluate.perturbation.screen import Cells, Screen
+from vae_eval.evaluate.perturbation.screen import Screen
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.threads import spans
@@ -22,40 +21,30 @@ from vae_eval.results import Estimate
 
 FEWEST_CONDITIONS = 10
 
-_WEIGHTY = 0.02
+_INFLUENTIAL_WEIGHT = 0.02
 _MOST_KEPT = 20_000  # conditions whose bootstrap samples are drawn only once
 _ROUNDING = 1e-6  # of the true shifts' sum of squares: smaller errors are all alike
 
 
 def training_shifts(screen: Screen, seen: np.ndarray, genes: np.ndarray) -> TrainingShifts:
     """Gather what the baselines are fitted on. They start from all controls, as a model trained on them does."""
-    conditions, cells = screen.design.conditions[seen], screen.cells
-    if cells is None:
-        shifts = screen.true[seen]
-        return TrainingShifts(conditions, shifts, _Noise(None, seen), np.zeros(screen.design.n_groups), genes)
-    shifts = cells.shifts(seen, cells.whole)
-    return TrainingShifts(conditions, shifts, _Noise(cells, seen), cells.total_noise[cells.whole], genes)
+    conditions = screen.design.conditions[seen]
+    if (cells := screen.cells) is None:
+        return TrainingShifts(
+            conditions, screen.true[seen], lambda _: 0.0 * seen, np.zeros(screen.design.n_groups), genes
+        )
+
+    def noise(weights: np.ndarray) -> np.ndarray:
+        return by_rows(lambda some: cells.noise(seen[some]) @ weights, len(seen), len(weights))
+
+    return TrainingShifts(conditions, cells.shifts(seen, cells.whole), noise, cells.total_noise[cells.whole], genes)
 
 
 @dataclass(frozen=True)
-class _Noise:
-    """The noise of these rows by gene, which is zero without cells."""
+class BaselineErrors:
+    """The squared errors of the model and of the baselines, on some held-out conditions.
 
-    cells: Cells | None
-    rows: np.ndarray
-
-    def __matmul__(self, weights: np.ndarray) -> np.ndarray:
-        if (cells := self.cells) is None:
-            return np.zeros(len(self.rows))
-        return by_rows(lambda some: cells.noise(self.rows[some]) @ weights, len(self.rows), len(weights))
-
-
-@dataclass(frozen=True)
-class Contest:
-    """The model against the baselines, on some held-out conditions.
-
-    Where cells are at hand, a baseline's error is the one that it would have without noise of its own, so that a
-    cleaner copy of it gains nothing.
+    With cells, a baseline's sampling variance is subtracted from its error, so a denoised copy gains nothing.
 
     Attributes
     ----------
@@ -76,39 +65,39 @@ class Contest:
     @functools.cached_property
     def errors(self) -> np.ndarray:
         """Squared errors, conditions × (the model, then each baseline)."""
-        errors, cells = self._squares(lambda some: self.screen.true[self.rows[some]], None), self.screen.cells
-        return errors if cells is None else errors - self._own_noise(cells, cells.total_noise[:, None])[0]
+        cells = self.screen.cells
+        errors = self._squares(lambda some: self.screen.true[self.rows[some]], None)
+        return errors if cells is None else errors - self._baseline_noise(cells.total_noise[:, None])[0]
 
     @property
-    def weighty(self) -> np.ndarray:
+    def influential(self) -> np.ndarray:
         """The training conditions that weigh enough in some baseline for their noise to matter."""
-        return self.seen[np.max([baseline.weights.largest for baseline in self.baselines.values()], axis=0) >= _WEIGHTY]
+        return self.seen[
+            np.max([baseline.weights.largest for baseline in self.baselines.values()], axis=0) >= _INFLUENTIAL_WEIGHT
+        ]
 
-    def errors_without(self, cells: Cells, left_out: LeftOut) -> np.ndarray:
+    def errors_without(self, left_out: LeftOut) -> np.ndarray:
         """Return the errors without each fold of cells, the baselines' weights staying as they were fitted."""
+        cells = left_out.cells
         place = np.full(len(cells.rates), -1)
         place[left_out.rows] = np.arange(len(left_out.rows))
-        own, controls = place[self.rows], place[cells.half[self.screen.design.conditions.groups[self.rows]]]
+        treated = place[self.rows]
+        controls = place[cells.half[self.screen.design.conditions.groups[self.rows]]]
         # How each of a baseline's averages follows the rows that change: its members, less their controls.
-        changing, n_seen = np.flatnonzero(place[self.seen] >= 0), len(self.seen)
-        members = (
-            np.r_[changing, :n_seen],
-            place[np.r_[self.seen[changing], cells.whole[self.training.conditions.groups]]],
-        )
-        signs = np.repeat(np.array([1, -1], np.float32), [len(changing), n_seen])
-        to_shifts = sparse.csr_array((signs, members), (n_seen, len(left_out.rows)))
+        select = sparse.eye_array(len(cells.rates), dtype=np.float32, format="csr")[:, left_out.rows]
+        to_shifts = select[self.seen] - select[cells.whole[self.training.conditions.groups]]
         influences = [baseline.weights.averages @ to_shifts for baseline in self.baselines.values()]
 
-        def without(change: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def without(change: np.ndarray) -> np.ndarray:
             def true(some: slice) -> np.ndarray:
                 shifts = self.screen.true[self.rows[some]] - change[controls[some]]
-                shifts[own[some] >= 0] += change[own[some][own[some] >= 0]]
+                shifts[treated[some] >= 0] += change[treated[some][treated[some] >= 0]]
                 return shifts
 
-            return self._squares(true, [table @ change for table in influences]), noise
+            return self._squares(true, [table @ change for table in influences])
 
-        errors, noise = zip(*itertools.starmap(without, left_out), strict=True)
-        return np.array(errors) - self._own_noise(cells, np.column_stack(noise))
+        errors, noise = zip(*((without(change), noise) for change, noise in left_out), strict=True)
+        return np.array(errors) - self._baseline_noise(np.column_stack(noise))
 
     def _squares(self, true: Callable[[slice], np.ndarray], changes: list[np.ndarray] | None) -> np.ndarray:
         """Sum the squared residuals from the `true` shifts, after any `changes` in each baseline's averages."""
@@ -119,48 +108,45 @@ class Contest:
             for place, baseline in enumerate(self.baselines.values()):
                 residuals = shifts - baseline.shifts[some]
                 if changes is not None:
-                    residuals -= baseline.weights.combine(changes[place], some)
+                    residuals -= baseline.weights.factors[some] @ changes[place]
                 errors.append(squares(np.multiply(residuals, scored, out=residuals)))
             return np.column_stack(errors)
 
         return by_rows(block, *self.predicted.shape)
 
-    @functools.cached_property
-    def _by_group(self) -> list[np.ndarray]:
-        """For each baseline, how many times it subtracts each group's controls."""
-        groups, n_groups = self.training.conditions.groups, self.screen.design.n_groups
-        return [baseline.weights.by_group(groups, n_groups) for baseline in self.baselines.values()]
+    def _baseline_noise(self, noise: np.ndarray) -> np.ndarray:
+        """Return the part of each error that is due to the `noise` of the training cells; the model's is not known.
 
-    def _own_noise(self, cells: Cells, noise: np.ndarray) -> np.ndarray:
-        """Return the part of each error that is due to noise in the training cells; the model's is not known.
-
-        `noise` has a column for each fold, and the parts a table of conditions × rivals.
-        Sharing controls with the truth may lower an error instead, and that gain is left to the baseline.
+        `noise` has a column for each fold. Sharing controls with the truth may lower an error instead,
+        and that gain is left to the baseline.
         """
-        groups, controls = self.screen.design.conditions.groups[self.rows], noise[cells.whole]
+        assert self.screen.cells is not None
+        groups = self.screen.design.conditions.groups[self.rows]
+        controls = noise[self.screen.cells.whole]
         parts = [np.zeros((len(groups), noise.shape[1]))]
-        for baseline, times in zip(self.baselines.values(), self._by_group, strict=True):
+        for baseline in self.baselines.values():
+            times = baseline.weights.by_group(self.training.conditions.groups, len(controls))
             from_controls = times**2 @ controls - 2 * times[np.arange(len(groups)), groups, None] * controls[groups]
-            further = np.reshape(baseline.further_noise, (-1, 1))
-            parts.append(baseline.weights.noise(noise[self.seen]) + np.maximum(from_controls, 0) + further)
+            projected = np.reshape(baseline.projected_noise, (-1, 1))
+            parts.append(baseline.weights.noise(noise[self.seen]) + np.maximum(from_controls, 0) + projected)
         return np.transpose(parts)
 
 
 @dataclass(frozen=True)
 class Skills:
-    """A contest, in which each kind of condition has its own best baseline."""
+    """Skill and its interval. Each kind of condition is compared with the baseline that does best on that kind."""
 
     setup: Setup
-    contest: Contest
+    losses: BaselineErrors
     kinds: np.ndarray
     jackknife: Jackknife | None
 
     @functools.cached_property
     def best(self) -> np.ndarray:
         """For each condition, the place of the baseline that does best on its kind."""
-        errors, best = self.contest.errors[:, 1:], np.zeros(len(self.kinds), int)
+        best = np.zeros(len(self.kinds), int)
         for kind in self._masks:
-            best[kind] = errors[kind].sum(axis=0).argmin()
+            best[kind] = self.losses.errors[kind, 1:].sum(axis=0).argmin()
         return best
 
     def over(self, chosen: np.ndarray) -> Estimate:
@@ -169,22 +155,22 @@ class Skills:
         With enough conditions these are resampled, and the interval is widened for the cells that they share.
         With few, cells or replicates are left out in turn; without cells there is then no interval.
         """
-        errors, once = self.contest.errors, chosen[None].astype(float)
-        value, few = self.with_errors(errors[:, 0], chosen), chosen.sum() < FEWEST_CONDITIONS
+        value = self.with_errors(self.losses.errors[:, 0], chosen)
+        few = chosen.sum() < FEWEST_CONDITIONS
         reach = math.nan if few else 0.0
         if self.jackknife is not None:
-            left_out = self._without_all if few else self._without_shared
-            reach = intervals.of_jackknife(0, np.concatenate([self._skill(table, once) for table in left_out])).high
+            tables = self._jackknifed_errors(self.jackknife.of_all if few else self.jackknife.of_shared)
+            reach = intervals.of_jackknife(0, np.array([self._skill(errors, chosen[None]) for errors in tables])).high
         low = high = value
         if not few:
             counts = np.zeros((self.setup.preset.resamples, len(chosen)))
             counts[:, chosen] = _resampled(self.setup, int(chosen.sum()))
-            _, low, high = intervals.of_draws(value, self._skill(errors, counts))
+            _, low, high = intervals.of_draws(value, self._skill(self.losses.errors, counts))
         return Estimate(value, value - math.hypot(value - low, reach), min(value + math.hypot(high - value, reach), 1))
 
     def with_errors(self, errors: np.ndarray, chosen: np.ndarray) -> float:
         """Return the skill on the masked conditions of a prediction with these squared errors."""
-        return float(self._skill(np.column_stack([errors, self.contest.errors[:, 1:]]), chosen[None].astype(float))[0])
+        return float(self._skill(np.column_stack([errors, self.losses.errors[:, 1:]]), chosen[None])[0])
 
     def _skill(self, errors: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Compute the skill for each row of `counts`, choosing the best baselines anew."""
@@ -197,14 +183,8 @@ class Skills:
         return [self.kinds == kind for kind in np.unique(self.kinds)]
 
     @functools.cached_property
-    def _without_shared(self) -> np.ndarray:
-        assert self.jackknife is not None
-        return self.contest.errors_without(self.jackknife.cells, self.jackknife.of_shared)
-
-    @functools.cached_property
-    def _without_all(self) -> np.ndarray:
-        assert self.jackknife is not None
-        return self.contest.errors_without(self.jackknife.cells, self.jackknife.of_all)
+    def _jackknifed_errors(self) -> Callable[[LeftOut], np.ndarray]:
+        return functools.cache(self.losses.errors_without)
 
 
 def mean_of(setup: Setup, values: np.ndarray) -> Estimate:
@@ -219,7 +199,8 @@ def _resampled(setup: Setup, n: int) -> np.ndarray:
     """Return how often each of `n` conditions is drawn in each bootstrap sample."""
 
     def draw() -> np.ndarray:
-        rng, counts = setup.rng(Stream.CONDITION_BOOTSTRAP), np.empty((setup.preset.resamples, n))
+        rng = setup.rng(Stream.CONDITION_BOOTSTRAP)
+        counts = np.empty((setup.preset.resamples, n))
         for draws in spans(len(counts), max(1, BLOCK_VALUES // n)):
             n_draws = draws.stop - draws.start
             picks = rng.integers(n, size=(n_draws, n)) + n * np.arange(n_draws)[:, None]

@@ -42,9 +42,13 @@ class ScreenKeys:
         key = self.perturbation_key
         if self.groupby == key:
             raise ValueError("groupby names the perturbations' own column. Pass the cell types, or leave it out.")
-        column, genes = obs_column(cache.data, key), cache.data.var_names
         perturbations = read_perturbations(
-            column, genes, f"obs[{key!r}]", self.control, self.sep, needs_control=needs_control
+            obs_column(cache.data, key),
+            cache.data.var_names,
+            f"obs[{key!r}]",
+            self.control,
+            self.sep,
+            needs_control=needs_control,
         )
         return perturbations, None if self.groupby is None else cache.labels(self.groupby, cell_types=True)
 
@@ -159,10 +163,8 @@ def find_roles(
     untrained = ~trained & train.any()
     if screen.held_out is not None:
         naming, conditions = design.perturbations.naming, design.conditions
-        called, source = (
-            read_held_out(screen.held_out, naming, conditions.targets, conditions.groups, design.groups),
-            "held_out",
-        )
+        called = read_held_out(screen.held_out, naming, conditions.targets, conditions.groups, design.groups)
+        source = "held_out"
     elif ood.any():
         called, source = ood, "the 'ood' cells of the split"
         partly = np.flatnonzero(ood & design.any_cell(split == "train"))
@@ -178,7 +180,8 @@ def find_roles(
     else:
         called, source = predicted, "the predictions, all of which were taken to be for unseen conditions"
 
-    (spellings, recorded), leaked = _record(cache, design, screen.perturbation_key), np.zeros(len(called), bool)
+    spellings, recorded = _record(cache, design, screen.perturbation_key)
+    leaked = np.zeros(len(called), bool)
     if cache.model is not None:
         # A label alone shows a leak only if it is held out in every group.
         kept = {targets for targets, out in zip(design.conditions.targets, called, strict=True) if not out}
@@ -198,7 +201,8 @@ def _record(cache: Cache, design: Design, key: str) -> tuple[frozenset[str], fro
         return frozenset(), frozenset()
     from vae_eval.models.counterfactual import TargetSets, conditioning  # imports torch
 
-    covariate, training = conditioning(cache.model, key), cache.model.training
+    covariate = conditioning(cache.model, key)
+    training = cache.model.training
     if isinstance(covariate, TargetSets):
         return frozenset(), covariate.trained
     if training.data is None:

@@ -1,14 +1,14 @@
 """Simple predictions of a held-out response, fitted on the training perturbations alone."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from vae_eval.data.perturbations import Targets
 from vae_eval.metrics.perturbation.blockwise import by_rows, table_of
-from vae_eval.metrics.perturbation.shifts import squares
+from vae_eval.metrics.perturbation.shifts import dots, squares
 from vae_eval.metrics.perturbation.weights import Weights
 
 DEFAULT_SHRINKAGE = 0.7
@@ -54,32 +54,32 @@ class Conditions:
 class TrainingShifts:
     """The training conditions and their shifts, with the sampling variance of each profile where it is known.
 
-    `noise` is by condition and gene, and only needs to multiply a vector over the genes. `control_noise` is by group,
-    summed over genes. Both cover only the `compared` genes, a mask.
+    `noise(weights)` gives each condition's variance, summed over genes with these weights. `control_noise` is by
+    group, summed over genes. Both cover only the `compared` genes, a mask.
     """
 
     conditions: Conditions
     shifts: np.ndarray
-    noise: Any
+    noise: Callable[[np.ndarray], np.ndarray]
     control_noise: np.ndarray
     compared: np.ndarray | bool = True
 
     @functools.cached_property
     def total_noise(self) -> np.ndarray:
         """Each condition's noise, summed over genes."""
-        return self.noise @ np.ones(self.shifts.shape[1], np.float32)
+        return self.noise(np.ones(self.shifts.shape[1], np.float32))
 
 
 @dataclass(frozen=True)
 class Baseline:
     """Predicted shifts, and the `weights` of the training shifts in each, from which their noise follows.
 
-    The linear baseline also has a projected part, which is outside the weights and brings `further_noise`.
+    The linear baseline also has a projected part, which is outside the weights and brings `projected_noise`.
     """
 
     shifts: np.ndarray
     weights: Weights
-    further_noise: np.ndarray | float = 0.0
+    projected_noise: np.ndarray | float = 0.0
 
 
 def no_change(n_wanted: int, n_training: int, n_genes: int) -> Baseline:
@@ -104,13 +104,14 @@ def fit_baselines(training: TrainingShifts, wanted: Conditions) -> tuple[dict[st
         if (wanted.n_targets > 1).any():
             shrinkage = _shrinkage(training, averages)
             weights["shrunk_additive"] = additive.times(np.where(wanted.n_targets > 1, shrinkage, 1))
-    # Weights that do the same to arbitrary numbers are the same.
-    probe, met = np.random.default_rng(0).uniform(1, 2, (len(known), 2)), [np.zeros((len(wanted), 2))]
+    # Duplicates are found by applying the weights to random numbers.
+    probe = np.random.default_rng(0).uniform(1, 2, (len(known), 2))
+    outcomes = [np.zeros((len(wanted), 2))]
     for name, table in weights.items():
         outcome = table @ probe
-        if all(np.abs(outcome - other).max() > 1e-6 for other in met):
+        if all(np.abs(outcome - other).max() > 1e-6 for other in outcomes):
             baselines[name] = Baseline(table @ training.shifts, table)
-        met.append(outcome)
+        outcomes.append(outcome)
     linear = _linear(training, wanted)
     return baselines if linear is None else {**baselines, "linear": linear}, shrinkage
 
@@ -119,11 +120,12 @@ class _Averages:
     """Weights that average training conditions, preferring those of a given group."""
 
     def __init__(self, known: Conditions) -> None:
-        self.known, self._sets = known, dict[Any, np.ndarray]()
-        self.rows: dict[Any, Any] = {}
+        self.known = known
+        self._sets: dict[tuple[Targets | str, int | None], np.ndarray] = {}
+        self.rows: dict[Targets | str, list[int]] = {"all": list(range(len(known)))}
         for row, targets in enumerate(known.targets):
             self.rows.setdefault(targets, []).append(row)
-        self.rows |= {"all": np.arange(len(known)), "singles": np.flatnonzero(known.n_targets == 1)}
+        self.rows["singles"] = np.flatnonzero(known.n_targets == 1).tolist()
 
     def mean(self, wanted: Conditions) -> Weights:
         return self._weights([["all"]] * len(wanted), wanted)
@@ -136,13 +138,11 @@ class _Averages:
         """Add the singles. One that was not trained on contributes the mean of those that were."""
         return self._weights([[(t,) if (t,) in self.rows else "singles" for t in ts] for ts in wanted.targets], wanted)
 
-    def _weights(self, keys: list[list[Any]], wanted: Conditions) -> Weights:
-        terms = [
-            [self._set(key, group) for key in own] for own, group in zip(keys, wanted.groups.tolist(), strict=True)
-        ]
-        return Weights.of(terms, len(self.known))
+    def _weights(self, keys: list[list[Targets | str]], wanted: Conditions) -> Weights:
+        pairs = zip(keys, wanted.groups.tolist(), strict=True)
+        return Weights.of([[self._set(key, group) for key in summands] for summands, group in pairs], len(self.known))
 
-    def _set(self, key: Any, group: int) -> np.ndarray:
+    def _set(self, key: Targets | str, group: int) -> np.ndarray:
         if (key, group) not in self._sets:
             rows = np.asarray(self.rows[key])
             inside = rows[self.known.groups[rows] == group]
@@ -156,20 +156,14 @@ def _shrinkage(training: TrainingShifts, averages: _Averages) -> float:
     rows = np.flatnonzero([len(ts) > 1 and all((t,) in averages.rows for t in ts) for ts in known.targets])
     if not len(rows):
         return DEFAULT_SHRINKAGE
-    weights, n_genes = averages.summed(known[rows]), training.shifts.shape[1]
-    singles = weights.averages @ training.shifts
-
-    def moments(some: slice) -> np.ndarray:
-        sums = weights.combine(singles, some) * (known[rows[some]].scored(n_genes) & training.compared)
-        return np.column_stack(
-            [np.einsum("ij,ij->i", sums, training.shifts[rows[some]], dtype=np.float64), squares(sums)]
-        )
-
-    product, size = by_rows(moments, len(rows), n_genes).sum(axis=0)
+    weights = averages.summed(known[rows])
+    sums = weights @ training.shifts
+    sums *= known[rows].scored(sums.shape[1]) & training.compared
+    product = by_rows(lambda some: dots(sums[some], training.shifts[rows[some]]), *sums.shape).sum()
     by_group = weights.by_group(known.groups, len(training.control_noise))
-    own = by_group[np.arange(len(rows)), known.groups[rows]] @ training.control_noise[known.groups[rows]]
+    shared = by_group[np.arange(len(rows)), known.groups[rows]] @ training.control_noise[known.groups[rows]]
     noise = (weights.noise(training.total_noise) + by_group**2 @ training.control_noise).sum()
-    return best_multiple(product, size, own, noise)
+    return best_multiple(product, squares(sums).sum(), shared, noise)
 
 
 def best_multiple(product: float, size: float, shared_noise: float, noise: float) -> float:
@@ -181,14 +175,17 @@ def best_multiple(product: float, size: float, shared_noise: float, noise: float
 
 def _linear(training: TrainingShifts, wanted: Conditions) -> Baseline | None:
     """Predict by the bilinear ridge model of Ahlmann-Eltze et al., which embeds a target by its own gene's response."""
-    known, columns = training.conditions, training.conditions.columns
+    known = training.conditions
+    columns = known.columns
     rows = np.flatnonzero([len(targets) == 1 and targets[0] in columns for targets in known.targets])
     if len(rows) < 2 or not any(target in columns for targets in wanted.targets for target in targets):
         return None
     n, n_genes = len(rows), training.shifts.shape[1]
     means = by_rows(lambda some: training.shifts[rows[some]].mean(axis=1, dtype=np.float64), n, n_genes)
     precision = np.float32 if min(n, n_genes) > _EXACT_SIZE else np.float64
-    genes = _gene_scores(table_of(lambda some: training.shifts[rows[some]] - means[some, None], n, n_genes, precision))
+    genes = _gene_scores(
+        table_of(lambda some: training.shifts[rows[some]] - means[some, None], n, n_genes, dtype=precision)
+    )
     ridge = _PENALTY * np.eye(genes.shape[1])
     trained = genes[[columns[known.targets[row][0]] for row in rows]]
     new = np.array([genes[[columns[t] for t in targets if t in columns]].sum(axis=0) for targets in wanted.targets])
@@ -200,7 +197,7 @@ def _linear(training: TrainingShifts, wanted: Conditions) -> Baseline | None:
     mean = (weights.averages @ training.shifts)[0] * (n / (n + 1))
     responses = new @ (mixture @ by_rows(lambda some: training.shifts[rows[some]] @ genes, n, n_genes))
     predicted = table_of(lambda some: responses[some] @ smoother + mean, len(wanted), n_genes)
-    noise = (training.noise @ np.einsum("gk,kg->g", genes, smoother))[rows]
+    noise = training.noise(np.einsum("gk,kg->g", genes, smoother))[rows]
     return Baseline(predicted, weights, np.einsum("ik,ik->i", new @ (mixture * noise @ mixture.T), new))
 
 

@@ -1,9 +1,8 @@
 """How a double perturbation departs from its two singles."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from vae_eval._call import one_call
 from vae_eval.kernels import threads
@@ -15,11 +14,17 @@ _PAIRS_PER_TASK = 16
 
 
 @one_call()
-def interaction_fit(first: Any, second: Any, double: Any, *, n_genes: int = 500) -> pd.DataFrame:
+def interaction_fit(first: ArrayLike, second: ArrayLike, double: ArrayLike, *, n_genes: int = 500) -> pd.DataFrame:
     """Fit Norman's model, double = c1 × first + c2 × second, to each row of three tables of shifts.
 
-    The fit is Theil and Sen's, over the `n_genes` that move most in the two singles. An exactly additive
-    pair has `magnitude` 1.41. A score is NaN where the shifts are constant or the singles proportional.
+    An exactly additive pair has `magnitude` 1.41. A score is NaN where shifts are constant or singles proportional.
+
+    Parameters
+    ----------
+    first, second, double
+        The shifts of the two singles and of their double, pairs × genes.
+    n_genes
+        The Theil–Sen regression uses this many genes, those that move most in the singles.
 
     Returns
     -------
@@ -27,9 +32,15 @@ def interaction_fit(first: Any, second: Any, double: Any, *, n_genes: int = 500)
     (distance correlation of the singles with the double), `equality` (the smaller single's distance correlation
     with the double over the larger's) and `dominance` (`abs(log10(abs(c1 / c2)))`).
 
+    References
+    ----------
+    Norman et al. (2019), Science 365:786.
+
     Examples
     --------
-    >>> ve.metrics.interaction_fit(shifts.loc[["CBL"]], shifts.loc[["CNN1"]], shifts.loc[["CBL+CNN1"]])
+    >>> a, b = np.random.default_rng(0).normal(size=(2, 100))
+    >>> ve.metrics.interaction_fit(a, b, a + 0.5 * b)[["c1", "c2"]].to_numpy().round(2)
+    array([[1. , 0.5]])
     """
     tables = [np.atleast_2d(np.asarray(table, np.float32)) for table in (first, second, double)]
     if len({table.shape for table in tables}) > 1 or not all(np.isfinite(table).all() for table in tables):
@@ -44,26 +55,17 @@ def interaction_fit(first: Any, second: Any, double: Any, *, n_genes: int = 500)
     return pd.DataFrame(np.concatenate(parts), columns=FIT_COLUMNS)
 
 
-def ranking_auroc(scores: np.ndarray, positive: np.ndarray) -> float:
-    """Return the chance that a positive outscores a negative, ties counting half. NaN without both."""
-    if positive.all() or not positive.any():
-        return np.nan
-    negatives = np.sort(scores[~positive])
-    below = negatives.searchsorted(scores[positive], "left") + negatives.searchsorted(scores[positive], "right")
-    return float(below.mean() / 2 / len(negatives))
-
-
 def _fit(first: np.ndarray, second: np.ndarray, double: np.ndarray) -> np.ndarray:
     rows = list(zip(first, second, double, strict=True))
     c1, c2 = np.array([theil_sen(*row) for row in rows]).T
     means, products = (np.array(part) for part in zip(*(distance_moments(*row) for row in rows), strict=True))
     a, b, y = (table - table.mean(axis=1, keepdims=True, dtype=np.float64) for table in (first, second, double))
-    own = 2 * np.column_stack(
+    mean_squares = 2 * np.column_stack(
         [(a**2).mean(axis=1), (b**2).mean(axis=1), (a**2 + b**2).mean(axis=1), (y**2).mean(axis=1)]
     )
     grand = means.mean(axis=2)
     covariances = products - 2 * (means * means[:, 3:]).mean(axis=2) + grand * grand[:, 3:]
-    variances = own - 2 * (means**2).mean(axis=2) + grand**2
+    variances = mean_squares - 2 * (means**2).mean(axis=2) + grand**2
     fitted = c1[:, None] * a + c2[:, None] * b
     with np.errstate(divide="ignore", invalid="ignore"):
         dcor = np.sqrt(np.maximum(covariances, 0) / np.sqrt(variances * variances[:, 3:]))

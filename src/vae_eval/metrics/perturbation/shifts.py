@@ -1,15 +1,18 @@
 """Scores of predicted against true shifts. Shifts are tables of perturbations × genes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
+from scipy.stats import rankdata
 
 from vae_eval._call import one_call
+from vae_eval._docs import doc_params
 from vae_eval.data.labels import encode
 from vae_eval.data.perturbations import most_labels
-from vae_eval.data.storage.matrix import Matrix
+from vae_eval.data.storage.matrix import Block, Matrix
 from vae_eval.kernels import threads
 from vae_eval.kernels.group_sums import PROFILE_TOTAL, GroupSums
 from vae_eval.metrics.perturbation.blockwise import by_rows
@@ -20,6 +23,12 @@ _TIE_DECIMALS = 10
 _FEWEST_ROWS, _MOST_ROWS = 128, 1024
 _GENES_PER_TILE = 1024
 _TILE_VALUES = 2**23
+_SHIFTS = """
+true, predicted
+    Shifts, perturbations × genes. Two DataFrames are matched by name.
+scored
+    A mask of the genes that count, for all perturbations or for each.
+"""
 
 
 class TopGenes(NamedTuple):
@@ -31,50 +40,90 @@ class TopGenes(NamedTuple):
 
 
 @one_call()
-def profiles(counts: Any, labels: Any, *, total: float = PROFILE_TOTAL) -> pd.DataFrame:
-    """Sum the counts of each label's cells, scale them to `total` and take log1p.
+def profiles(counts: Block, labels: ArrayLike, *, total: float = PROFILE_TOTAL) -> pd.DataFrame:
+    """Return pseudobulk profiles: each label's summed counts, scaled to `total`, after log1p.
 
-    A shift is the difference between two profiles. Summing comes before the logarithm, so that noisy counts
-    and a decoder's means give the same profile.
+    A shift is the difference of two profiles. Summing before the logarithm lets counts and a decoder's means agree.
+
+    Parameters
+    ----------
+    counts, labels
+        Raw counts, cells × genes, dense or sparse, and a label for each cell.
+    total
+        The sum of a profile before the logarithm.
+
+    Returns
+    -------
+    Labels × genes.
+
+    References
+    ----------
+    Crowell et al. (2020), Nature Communications 11:6077.
 
     Examples
     --------
-    >>> found = ve.metrics.profiles(adata.X, adata.obs["perturbation"])
-    >>> shifts = found.drop("control") - found.loc["control"]
+    >>> ve.metrics.profiles(np.array([[1, 0], [2, 1]]), ["A", "A"], total=4).to_numpy()  # log1p of 3 and 1
+    array([[1.3862944, 0.6931472]], dtype=float32)
     """
     groups = encode(labels, most=most_labels(np.size(labels)))
     if len(counts.shape) != 2 or counts.shape[0] != len(groups.codes):
         raise ValueError(f"counts must be cells × genes with a label for each cell, but have shape {counts.shape}.")
     matrix = Matrix(counts, pd.RangeIndex(counts.shape[1]), "counts")
     check_size(len(groups.names), counts.shape[1])
-    found = np.empty((len(groups.names), counts.shape[1]), np.float32)
+    table = np.empty((len(groups.names), counts.shape[1]), np.float32)
 
     def use(rows: slice, sums: GroupSums) -> None:
         if sums.genes.min() < 0:
             raise ValueError("counts holds negative values. Pass raw counts.")
-        np.log1p(sums.rates(total), out=found[rows])
+        np.log1p(sums.rates(total), out=table[rows])
 
-    sum_groups(matrix, groups.codes, len(found), use, noise=False)
-    return pd.DataFrame(found, groups.names, copy=False)
+    sum_groups(matrix, groups.codes, len(table), use, noise=False)
+    return pd.DataFrame(table, groups.names, copy=False)
 
 
 @one_call()
-def shift_r2(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
-    """Return 1 − SSres/SStot for each perturbation: NaN where the true shift is constant.
+@doc_params(shifts=_SHIFTS)
+def shift_r2(true: ArrayLike, predicted: ArrayLike, *, scored: np.ndarray | None = None) -> np.ndarray:
+    """Return the coefficient of determination across genes, 1 − SSres/SStot.
 
-    `scored` masks the genes that count, for all perturbations or for each.
+    Parameters
+    ----------
+    {shifts}
+
+    Returns
+    -------
+    A value per perturbation, NaN where the true shift is constant.
+
+    References
+    ----------
+    Lotfollahi et al. (2023), Molecular Systems Biology 19:e11517, who apply it to mean expression.
 
     Examples
     --------
     >>> ve.metrics.shift_r2([[1, 0, -1]], [[2, 0, -2]])
     array([0.])
     """
-    return _by_rows(lambda true, predicted, n: 1 - squares(true - predicted) / spread(true, n), true, predicted, scored)
+    return _by_rows(
+        lambda true, predicted, n: 1 - squares(true - predicted) / centred_squares(true, n), true, predicted, scored
+    )
 
 
 @one_call()
-def shift_pearson(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
-    """Return the correlation across genes for each perturbation: NaN where either shift is constant.
+@doc_params(shifts=_SHIFTS)
+def shift_pearson(true: ArrayLike, predicted: ArrayLike, *, scored: np.ndarray | None = None) -> np.ndarray:
+    """Return the Pearson correlation of the shifts across genes ("Pearson delta").
+
+    Parameters
+    ----------
+    {shifts}
+
+    Returns
+    -------
+    A value per perturbation, NaN where either shift is constant.
+
+    References
+    ----------
+    Roohani, Huang and Leskovec (2024), Nature Biotechnology 42:927.
 
     Examples
     --------
@@ -83,16 +132,19 @@ def shift_pearson(true: Any, predicted: Any, *, scored: np.ndarray | None = None
     """
 
     def pearson(true: np.ndarray, predicted: np.ndarray, n_genes: np.ndarray) -> np.ndarray:
-        covariance = np.einsum("ij,ij->i", true, predicted) - true.sum(axis=1) * predicted.sum(axis=1) / n_genes
-        return np.clip(covariance / np.sqrt(spread(true, n_genes) * spread(predicted, n_genes)), -1, 1)
+        covariance = dots(true, predicted) - true.sum(axis=1) * predicted.sum(axis=1) / n_genes
+        return np.clip(
+            covariance / np.sqrt(centred_squares(true, n_genes) * centred_squares(predicted, n_genes)), -1, 1
+        )
 
     return _by_rows(pearson, true, predicted, scored)
 
 
 @one_call()
+@doc_params(shifts=_SHIFTS)
 def top_de(
-    true: Any,
-    predicted: Any,
+    true: ArrayLike,
+    predicted: ArrayLike,
     *,
     n_top: int = 20,
     significant: np.ndarray | None = None,
@@ -100,8 +152,19 @@ def top_de(
 ) -> TopGenes:
     """Compare the genes with the largest true and predicted shifts. A gene counts only if the signs agree.
 
-    The true side is limited to `significant` genes. Where there are fewer than `n_top`, both sides take that
-    many, and where there are none the scores are NaN. A gene with no shift is never a top gene.
+    Parameters
+    ----------
+    {shifts}
+    n_top, significant
+        Both sides take `n_top` genes with a non-zero shift, or as many as the mask `significant` leaves the true side.
+
+    Returns
+    -------
+    `overlap` and `jaccard` per perturbation, NaN without true top genes, and `true`, a mask of those genes.
+
+    References
+    ----------
+    Roohani, Huang and Leskovec (2024), Nature Biotechnology 42:927.
 
     Examples
     --------
@@ -120,10 +183,21 @@ def top_de(
 
 
 @one_call()
-def discrimination(true: Any, predicted: Any, *, scored: np.ndarray | None = None) -> np.ndarray:
-    """Return for each prediction the share of the other truths that lie further from it than its own, by cosine.
+@doc_params(shifts=_SHIFTS)
+def discrimination(true: ArrayLike, predicted: ArrayLike, *, scored: np.ndarray | None = None) -> np.ndarray:
+    """Return the share of the other true shifts that lie further from a prediction than its own, by cosine.
 
-    Ties count half, so 1 is best and 0.5 is chance. It is NaN for a single perturbation.
+    Parameters
+    ----------
+    {shifts}
+
+    Returns
+    -------
+    A value per perturbation, NaN if there is only one. Ties count half, so 1 is best and 0.5 is chance.
+
+    References
+    ----------
+    Wu et al. (2024), PerturBench, arXiv:2408.10609.
 
     Examples
     --------
@@ -131,10 +205,10 @@ def discrimination(true: Any, predicted: Any, *, scored: np.ndarray | None = Non
     array([1., 1.])
     """
     true, predicted = _tables(true, predicted)
-    return pairings(true, predicted, np.arange(len(true))[None], scored=scored)[0]
+    return permuted_discrimination(true, predicted, np.arange(len(true))[None], scored=scored)[0]
 
 
-def pairings(
+def permuted_discrimination(
     true: np.ndarray,
     predicted: np.ndarray,
     assignments: np.ndarray,
@@ -149,12 +223,14 @@ def pairings(
     n, n_genes = predicted.shape
     mask = None if scored is None else np.broadcast_to(scored, predicted.shape)
 
-    def tile(table: np.ndarray, places: slice, genes: slice = slice(None), own: np.ndarray | None = None) -> np.ndarray:
-        values = table[places if own is None else own[places], genes].astype(np.float64)
+    def tile(
+        table: np.ndarray, places: slice, genes: slice = slice(None), take: np.ndarray | None = None
+    ) -> np.ndarray:
+        values = table[places if take is None else take[places], genes].astype(np.float64)
         return values if mask is None else np.multiply(values, mask[places, genes], out=values)
 
-    def norms(table: np.ndarray, own: np.ndarray | None) -> np.ndarray:
-        return np.sqrt(np.maximum(by_rows(lambda places: squares(tile(table, places, own=own)), n, n_genes), 1e-300))
+    def norms(table: np.ndarray, take: np.ndarray | None) -> np.ndarray:
+        return np.sqrt(np.maximum(by_rows(lambda places: squares(tile(table, places, take=take)), n, n_genes), 1e-300))
 
     lengths = norms(true, rows), norms(predicted, None)
     _check_finite(*lengths)
@@ -164,27 +240,31 @@ def pairings(
     def ranks(band: slice) -> np.ndarray:
         cosines = np.zeros((band.stop - band.start, n))
         for genes in threads.spans(n_genes, _GENES_PER_TILE):
-            ours = tile(predicted, band, genes)
+            block = tile(predicted, band, genes)
             for others in threads.spans(n, _MOST_ROWS):
-                cosines[:, others] += ours @ tile(true, others, genes, rows).T
+                cosines[:, others] += block @ tile(true, others, genes, rows).T
         cosines /= lengths[0]
         cosines /= lengths[1][band, None]
-        return _mid_ranks(cosines.round(_TIE_DECIMALS, out=cosines), assignments[:, band].T)
+        return np.take_along_axis(rankdata(cosines.round(_TIE_DECIMALS), axis=1) - 1, assignments[:, band].T, axis=1)
 
     height = max(_FEWEST_ROWS, min(_MOST_ROWS, -(-n // 4), _TILE_VALUES // n))
     return np.concatenate(threads.run(ranks, threads.spans(n, height))).T / (n - 1)
 
 
-def assignments_for_test(n: int, n_shuffles: int, rng: np.random.Generator) -> np.ndarray:
-    """Assign `n` truths to their own predictions, and then at random."""
-    own = np.arange(n)
-    return np.vstack([own, rng.permuted(np.tile(own, (n_shuffles, 1)), axis=1)])
+def permutations(n: int, n_shuffles: int, rng: np.random.Generator) -> np.ndarray:
+    """Return the identity, followed by random permutations of `n` conditions."""
+    return np.vstack([np.arange(n), rng.permuted(np.tile(np.arange(n), (n_shuffles, 1)), axis=1)])
 
 
-def pairing_p_value(scores: np.ndarray) -> float:
-    """Test the mean of the first row of `pairings` against those of the others, which are random."""
+def permutation_p_value(scores: np.ndarray) -> float:
+    """Test the mean of the first row of `permuted_discrimination` against the means of the others."""
     means = scores.mean(axis=1)
     return float(np.mean(means >= means[0] - 10.0**-_TIE_DECIMALS))
+
+
+def dots(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the inner product of each pair of rows."""
+    return np.einsum("ij,ij->i", first, second, dtype=np.float64)
 
 
 def squares(values: np.ndarray) -> np.ndarray:
@@ -192,14 +272,14 @@ def squares(values: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", values, values).astype(np.float64)
 
 
-def spread(values: np.ndarray, n_genes: np.ndarray) -> np.ndarray:
+def centred_squares(values: np.ndarray, n_genes: np.ndarray) -> np.ndarray:
     """Sum each row's squares around its mean, unscored genes being zero. NaN for a constant row."""
     total = squares(values)
     centred = total - values.sum(axis=1, dtype=np.float64) ** 2 / n_genes
     return np.where(centred > _CONSTANT * total, centred, np.nan)
 
 
-def _tables(true: Any, predicted: Any) -> tuple[np.ndarray, np.ndarray]:
+def _tables(true: ArrayLike, predicted: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Match two tables of shifts, by name if both have names."""
     if isinstance(true, pd.DataFrame) and isinstance(predicted, pd.DataFrame):
         if not (true.index.equals(predicted.index) and true.columns.equals(predicted.columns)):
@@ -229,7 +309,9 @@ def _masked(
     return true * scored, predicted * scored, np.maximum(n_genes, 1)
 
 
-def _by_rows(score: Callable[..., np.ndarray], true: Any, predicted: Any, scored: np.ndarray | None) -> np.ndarray:
+def _by_rows(
+    score: Callable[..., np.ndarray], true: ArrayLike, predicted: ArrayLike, scored: np.ndarray | None
+) -> np.ndarray:
     true, predicted = _tables(true, predicted)
     mask = None if scored is None else np.broadcast_to(scored, true.shape)
     return by_rows(
@@ -237,23 +319,10 @@ def _by_rows(score: Callable[..., np.ndarray], true: Any, predicted: Any, scored
     )
 
 
-def _mid_ranks(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Count in each row the values below those in its `columns`, and half of the others that are equal."""
-    asked = np.take_along_axis(values, columns, axis=1)
-    if asked.shape[1] == 1:
-        return ((values < asked).sum(axis=1, keepdims=True) + (values <= asked).sum(axis=1, keepdims=True) - 1) / 2
-    for row, places, found in zip(values, columns, asked, strict=True):
-        order = np.argsort(row)
-        ordered = row[order]
-        row[order] = (ordered.searchsorted(ordered, "left") + ordered.searchsorted(ordered, "right") - 1) / 2
-        found[:] = row[places]
-    return asked
-
-
 def _largest(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Mark up to `counts` of the largest positive values in each row. Ties go to the earlier gene."""
-    rows, n_genes = np.arange(len(sizes)), sizes.shape[1]
-    cut = np.sort(sizes, axis=1)[rows, np.clip(n_genes - counts, 0, n_genes - 1), None]
+    n_genes = sizes.shape[1]
+    cut = np.sort(sizes, axis=1)[np.arange(len(sizes)), np.clip(n_genes - counts, 0, n_genes - 1), None]
     marked = (sizes >= cut) & (sizes > 0)
     for row in np.flatnonzero(marked.sum(axis=1) > counts):
         tied = np.flatnonzero(sizes[row] == cut[row])

@@ -1,13 +1,12 @@
 """Sum a matrix's rows by group, however it is stored, without holding the sums of many groups at once."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from vae_eval.data.dask.tasks import TaskGraph
-from vae_eval.data.storage.matrix import Matrix
+from vae_eval.data.storage.matrix import Block, Matrix
 from vae_eval.data.storage.readers import in_memory
 from vae_eval.kernels import threads
 from vae_eval.kernels.group_sums import GroupSums, is_native
@@ -43,32 +42,34 @@ def sum_groups(
 
     The runs are cut at multiples of `together` groups from the last one. `logged` values are first put back by expm1.
     """
-    source, layout = matrix.source, getattr(matrix.source, "format", None)
-    gathers = in_memory(source) and layout != "csc"
-    in_place = gathers and layout == "csr" and matrix.columns is None and not logged
+    source = matrix.source
+    layout = getattr(source, "format", None)
+    random_access = in_memory(source) and layout != "csc"
+    in_place = random_access and layout == "csr" and matrix.columns is None and not logged
     in_place = in_place and is_native(source.data) and (not noise or source.has_canonical_format)
-    size = together * max(1, (BLOCK_VALUES if gathers else _VALUES_PER_PASS) // matrix.shape[1] // together)
+    size = together * max(1, (BLOCK_VALUES if random_access else _VALUES_PER_PASS) // matrix.shape[1] // together)
     runs = [slice(max(0, stop - size), stop) for stop in range(n_groups, 0, -size)]
     order = np.flatnonzero(codes >= 0)
     places = (n_groups - 1 - codes[order]) // size
     by_run = np.split(order[np.argsort(places, kind="stable")], np.cumsum(np.bincount(places, minlength=len(runs))))
 
     def work(run: int) -> None:
-        rows, n = by_run[run], runs[run].stop - runs[run].start
-        own = codes[rows] - runs[run].start
+        rows = by_run[run]
+        n = runs[run].stop - runs[run].start
+        local_codes = codes[rows] - runs[run].start
         if matrix.in_chunks and len(rows):
-            sums = _summed_in_tasks(matrix, rows, own, n, logged, noise)
+            sums = _summed_in_tasks(matrix, rows, local_codes, n, logged, noise)
         else:
             sums = GroupSums.zeros(n, matrix.shape[1], noise=noise)
             if in_place:
-                sums.add(source, own, rows)
+                sums.add(source, local_codes, rows)
             for span, block in () if in_place else matrix.blocks(rows):
-                sums.add(unlogged(block) if logged else block, own[span])
+                sums.add(unlogged(block) if logged else block, local_codes[span])
         if not np.isfinite(sums.cells).all():
             raise ValueError(f"{matrix.where} has NaN or infinite values. Remove those cells or restore their values.")
         use(runs[run], sums)
 
-    if gathers:
+    if random_access:
         threads.run(work, range(len(runs)))
     else:
         for run in range(len(runs)):
@@ -78,22 +79,22 @@ def sum_groups(
 def _summed_in_tasks(
     matrix: Matrix, rows: np.ndarray, codes: np.ndarray, n_groups: int, logged: bool, noise: bool
 ) -> GroupSums:
-    """Sum each run of rows where it lies, and add the sums up in a tree, so that few are in memory at once."""
-    graph, spans = TaskGraph(), matrix.spans(len(rows))
+    """Sum each chunk in a Dask task, and add the sums up in a tree, so that few are in memory at once."""
+    graph = TaskGraph()
+    spans = matrix.spans(len(rows))
     parts = []
     for taken in threads.spans(len(spans), -(-_CELLS_PER_GROUP * n_groups // spans[0].stop)):
         blocks = [matrix.plan(rows[span], graph) for span in spans[taken]]
-        own = [codes[span] for span in spans[taken]]
-        parts.append(graph.task(_sum_groups, own, n_groups, logged, noise, *blocks))
+        parts.append(graph.task(_sum_groups, [codes[span] for span in spans[taken]], n_groups, logged, noise, *blocks))
     while len(parts) > 1:
         parts = [graph.task(_add_sums, *parts[taken]) for taken in threads.spans(len(parts), _SUMS_AT_ONCE)]
     return _add_sums(*graph.compute(parts))  # a copy, since what a cluster returns may be read-only
 
 
-def _sum_groups(codes: list[np.ndarray], n_groups: int, logged: bool, noise: bool, *blocks: Any) -> GroupSums:
+def _sum_groups(codes: list[np.ndarray], n_groups: int, logged: bool, noise: bool, *blocks: Block) -> GroupSums:
     sums = GroupSums.zeros(n_groups, blocks[0].shape[1], noise=noise)
-    for block, own in zip(blocks, codes, strict=True):
-        sums.add(unlogged(block) if logged else block, own)
+    for block, block_codes in zip(blocks, codes, strict=True):
+        sums.add(unlogged(block) if logged else block, block_codes)
     return sums
 
 
@@ -101,7 +102,7 @@ def _add_sums(*parts: GroupSums) -> GroupSums:
     return GroupSums(np.asarray(sum(p.cells for p in parts)), np.asarray(sum(p.genes for p in parts)))
 
 
-def unlogged(block: Any) -> Any:
+def unlogged(block: Block) -> Block:
     """Undo log1p, leaving the block as it was and the result as sparse."""
     with np.errstate(over="ignore"):
         if sparse.issparse(block):
