@@ -1,4 +1,4 @@
-"""What holds for the length of one public call: its number of threads, and what it has read."""
+"""The state of one public call: its number of threads, and its cache."""
 
 import contextlib
 import functools
@@ -16,18 +16,18 @@ T = TypeVar("T")
 
 _AT_END = object()
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
-_kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
+_cache: ContextVar[dict[Hashable, Any] | None] = ContextVar("cache", default=None)
 
 
 @contextlib.contextmanager
 def one_call() -> Iterator[None]:
-    """Apply the thread setting to every library, and let `once` remember. A call within a call is part of it."""
-    if _kept.get() is not None:
+    """Apply the thread setting to every library, and open the cache of `once`. Nested calls share both."""
+    if _cache.get() is not None:
         yield
         return
     with contextlib.ExitStack() as stack:
-        stack.callback(_kept.reset, _kept.set({_AT_END: stack}))
-        if _threads.get() is None:  # else this is a thread of a call, which has set the libraries already
+        stack.callback(_cache.reset, _cache.set({_AT_END: stack}))
+        if _threads.get() is None:  # otherwise this is a worker thread, and the limits are set already
             importlib.import_module("scipy.linalg")  # its BLAS would escape the limit if it were loaded later
             stack.enter_context(using_threads(n_threads()))
             stack.enter_context(library_threads(n_threads(), raising=settings.n_threads is not None))
@@ -35,19 +35,19 @@ def one_call() -> Iterator[None]:
 
 
 def once(key: Hashable, compute: Callable[[], T]) -> T:
-    """Compute something the first time that the current call asks for it. Outside a call nothing is remembered."""
-    kept = _kept.get()
-    if kept is None:
+    """Compute something the first time that the current call asks for it. Outside a call nothing is cached."""
+    cache = _cache.get()
+    if cache is None:
         return compute()
-    if key not in kept:
-        kept[key] = compute()
-    return kept[key]
+    if key not in cache:
+        cache[key] = compute()
+    return cache[key]
 
 
 def at_end() -> contextlib.ExitStack:
     """Return the stack that unwinds when the current call ends. Outside a call it never does."""
-    kept = _kept.get()
-    return contextlib.ExitStack() if kept is None else kept[_AT_END]
+    cache = _cache.get()
+    return contextlib.ExitStack() if cache is None else cache[_AT_END]
 
 
 def n_threads() -> int:
@@ -72,7 +72,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def library_threads(count: int, *, raising: bool) -> Iterator[None]:
-    """Set the threads of BLAS, OpenMP, torch and zarr. Without `raising`, a lower number that was set before stays."""
+    """Set the threads of BLAS, OpenMP, torch and zarr. Without `raising`, a lower existing limit stays."""
     torch, zarr = sys.modules.get("torch"), sys.modules.get("zarr")
 
     def differs(before: int | None) -> bool:

@@ -17,3 +17,26 @@ def doc_params(**parts: str) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+shared_params = doc_params(
+    model="""model
+    A trained scvi-tools model, a :class:`vae_eval.models.CVAE`, or one from :func:`vae_eval.models.wrap`.""",
+    use_rep="""use_rep
+    An `obsm` key, or `"X"`, to score in place of a model. Use the full latent, not a UMAP of it.""",
+    label_key="""label_key
+    The `obs` column of cell types. By default the model's, else one with a usual name such as `cell_type`.""",
+    batch_key="""batch_key
+    The `obs` column of batches. By default the model's, else one with a usual name such as `batch`.""",
+    split_key="""split_key
+    The `obs` column that marks `train` and `test` cells. By default the model's record of its training decides.
+    Cells that the model was trained on never count as held out.""",
+    key_added="""key_added
+    Where to store the result in `uns["vae_eval"]`, in place of the tool's name.""",
+    rng="""rng
+    A seed or a NumPy generator.""",
+    stored="""adata
+    The AnnData or MuData that the tool was run on.
+key
+    The stored result to draw. By default the latest that has what the plot needs.""",
+)

@@ -1,4 +1,4 @@
-"""Treat AnnData that lie on disk like those in memory: find their matrices, load their tables, and add to them."""
+"""Read and annotate backed and lazy AnnData without loading their matrices."""
 
 import sys
 from collections.abc import Hashable, Mapping
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Data: TypeAlias = "AnnData | MuData"
 
 
-def is_dask(array: Any) -> bool:
+def is_dask(array: object) -> bool:
     """Say whether this is a Dask array."""
     return "dask.array" in sys.modules and isinstance(array, sys.modules["dask.array"].Array)
 
@@ -35,10 +35,10 @@ def column_of(table: Any, key: Hashable) -> pd.Series:
     return table[key] if isinstance(table, pd.DataFrame) else loaded(table[[key]])[key]
 
 
-def stored(adata: Any, layer: str | None) -> tuple[Any, np.ndarray | None, np.ndarray | None]:
+def stored(adata: "AnnData", layer: str | None) -> tuple[Any, np.ndarray | None, np.ndarray | None]:
     """Return `X` or a layer, unread, with the rows and columns of it that `adata` has (`None` for all).
 
-    Asked for the matrix of a subset, anndata would read all of that from the file.
+    Accessing the matrix of a backed view would load all of it.
     """
     if adata.is_view and _on_disk(source := _matrix(adata._adata_ref, layer)):
         rows, columns = (
@@ -46,32 +46,32 @@ def stored(adata: Any, layer: str | None) -> tuple[Any, np.ndarray | None, np.nd
             for n, index in zip(source.shape, (adata._oidx, adata._vidx), strict=True)
         )
         return source, rows, columns
-    # A subset in memory is copied each time that it is asked for. The key is the object's for as long as that lives.
+    # A view in memory is copied on each access, so cache it, along with `adata` so that its id is not reused.
     return once(("values of", id(adata), layer), lambda: (adata, _matrix(adata, layer)))[1], None, None
 
 
-def has_x(adata: Any) -> bool:
+def has_x(adata: "AnnData") -> bool:
     """Say whether there are values in `X`, without reading them."""
-    whole = adata._adata_ref if adata.is_view else adata
-    return bool(adata.n_vars) and _matrix(whole, None) is not None
+    parent = adata._adata_ref if adata.is_view else adata
+    return bool(adata.n_vars) and _matrix(parent, None) is not None
 
 
-def set_uns(data: Any, key: str, value: Any) -> None:
-    """Set an entry of `uns`. A subset of a file stays one, and the data that it came from do not change."""
-    if _is_subset_of_file(data):
+def set_uns(data: Data, key: str, value: object) -> None:
+    """Set an entry of `uns`. A backed view stays a view, and its parent is not modified."""
+    if _is_backed_view(data):
         data._uns = {**data.uns, key: value}
     else:
         data.uns[key] = value
 
 
-def set_obs(data: Any, key: str, values: Any) -> None:
+def set_obs(data: Data, key: str, values: np.ndarray | pd.Categorical) -> None:
     """Set a column of `obs`, in the same way."""
-    if _is_subset_of_file(data):
+    if _is_backed_view(data):
         data._obs = loaded(data.obs).copy()
     data.obs[key] = values
 
 
-def _matrix(adata: Any, layer: str | None) -> Any:
+def _matrix(adata: "AnnData", layer: str | None) -> Any:
     if layer is not None:
         return adata.layers[layer]
     try:
@@ -80,14 +80,14 @@ def _matrix(adata: Any, layer: str | None) -> Any:
         return None
 
 
-def _on_disk(source: Any) -> bool:
+def _on_disk(source: object) -> bool:
     return hasattr(source, "group") or type(source).__module__.startswith(("h5py", "zarr", "vae_eval"))
 
 
-def _is_subset_of_file(data: Any) -> bool:
-    # To add anything to a subset anndata first copies it, which for a file it refuses or does in memory.
+def _is_backed_view(data: Data) -> bool:
+    # anndata copies a view before changing it, which for a backed one fails or loads the data.
     if not data.is_view:
         return False
     if hasattr(data, "mod"):
-        return data.isbacked or any(map(_is_subset_of_file, data.mod.values()))
+        return data.isbacked or any(map(_is_backed_view, data.mod.values()))
     return data.isbacked or _on_disk(_matrix(data._adata_ref, None))

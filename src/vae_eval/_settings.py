@@ -2,7 +2,6 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(slots=True)
@@ -12,7 +11,7 @@ class Settings:
     Attributes
     ----------
     n_threads
-        Threads for all the work of a call: the package's own loops, BLAS, OpenMP and torch. It is capped at what
+        Threads for all the work of a call: the package's kernels, BLAS, OpenMP and torch. It is capped at what
         the process may use, and `None` takes all of that.
     progress
         Whether steps that last over a second show a progress bar.
@@ -21,7 +20,7 @@ class Settings:
     n_threads: int | None = None
     progress: bool = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "n_threads" and value is not None:
             problem = f"n_threads must be a whole number of 1 or more, or None for all CPUs, not {value!r}."
             if isinstance(value, bool) or not isinstance(value, numbers.Integral):

@@ -57,7 +57,7 @@ def encode(values: Any, what: str = "labels", *, cell_types: bool = False, most:
     texts = np.array([_text(level) for level in levels], dtype=object)
     absent = _UNANNOTATED if cell_types else _MISSING
     known = np.array([text.lower() not in absent for text in texts], dtype=bool)
-    names = np.array(sorted(set(texts[known]), key=_natural), dtype=object)
+    names = np.array(sorted(set(texts[known]), key=_natural_sort_key), dtype=object)
     return Labels(np.append(pd.Index(names).get_indexer(texts), -1)[codes].astype(np.int32), names)
 
 
@@ -66,20 +66,20 @@ def are_numbers(labels: Labels) -> bool:
     return all(re.fullmatch(r"(cluster|leiden|louvain|c)?[ _-]?-?[\d.,]+", name, re.I) for name in labels.names)
 
 
-def customary_columns(obs: pd.DataFrame, customs: tuple[str, ...]) -> list[str]:
-    """List the columns that bear one of the customary names, the most customary first."""
-    found = [
-        (customs.index(plain), column != "cell_type", column)
+def customary_columns(obs: pd.DataFrame, usual_names: tuple[str, ...]) -> list[str]:
+    """List the columns that have one of these names, ignoring case and separators, in order of preference."""
+    ranked = [
+        (usual_names.index(plain), column != "cell_type", column)
         for column in obs.columns
-        if (plain := re.sub(r"[ _.-]", "", str(column).lower())) in customs
+        if (plain := re.sub(r"[ _.-]", "", str(column).lower())) in usual_names
     ]
-    return [column for *_, column in sorted(found)]
+    return [column for *_, column in sorted(ranked)]
 
 
-def _text(level: Any) -> str:
+def _text(level: object) -> str:
     # Integer labels turn into floats as soon as one is missing.
     return str(int(level)) if isinstance(level, float | np.floating) and level.is_integer() else str(level).strip()
 
 
-def _natural(name: str) -> list[Any]:
+def _natural_sort_key(name: str) -> list[int | str]:
     return [*(int(part) if i % 2 else part.lower() for i, part in enumerate(re.split(r"(\d+)", name))), -1, name]

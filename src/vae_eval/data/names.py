@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vae_eval._on_disk import column_of
+from vae_eval._on_disk import Data, column_of
 
 
 class UnknownKeyError(KeyError):
@@ -17,14 +17,14 @@ class UnknownKeyError(KeyError):
         return str(self.args[0])
 
 
-def listing(names: Iterable[Any], most: int = 5) -> str:
+def listing(names: Iterable[object], most: int = 5) -> str:
     """Quote the first few names and count the rest."""
     names = list(names)
     shown = ", ".join(repr(str(name)) for name in names[:most])
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
-def unknown_key(key: Any, where: str, known: Iterable[Any]) -> UnknownKeyError:
+def unknown_key(key: object, where: str, known: Iterable[object]) -> UnknownKeyError:
     """Build the error for a `key` that `where` lacks, listing the near matches."""
     by_case = {str(name).lower(): name for name in known if name is not None}
     near = [by_case[match] for match in difflib.get_close_matches(str(key).lower(), by_case, cutoff=0.5)]
@@ -44,14 +44,19 @@ def lookup(container: Any, key: str, where: str) -> Any:
     return container[key]
 
 
-def obs_column(data: Any, key: str, where: str = "adata.obs") -> pd.Series:
+def obs_column(data: Data, key: str, where: str = "adata.obs") -> pd.Series:
     """Return an `obs` column. In a MuData it may lie in the modalities' `obs`, and is then matched by cell name."""
     if isinstance(key, str) and key not in data.obs:
-        found = [column_of(mod.obs, key) for mod in getattr(data, "mod", {}).values() if key in mod.obs]
-        if found and found[0].index.equals(data.obs_names) and found[0].notna().all() and data.obs_names.is_unique:
-            return found[0]
-        if found:
-            merged = pd.concat(found).dropna()
+        columns = [column_of(mod.obs, key) for mod in getattr(data, "mod", {}).values() if key in mod.obs]
+        if (
+            columns
+            and columns[0].index.equals(data.obs_names)
+            and columns[0].notna().all()
+            and data.obs_names.is_unique
+        ):
+            return columns[0]
+        if columns:
+            merged = pd.concat(columns).dropna()
             return merged[~merged.index.duplicated()].reindex(data.obs_names)
     lookup(data.obs, key, where)
     return column_of(data.obs, key)
@@ -66,19 +71,20 @@ def positions(wanted: pd.Index, present: pd.Index, what: str, where: str) -> np.
             "Remove the duplicates or make the names unique."
         )
     first = np.flatnonzero(~present.duplicated())
-    found = present[first].get_indexer(wanted)
-    if (found < 0).any():
-        missing = wanted[found < 0]
+    indices = present[first].get_indexer(wanted)
+    if (indices < 0).any():
+        missing = wanted[indices < 0]
         raise ValueError(
             f"{len(missing):,} of the {len(wanted):,} {what} that are needed are missing from {where}: "
             f"{listing(missing)}. Pass data that hold them all, under the same names."
         )
-    return first[found]
+    return first[indices]
 
 
-def modality_rows(mdata: Any, mod: str) -> np.ndarray:
+def modality_rows(mdata: Data, mod: str) -> np.ndarray:
     """Find each of a MuData's cells in one modality, by name: -1 where it is absent."""
-    names, rows = mdata[mod].obs_names, np.full(mdata.n_obs, -1)
+    names = mdata[mod].obs_names
+    rows = np.full(mdata.n_obs, -1)
     if names.equals(mdata.obs_names) and names.is_unique:
         return np.arange(mdata.n_obs)
     inside = mdata.obs_names.isin(names)
@@ -87,10 +93,10 @@ def modality_rows(mdata: Any, mod: str) -> np.ndarray:
 
 
 def name_hashes(names: pd.Index) -> np.ndarray:
-    """Give each name a number that depends on that name alone."""
+    """Hash each name, independently of the others."""
     return pd.util.hash_array(names.to_numpy(object), categorize=False)
 
 
 def random_order(hashes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Shuffle things by their `name_hashes`, so that the outcome does not depend on the order they came in."""
+    """Permute items by their `name_hashes`, so that the result does not depend on their order."""
     return np.argsort(pd.util.hash_array(hashes ^ rng.integers(2**63, dtype=np.uint64)), kind="stable")

@@ -43,7 +43,7 @@ class Likelihood(Protocol):
 
 @dataclass(frozen=True)
 class General:
-    """Any torch distribution, scored by its own `log_prob`."""
+    """Any torch distribution, scored by its `log_prob`."""
 
     distribution: Distribution
 
@@ -79,13 +79,13 @@ class Counts:
     Attributes
     ----------
     inputs, head
-        The logits are `head(inputs)`, formed a tile at a time, or `inputs` itself without a head.
+        The logits are `head(inputs)`, computed a tile at a time, or `inputs` itself without a head.
     library
         With it (rows × 1) the mean is `library` × softmax(logits); without it, exp(logits).
     theta, theta_rows
         Inverse dispersions: one per gene, or a table with the row to use for each row. `None` is Poisson.
     zero_inputs, zero_head
-        The logits of an extra zero, formed in the same way.
+        The zero-inflation logits, computed in the same way.
     """
 
     inputs: Tensor
@@ -106,7 +106,8 @@ class Counts:
         """Score cells × features, and return cells × samples."""
         if self.inputs.device.type != "cpu":
             return self.log_prob_in_torch(values)
-        counts, (theta, theta_rows) = array(values), self._dispersions
+        counts = array(values)
+        theta, theta_rows = self._dispersions
         n_samples = len(self.inputs) // len(counts)
         library = np.empty(0, np.float32) if self.library is None else array(self.library).ravel()
         logits, zero_logits = _Tiles(self.inputs, self.head), _Tiles(self.zero_inputs, self.zero_head)
@@ -116,26 +117,23 @@ class Counts:
             start, stop = cells.start * n_samples, cells.stop * n_samples
             # Whole cells where they fit a tile, else parts of one cell's samples.
             tiles = [slice(first, min(first + tile_rows, stop)) for first in range(start, stop, tile_rows)]
-            return np.concatenate(
-                [
-                    kernel.log_likelihood(counts[cells], logits[t], library[t], theta, theta_rows[t], zero_logits[t])
-                    for t in tiles
-                ]
-            )
+            parameters = ((logits[t], library[t], theta, theta_rows[t], zero_logits[t]) for t in tiles)
+            return np.concatenate([kernel.log_likelihood(counts[cells], *tile) for tile in parameters])
 
         scores = threads.run(score, threads.spans(len(counts), max(1, tile_rows // n_samples)))
         return torch.from_numpy(np.concatenate(scores)).view(len(counts), n_samples)
 
     def log_prob_in_torch(self, values: Tensor) -> Tensor:
-        """Score as `log_prob` does, by torch's own operations."""
-        (n_cells, n_genes), n_samples = values.shape, len(self.inputs) // len(values)
+        """Score as `log_prob` does, by torch operations."""
+        n_cells, n_genes = values.shape
+        n_samples = len(self.inputs) // len(values)
         tile_rows = max(1, _DEVICE_TILE_VALUES // n_genes)
 
         def score(cells: slice, samples: slice) -> Tensor:
             def tile(by_row: Tensor) -> Tensor:
                 return by_row.reshape(n_cells, n_samples, -1)[cells, samples]
 
-            def formed(inputs: Tensor | None, head: torch.nn.Linear | None) -> Any:
+            def project(inputs: Tensor | None, head: torch.nn.Linear | None) -> Any:
                 return None if inputs is None else (tile(inputs) if head is None else head(tile(inputs))).float()
 
             theta = None if self.theta is None else torch.atleast_2d(self.theta).float()
@@ -143,9 +141,9 @@ class Counts:
                 theta = theta[tile(self.theta_rows)[:, :1, 0].long()]
             elif theta is not None:
                 theta = theta[None] if len(theta) == 1 else tile(theta)
-            logits, zero_logits = formed(self.inputs, self.head), formed(self.zero_inputs, self.zero_head)
+            logits, zero_logits = project(self.inputs, self.head), project(self.zero_inputs, self.zero_head)
             counts = values[cells, None].float()
-            return on_device.log_likelihood(counts, logits, formed(self.library, None), theta, zero_logits)
+            return on_device.log_likelihood(counts, logits, project(self.library, None), theta, zero_logits)
 
         return torch.cat(
             [
@@ -156,20 +154,22 @@ class Counts:
 
     def sample(self, rng: np.random.Generator, features: Features = ALL) -> np.ndarray:
         """Draw counts."""
-        rate, (theta, theta_rows) = np.ascontiguousarray(array(self._rate)[:, features]), self._dispersions
+        rate = np.ascontiguousarray(array(self._rate)[:, features])
+        theta, theta_rows = self._dispersions
         theta = np.ascontiguousarray(theta[:, features]) if len(theta) else theta
         share = None if self._zero_share is None else array(self._zero_share)[:, features]
-        uniforms, counts = rng.random(rate.shape, np.float32), np.empty_like(rate)
+        uniforms = rng.random(rate.shape, np.float32)
+        counts = np.empty_like(rate)
 
-        def walk(tile: slice) -> np.ndarray:
-            if share is not None:  # the lowest draws are the extra zeros, and the others are spread out again
+        def sample_tile(tile: slice) -> np.ndarray:
+            if share is not None:  # the lowest draws become the inflated zeros, and the rest are rescaled
                 uniforms[tile] = (uniforms[tile] - share[tile]) / np.maximum(1 - share[tile], np.float32(1e-30))
             counts[tile] = kernel.quantiles(uniforms[tile], rate[tile], theta, theta_rows[tile])
             too_large = np.flatnonzero((rate[tile] > kernel.LARGEST_WALKED_MEAN) & (rate[tile] < 1e12))
             return too_large + tile.start * rate.shape[1]
 
         tiles = threads.spans(len(rate), max(1, _TILE_VALUES // 4 // rate.shape[1]))
-        rows, genes = np.divmod(np.concatenate(threads.run(walk, tiles)), rate.shape[1])
+        rows, genes = np.divmod(np.concatenate(threads.run(sample_tile, tiles)), rate.shape[1])
         large = rate[rows, genes].astype(np.float64)
         if len(theta):
             shape = theta[theta_rows[rows], genes]
@@ -197,7 +197,7 @@ class Counts:
 
 
 class _Tiles:
-    """Rows of `head(inputs)`, computed when asked for, with spare columns. The bias rides along as one more input."""
+    """Rows of `head(inputs)`, computed on demand, with padding columns. The bias is the weight of a constant input."""
 
     def __init__(self, inputs: Tensor | None, head: torch.nn.Linear | None) -> None:
         self.inputs = np.empty((0, 0), np.float32) if inputs is None else array(inputs)
@@ -233,9 +233,9 @@ def likelihood_of(distribution: Distribution) -> Likelihood:
     if family == "Poisson":
         return Counts(_log(base.rate))
     if type(base) is distributions.NegativeBinomial:
-        return Counts(base.logits + _log(_shared(base.total_count)), theta=_shared(base.total_count))
+        return Counts(base.logits + _log(_unbroadcast(base.total_count)), theta=_unbroadcast(base.total_count))
     if family in ("NegativeBinomial", "ZeroInflatedNegativeBinomial"):
-        return Counts(_log(base.mu), theta=_shared(base.theta), zero_inputs=getattr(base, "zi_logits", None))
+        return Counts(_log(base.mu), theta=_unbroadcast(base.theta), zero_inputs=getattr(base, "zi_logits", None))
     return General(base)
 
 
@@ -248,6 +248,6 @@ def _log(positive: Tensor) -> Tensor:
     return positive.clamp(min=1e-30).log_()
 
 
-def _shared(parameter: Tensor) -> Tensor:
+def _unbroadcast(parameter: Tensor) -> Tensor:
     """Undo broadcasting over rows, so that per-gene terms are computed once."""
     return parameter[0] if parameter.ndim == 2 and parameter.stride(0) == 0 else parameter

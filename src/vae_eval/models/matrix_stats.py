@@ -1,14 +1,12 @@
 """One pass over every value of a matrix."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from vae_eval._call import once
 from vae_eval.data.dask.tasks import TaskGraph
-from vae_eval.data.storage.matrix import Matrix
+from vae_eval.data.storage.matrix import Block, Matrix
 from vae_eval.kernels import threads
 from vae_eval.kernels.rows import summarise
 
@@ -34,26 +32,32 @@ class MatrixStats:
 
 
 def matrix_stats(matrix: Matrix) -> MatrixStats:
-    """Survey a matrix. A model's own data and those under test often share one, which a call then reads once."""
+    """Summarise each row. The training and evaluation data often share a matrix, which a call then reads once."""
 
     def compute() -> MatrixStats:
-        rows, spans = np.arange(matrix.shape[0]), matrix.spans(matrix.shape[0])
+        rows = np.arange(matrix.shape[0])
+        spans = matrix.spans(matrix.shape[0])
         if matrix.in_chunks:
             graph = TaskGraph()
-            return _joined(graph.compute([graph.apply(_of_block, matrix.plan(rows[span], graph)) for span in spans]))
-        return _joined(threads.run(lambda span: _of_block(matrix.read(rows[span])), spans, "Checking the data"))
+            return _concatenate(
+                graph.compute([graph.apply(_of_block, matrix.plan(rows[span], graph)) for span in spans])
+            )
+        return _concatenate(threads.run(lambda span: _of_block(matrix.read(rows[span])), spans, "Checking the data"))
 
-    return once(("survey", matrix.identity), compute)
+    return once(("matrix stats", matrix.identity), compute)
 
 
-def _of_block(block: Any) -> MatrixStats:
-    if sparse.issparse(block):
+def _of_block(block: Block) -> MatrixStats:
+    if not isinstance(block, np.ndarray):
         return _of_rows(block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False), block.data)
     n_rows, width = block.shape
     step = max(1, _DENSE_VALUES // width)
-    indptr, columns = np.arange(step + 1) * width, np.tile(np.arange(width, dtype=np.int32), step)
+    indptr = np.arange(step + 1) * width
+    columns = np.tile(np.arange(width, dtype=np.int32), step)
     parts = threads.spans(n_rows, step)
-    return _joined([_of_rows(indptr[: part.stop - part.start + 1], columns, block[part].flatten()) for part in parts])
+    return _concatenate(
+        [_of_rows(indptr[: part.stop - part.start + 1], columns, block[part].flatten()) for part in parts]
+    )
 
 
 def _of_rows(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray) -> MatrixStats:
@@ -61,7 +65,7 @@ def _of_rows(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray) -> Mat
     return MatrixStats(fingerprints, totals, detected, float(lowest), bool(fractional))
 
 
-def _joined(parts: list[MatrixStats]) -> MatrixStats:
+def _concatenate(parts: list[MatrixStats]) -> MatrixStats:
     return MatrixStats(
         np.concatenate([part.fingerprints for part in parts]),
         np.concatenate([part.totals for part in parts]),

@@ -24,7 +24,7 @@ class Multimodal(Adapter):
     joint_only
         Why the model has no latent per modality, if it has none.
     prediction_remark
-        What a reader of its cross-modal predictions should know.
+        A note on its cross-modal predictions.
     """
 
     joint_only: str = ""
@@ -43,7 +43,8 @@ class Multimodal(Adapter):
 
 def modality_latents(inputs: Inputs, rows: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
     """Return the latent representation of these cells from each named modality alone."""
-    order, work = np.argsort(rows), functools.partial(_embed_each, names=names)
+    order = np.argsort(rows)
+    work = functools.partial(_embed_each, names=names)
     parts = each_batch(work, inputs, rows[order], batch_size(inputs), description="Encoding modalities")
     return {name: np.concatenate([part[name] for part in parts])[np.argsort(order)] for name in names}
 
@@ -56,7 +57,7 @@ def _embed_each(model: Adapter, batch: Batch, names: list[str]) -> dict[str, np.
 def cross_predictions(inputs: Inputs, rows: np.ndarray, source: str, target: str) -> Iterator[np.ndarray]:
     """Yield the decoder's means for `target`, given `source` alone, for consecutive runs of these cells.
 
-    All cells are decoded at the target's median total, since a cell's own total would give part of the answer away.
+    All cells are decoded at the target's median total, since a cell's total would leak the target.
     """
     model = inputs.model
     assert isinstance(model, Multimodal)

@@ -1,4 +1,4 @@
-"""The log-likelihood of counts in torch, for a model that is not on the CPU. `kernels.counts` is its twin."""
+"""The log-likelihood of counts in torch, for a model that is not on the CPU. `kernels.counts` is the CPU version."""
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def log_likelihood(
 
 
 def _constant(counts: Tensor, theta: Tensor | None) -> Tensor:
-    """Sum the terms that the mean has no part in. They nearly cancel, so they need double precision."""
+    """Sum the terms that do not depend on the mean. They nearly cancel, so they need double precision."""
     x = _double(counts)
     terms = -(x + 1).lgamma()
     if theta is not None:

@@ -1,6 +1,6 @@
 """Run cells through a model: latent means, likelihoods and generated cells.
 
-Cells go in batches whose size depends on the model alone, and each batch has its own stream of random
+Cells go in batches whose size depends on the model alone, and each batch has a separate stream of random
 numbers. Results therefore do not depend on threads or storage.
 """
 
@@ -41,7 +41,7 @@ class CellScores:
 class LatentUse(NamedTuple):
     """Per cell, the posterior mean of z and its KL, also by dimension where that has a closed form.
 
-    `surprise` is the prior's log density at one of its own draws, less that at a draw from the posterior.
+    `surprise` is the prior's log density at a prior sample minus that at a posterior sample.
     """
 
     means: np.ndarray
@@ -51,7 +51,7 @@ class LatentUse(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """Cells × features of one modality: the real values, and the decoder's distribution with a stream to draw by."""
+    """Cells × features of one modality: the real values, and the decoder's distribution with its random generator."""
 
     real: np.ndarray
     likelihood: Likelihood
@@ -72,8 +72,9 @@ def latent_means(inputs: Inputs, rows: np.ndarray) -> np.ndarray:
 
 
 def encoder_reads(inputs: Inputs, rows: np.ndarray, key: str) -> bool:
-    """Say whether the latent moves when the first of these cells swap their values of a covariate."""
-    model, size = inputs.model, batch_size(inputs)
+    """Test whether the encoder uses a covariate, by permuting it in the first batch of these cells."""
+    model = inputs.model
+    size = batch_size(inputs)
     batch = next(inputs.batches(rows[:size], size))
     swapped = replace(batch, covariates={**batch.covariates, key: batch.covariates[key].roll(1, 0)})
     with model.evaluating():
@@ -82,10 +83,10 @@ def encoder_reads(inputs: Inputs, rows: np.ndarray, key: str) -> bool:
 
 
 def latent_use(inputs: Inputs, rows: np.ndarray, rng: np.random.Generator) -> LatentUse:
-    """Measure how far the posterior of z moves from cell to cell, and from the prior."""
-    parts = each_batch(_use_batch, inputs, rows, batch_size(inputs), rng)
-    means, surprises, found = map(np.concatenate, zip(*parts, strict=True))
-    total, by_dimension = (found.sum(axis=1), found) if found.ndim == 2 else (found, None)
+    """Compute the posterior means of z and its KL from the prior."""
+    parts = each_batch(_latent_use_batch, inputs, rows, batch_size(inputs), rng)
+    means, surprises, kl = map(np.concatenate, zip(*parts, strict=True))
+    total, by_dimension = (kl.sum(axis=1), kl) if kl.ndim == 2 else (kl, None)
     return LatentUse(means, surprises, total, by_dimension)
 
 
@@ -106,13 +107,13 @@ def generate(
     name: str,
     rows: np.ndarray,
     rng: np.random.Generator,
-    fold: Callable[[Draw], None],
+    consume: Callable[[Draw], None],
     *,
     from_prior: bool,
 ) -> None:
     """Draw a cell for each of these, with its library size and covariates, and z from the prior or its posterior.
 
-    The modality `name` of each batch is handed to `fold`, in order, so that the cells are never all in memory.
+    The modality `name` of each batch is handed to `consume`, in order, so that the cells are never all in memory.
     """
     model = inputs.model
     for batch in inputs.batches(rows, batch_size(inputs), "Generating cells"):
@@ -123,7 +124,7 @@ def generate(
             # Only z is drawn from the prior: a latent library size stays that of the real cell.
             sources = posterior | {"z": model.prior(posterior, batch)["z"]} if from_prior else posterior
             decoded = decode_sample(model, {latent: source.sample() for latent, source in sources.items()}, batch)
-            fold(Draw(array(batch.values[name]), decoded[name], stream))
+            consume(Draw(array(batch.values[name]), decoded[name], stream))
 
 
 def decode_sample(model: Adapter, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
@@ -136,7 +137,7 @@ def _embed_batch(model: Adapter, batch: Batch) -> np.ndarray:
     return array(model.embed(model.encode(batch)))
 
 
-def _use_batch(model: Adapter, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _latent_use_batch(model: Adapter, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     posterior = model.encode(batch)
     q, p = posterior["z"], model.prior(posterior, batch)["z"]
     kl = _exact_kl(q, p)
@@ -160,13 +161,13 @@ def _score_batch(model: Adapter, batch: Batch, n_samples: int, dense_rows: int) 
         kl += -ratio.mean(dim=1) if exact is None else exact.reshape(len(batch), -1).sum(dim=1)
 
     log_probs: dict[str, list[Tensor]] = {name: [] for name in batch.values}
-    for taken in spans(n_samples, n_samples if model.decodes_lazily else max(1, dense_rows // len(batch))):
-        latents = {name: draw[taken].transpose(0, 1).flatten(0, 1) for name, draw in draws.items()}
-        repeated = batch.repeated(taken.stop - taken.start)
+    for samples in spans(n_samples, n_samples if model.decodes_lazily else max(1, dense_rows // len(batch))):
+        latents = {name: draw[samples].transpose(0, 1).flatten(0, 1) for name, draw in draws.items()}
+        repeated = batch.repeated(samples.stop - samples.start)
         for name, (q, p) in model.dependent_latents(latents, repeated).items():
             latents[name] = q.sample()
             ratio = (_log_density(p, latents[name], 1) - _log_density(q, latents[name], 1)).view(len(batch), -1)
-            log_ratio[:, taken] += ratio
+            log_ratio[:, samples] += ratio
             kl -= ratio.sum(dim=1) / n_samples
         for name, likelihood in model.decode(latents, repeated).items():
             log_probs[name].append(likelihood.log_prob(batch.values[name]))

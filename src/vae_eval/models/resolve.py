@@ -1,12 +1,12 @@
 """Find the adapter for whatever the user passes as a model."""
 
 import sys
-from typing import Any
 
+from vae_eval._on_disk import Data
 from vae_eval.models.interface import Adapter
 
 
-def adapter_for(model: Any, data: Any) -> Adapter:
+def adapter_for(model: object, data: Data) -> Adapter:
     """Return the model itself if it is an adapter, or adapt a trained scvi-tools model to the data."""
     if isinstance(model, Adapter):
         return model

@@ -7,6 +7,7 @@ import pkgutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import anndata
@@ -16,7 +17,7 @@ import pandas as pd
 import torch
 from anndata.abc import CSRDataset
 
-from vae_eval._on_disk import column_of, is_dask
+from vae_eval._on_disk import Data, column_of, is_dask
 from vae_eval.data.io.files import SCVI_FILE, data_beside, read_data
 from vae_eval.data.names import listing, positions
 from vae_eval.data.storage.matrix import Matrix, dense
@@ -42,8 +43,8 @@ _ORDINARY = frozenset({
 })  # fmt: skip
 
 
-def load(folder: str | os.PathLike[str], adata: Any = None, *, trust: bool = False) -> Any:
-    """Load a saved scvi-tools model or :class:`CVAE` on the CPU, for evaluation. The data stay as they were.
+def load(folder: str | os.PathLike[str], adata: "Data | None" = None, *, trust: bool = False) -> Any:
+    """Load a saved scvi-tools model or :class:`CVAE` on the CPU, for evaluation. The data are not modified.
 
     A scvi-tools file is a pickle, which can hold code. It is read with torch's restricted loader, which admits only
     the tensors, arrays and tables of an ordinary save.
@@ -58,34 +59,40 @@ def load(folder: str | os.PathLike[str], adata: Any = None, *, trust: bool = Fal
     trust
         Load a file that needs more than the ordinary types. Any code in it then runs.
 
+    Returns
+    -------
+    The model, of the class that saved it.
+
     Examples
     --------
-    >>> model = ve.models.load("my_scvi_model", adata)
-    >>> ve.tl.gates(adata, model)
+    >>> model.save("my_model")
+    >>> model = ve.models.load("my_model", adata)
     """
     path = Path(folder).expanduser()
     if (path / DESCRIPTION_FILE).exists():
         return CVAE.load(path)
     file = path / SCVI_FILE if path.is_dir() else path
     if not file.is_file() or not file.name.endswith(SCVI_FILE):
-        others = f", or one of its files {listing(found)}" if (found := sorted(path.glob(f"*{SCVI_FILE}"))) else ""
+        others = f", or one of its files {listing(files)}" if (files := sorted(path.glob(f"*{SCVI_FILE}"))) else ""
         raise ValueError(f"{str(path)!r} holds no saved model. Pass the folder that model.save() wrote{others}.")
     saved = _read(file, trust)
     try:
-        registry, genes = saved["attr_dict"]["registry_"], saved["var_names"]
-        name, setup = registry["model_name"], registry.get("setup_method_name", _SETUP_METHODS[0])
+        registry = saved["attr_dict"]["registry_"]
+        genes = saved["var_names"]
+        name = registry["model_name"]
+        setup = registry.get("setup_method_name", _SETUP_METHODS[0])
     except (KeyError, TypeError, IndexError) as error:
-        raise ValueError(f"{str(file)!r} is no scvi-tools model. Give your own VAE to ve.models.wrap.") from error
+        raise ValueError(f"{str(file)!r} is not a scvi-tools model. Pass any other VAE to ve.models.wrap.") from error
     family = _family(name, setup)
-    for own in data_beside(file):
-        adata = read_data(own)
+    for saved_data in data_beside(file):
+        adata = read_data(saved_data)
     wanted = "MuData" if setup == "setup_mudata" else "AnnData"
     if type(adata).__name__ != wanted:
         raise TypeError(f"This {name} model was trained on a {wanted}, and was saved without it. Pass that {wanted}.")
-    return _build(family, saved, _stand_in(adata, genes, registry))
+    return _load_with_scvi(family, saved, _model_data(adata, genes, registry))
 
 
-def import_scvi() -> Any:
+def import_scvi() -> ModuleType:
     """Import scvi-tools, or say how to get it."""
     if importlib.util.find_spec("scvi") is None:
         raise ModuleNotFoundError(
@@ -116,8 +123,8 @@ def _read(file: Path, trust: bool) -> Any:
 def _allowed(names: set[str]) -> list[Any]:
     """List these globals under the names that the file gives them, and the classes of the dtypes that it builds."""
     # The restricted loader fills only plain dicts.
-    stand_ins: dict[str, Any] = {"collections.defaultdict": lambda _factory=None: {}}
-    named = [(stand_ins.get(name) or pkgutil.resolve_name(name), name) for name in names]
+    replacements: dict[str, Any] = {"collections.defaultdict": lambda _factory=None: {}}
+    named = [(replacements.get(name) or pkgutil.resolve_name(name), name) for name in names]
     return [*named, *(getattr(np.dtypes, name) for name in np.dtypes.__all__)]
 
 
@@ -125,13 +132,13 @@ def _family(name: str, setup: str) -> Any:
     scvi = import_scvi()
     family = getattr(scvi.model, str(name), None) or getattr(scvi.external, str(name), None)
     if not isinstance(family, type) or not issubclass(family, scvi.model.base.BaseModelClass):
-        raise ValueError(f"scvi-tools has no model {name!r}. Load it with its own class, and pass that to the tool.")
+        raise ValueError(f"scvi-tools has no model {name!r}. Load it with its class, and pass that to the tool.")
     if setup not in _SETUP_METHODS:
         raise ValueError(f"This model was set up by {setup!r}. Load it with {name}.load, and pass that to the tool.")
     return family
 
 
-def _stand_in(data: Any, genes: Any, registry: Mapping[str, Any]) -> Any:
+def _model_data(data: Data, genes: Any, registry: Mapping[str, Any]) -> Data:
     """Return data for scvi-tools to write to: the model's genes, in the cells whose categories it knows."""
     known = np.ones(data.n_obs, bool)
     covariates = registry["field_registries"].get("extra_categorical_covs", {}).get("state_registry", {})
@@ -141,19 +148,19 @@ def _stand_in(data: Any, genes: Any, registry: Mapping[str, Any]) -> Any:
         known &= column_of(data.obs, key).isin(levels[key]).to_numpy()
     cells = data.obs_names[known] if known.any() and not known.all() else None
     if isinstance(data, anndata.AnnData):
-        return _part(data, genes, cells, "adata")
+        return _subset(data, genes, cells, "adata")
     mods = genes if isinstance(genes, Mapping) else {name: mod.var_names for name, mod in data.mod.items()}
     positions(pd.Index(list(mods)), pd.Index(list(data.mod)), "modalities", "mdata.mod")
     proteins = registry["field_registries"].get("proteins", {}).get("data_registry", {}).get("mod_key")
     # scvi-tools fits the proteins' background to a table in memory.
-    stand_in = type(data)(
-        {name: _part(data[name], mods[name], cells, f"mdata[{name!r}]", load=name == proteins) for name in mods}
+    mdata = type(data)(
+        {name: _subset(data[name], mods[name], cells, f"mdata[{name!r}]", load=name == proteins) for name in mods}
     )
-    stand_in.obs = data.obs.loc[stand_in.obs_names]
-    return stand_in
+    mdata.obs = data.obs.loc[mdata.obs_names]
+    return mdata
 
 
-def _part(
+def _subset(
     adata: anndata.AnnData, genes: Any, cells: pd.Index | None, owner: str, *, load: bool = False
 ) -> anndata.AnnData:
     """Share the matrices where all of them are wanted. Otherwise copy the wanted part, unless it is on disk."""
@@ -163,23 +170,24 @@ def _part(
     if not np.array_equal(genes, adata.var_names):
         columns = positions(pd.Index(genes), adata.var_names, "genes", f"{owner}.var_names")
 
-    def part(matrix: Matrix) -> Any:
-        source, chosen = matrix.source, matrix.select(columns)
+    def values(matrix: Matrix) -> Any:
+        source = matrix.source
+        chosen = matrix.select(columns)
         if in_memory(source):
             source = source if rows is None else source[rows]
             return source if chosen is matrix else source[:, columns]
         if load:
             return dense(chosen.read(np.arange(adata.n_obs) if rows is None else rows))
-        uncut = rows is None and chosen.rows is None and chosen.columns is None
-        # scvi-tools reads these kinds a few rows at a time by itself.
+        is_whole = rows is None and chosen.rows is None and chosen.columns is None
+        # scvi-tools reads these kinds a few rows at a time.
         readable = isinstance(source, CSRDataset | h5py.Dataset) or is_dask(source)
-        return source if uncut and readable else Subset(matrix, rows, columns)
+        return source if is_whole and readable else Subset(matrix, rows, columns)
 
-    return rebuilt(adata, rows, columns, part, uns)
+    return rebuilt(adata, rows, columns, values, uns)
 
 
-def _build(family: Any, saved: Mapping[str, Any], data: Any) -> Any:
-    """Hand scvi-tools, whose own loader is unrestricted, a file made of what has been read."""
+def _load_with_scvi(family: Any, saved: Mapping[str, Any], data: Data) -> Any:
+    """Save the checked content again and load that, since scvi-tools' loader is unrestricted."""
     state = np.random.get_state()
     try:
         with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):

@@ -1,32 +1,36 @@
-"""Bring one large object to many Dask tasks, sending it to each worker of a cluster only once."""
+"""Share one large object among Dask tasks, sending it to each worker only once."""
 
 import contextlib
 import functools
 import pickle
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
 from vae_eval.data.dask.tasks import active_client
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 class Broadcast:
     """An argument for tasks. In the sender's process it is the object itself, which then need not be picklable."""
 
     def __init__(self, content: Any, what: str) -> None:
-        self._content, self._what = content, what
+        self._content = content
+        self._what = what
         self._name = f"vae-eval-{uuid.uuid4().hex}"
-        self._delivered = self._travelled = self._withdrawn = False
+        self._registered = self._unpickled = self._closed = False
 
     def open(self) -> tuple[Any, int | None]:
         """Return the object and, in another process, the number of threads that a task may use there."""
-        if self._withdrawn:
+        if self._closed:
             raise RuntimeError("The call that this task belongs to has ended.")
-        if not self._travelled:
+        if not self._unpickled:
             return self._content, None
-        if not self._delivered:
+        if not self._registered:
             return pickle.loads(self._content), 1
         from distributed import get_worker
 
@@ -34,32 +38,32 @@ class Broadcast:
         return worker.plugins[self._name].content, worker.state.nthreads  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
-    def delivered(self) -> Iterator["Broadcast"]:
-        """Let tasks open it meanwhile: on a cluster, on every worker, also on those that join or restart."""
+    def available(self) -> Iterator["Broadcast"]:
+        """Let tasks open it inside this context, also on workers that join or restart."""
         client = active_client()
         try:
             with contextlib.nullcontext() if client is None else self._on_workers(client):
                 yield self
         finally:
-            self._withdrawn = True
+            self._closed = True
 
     @contextlib.contextmanager
-    def _on_workers(self, client: Any) -> Iterator[None]:
-        from vae_eval.data.dask.plugin import Keeper
+    def _on_workers(self, client: "Client") -> Iterator[None]:
+        from vae_eval.data.dask.plugin import BroadcastPlugin
 
         try:
-            client.register_plugin(Keeper(self._packed), self._name)
+            client.register_plugin(BroadcastPlugin(self._pickled), self._name)
         except OSError:  # a worker died just then, and the scheduler has dropped it since
-            client.register_plugin(Keeper(self._packed), self._name)
-        self._delivered = True
+            client.register_plugin(BroadcastPlugin(self._pickled), self._name)
+        self._registered = True
         try:
             yield
         finally:
-            with contextlib.suppress(OSError, KeyError, RuntimeError):  # a worker may be on its way out, or in
+            with contextlib.suppress(OSError, KeyError, RuntimeError):  # a worker may be starting or stopping
                 client.unregister_worker_plugin(self._name)
 
     @functools.cached_property
-    def _packed(self) -> bytes:
+    def _pickled(self) -> bytes:
         try:
             return cloudpickle.dumps(self._content)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
@@ -69,6 +73,6 @@ class Broadcast:
             ) from error
 
     def __getstate__(self) -> dict[str, Any]:
-        content = None if self._delivered else self._content if self._travelled else self._packed
-        state = {"_name": self._name, "_delivered": self._delivered, "_withdrawn": self._withdrawn}
-        return state | {"_content": content, "_travelled": True}
+        content = None if self._registered else self._content if self._unpickled else self._pickled
+        state = {"_name": self._name, "_registered": self._registered, "_closed": self._closed}
+        return state | {"_content": content, "_unpickled": True}

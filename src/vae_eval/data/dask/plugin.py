@@ -7,13 +7,13 @@ from typing import Any
 from distributed import WorkerPlugin
 
 
-class Keeper(WorkerPlugin):
-    """A pickled object. The first task to ask unpickles it, so that its imports do not stall the worker."""
+class BroadcastPlugin(WorkerPlugin):
+    """A pickled object. The first task that needs it unpickles it, so that its imports do not stall the worker."""
 
-    def __init__(self, packed: bytes) -> None:
-        self._packed = packed
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
 
     @functools.cached_property
     def content(self) -> Any:
         """The object."""
-        return pickle.loads(self._packed)
+        return pickle.loads(self._pickled)

@@ -1,4 +1,4 @@
-"""Read users' files, and write ours whole or not at all."""
+"""Read users' files, and write files atomically."""
 
 import contextlib
 import functools
@@ -7,11 +7,11 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from vae_eval._on_disk import Data
 from vae_eval.data.names import listing, lookup
 
 DATA_SUFFIXES = (".h5ad", ".h5mu")
@@ -21,7 +21,7 @@ SCVI_FILE = "model.pt"
 _BLANK = ",;\t \n"
 
 
-def read_data(path: Path) -> Any:
+def read_data(path: Path) -> Data:
     """Read an AnnData from h5ad or zarr, a MuData from h5mu, or one modality of it from `file.h5mu/name`.
 
     Large matrices stay on disk.
@@ -47,8 +47,8 @@ def read_data(path: Path) -> Any:
         return anndata.read_zarr(path) if suffix == ".zarr" else anndata.read_h5ad(path)
     except MemoryError:
         raise
-    except Exception as error:  # the readers raise a dozen kinds
-        raise ValueError(f"{str(path)!r} is damaged, or is no {suffix} file ({error}). Save it again.") from error
+    except Exception as error:  # the readers raise many kinds of error
+        raise ValueError(f"{str(path)!r} is damaged, or is not a {suffix} file ({error}). Save it again.") from error
 
 
 def data_beside(model_file: Path) -> list[Path]:
@@ -59,7 +59,7 @@ def data_beside(model_file: Path) -> list[Path]:
     return [path for name in ("adata.h5ad", "mdata.h5mu") if (path := model_file.with_name(prefix + name)).exists()]
 
 
-def write_data(data: Any, path: Path) -> None:
+def write_data(data: Data, path: Path) -> None:
     """Write an AnnData as h5ad, or a MuData as h5mu."""
     import anndata
 
@@ -132,12 +132,12 @@ def check_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a place to write, whose content takes the place of `path` only if no error follows.
+    """Yield a temporary path, which replaces `path` only if no error is raised.
 
     Where that is a folder and `path` is one already, its files are moved in, and the other files there stay.
     """
-    place = path if path.is_dir() else path.resolve().parent  # a folder may be a mount, or its parent read-only
-    with tempfile.TemporaryDirectory(prefix=".vae-eval-", dir=place) as folder:
+    parent = path if path.is_dir() else path.resolve().parent  # a folder may be a mount, or its parent read-only
+    with tempfile.TemporaryDirectory(prefix=".vae-eval-", dir=parent) as folder:
         draft = Path(folder) / f"draft{path.suffix}"
         yield draft
         if path.is_dir():

@@ -13,6 +13,7 @@ import h5py
 from anndata.experimental import read_dispatched
 from scipy import sparse
 
+from vae_eval._on_disk import Data
 from vae_eval.data.storage.readers import in_memory
 
 _LARGE_VALUES = 2**22
@@ -20,7 +21,7 @@ _COPIED_VALUES = 2**22
 _MATRIX = re.compile(r"/?(mod/[^/]+/)?(X|raw/X|layers/[^/]+)")
 
 
-def open_large(path: Path) -> Any:
+def open_large(path: Path) -> "Data | None":
     """Open an h5ad, h5mu or zarr file. Returns `None` if it has no large matrix, or a format from before 2020."""
     with contextlib.ExitStack() as stack:
         if path.suffix.lower() == ".zarr":
@@ -29,35 +30,34 @@ def open_large(path: Path) -> Any:
             root: Any = zarr.open_group(path, mode="r")
         else:
             root = stack.enter_context(h5py.File(path, "r"))
-        owners = [root["mod"][name] for name in root["mod"]] if "mod" in root else [root]
-        matrices = [owner[name] for owner in owners for name in ("X", "raw/X") if name in owner]
-        matrices += [owner["layers"][name] for owner in owners if "layers" in owner for name in owner["layers"]]
+        groups = [root["mod"][name] for name in root["mod"]] if "mod" in root else [root]
+        matrices = [group[name] for group in groups for name in ("X", "raw/X") if name in group]
+        matrices += [group["layers"][name] for group in groups if "layers" in group for name in group["layers"]]
         if "obs" not in root or "encoding-type" not in root["obs"].attrs or not any(map(_is_large, matrices)):
             return None
         if path.suffix.lower() == ".h5mu":
             import mudata
 
             order = [name for name in root["mod"].attrs.get("mod-order", ()) if name in root["mod"]]
-            mods = {
-                name: anndata.AnnData(**_parts(root["mod"][name])) for name in dict.fromkeys([*order, *root["mod"]])
-            }
-            data = mudata.MuData(mods, axis=root.attrs.get("axis", 0), **_parts(root))
+            names = dict.fromkeys([*order, *root["mod"]])
+            mods = {name: anndata.AnnData(**_read_elements(root["mod"][name])) for name in names}
+            data = mudata.MuData(mods, axis=root.attrs.get("axis", 0), **_read_elements(root))
         else:
-            data = anndata.AnnData(**_parts(root))
+            data = anndata.AnnData(**_read_elements(root))
         stack.pop_all()  # the file closes with the last of its matrices
         return data
 
 
-def write_in_blocks(data: Any, path: Path) -> None:
-    """Write h5ad or h5mu: first with nothing in place of the matrices on disk, and then those a block at a time."""
-    found = [slot for slot in _slots(data) if slot[1] is not None and not in_memory(slot[1])]
+def write_in_blocks(data: Data, path: Path) -> None:
+    """Write h5ad or h5mu: first with empty placeholders for the matrices on disk, then those a block at a time."""
+    on_disk = [(name, x, replace) for name, x, replace in _matrices(data) if x is not None and not in_memory(x)]
     with contextlib.ExitStack() as stack:
-        for _, matrix, put in found:
-            put(sparse.csr_matrix(matrix.shape, dtype="float32"))
-            stack.callback(put, matrix)
+        for _, matrix, replace in on_disk:
+            replace(sparse.csr_matrix(matrix.shape, dtype="float32"))
+            stack.callback(replace, matrix)
         data.write(path)
     with h5py.File(path, "r+") as file:
-        for name, matrix, _ in found:
+        for name, matrix, _ in on_disk:
             del file[name]
             _copy(getattr(matrix, "group", matrix), file, name)
 
@@ -68,7 +68,7 @@ def _is_large(node: Any) -> bool:
     return math.prod(getattr(node, "shape", ())) > _LARGE_VALUES
 
 
-def _parts(group: Any) -> dict[str, Any]:
+def _read_elements(group: Any) -> dict[str, Any]:
     def read(function: Callable[[Any], Any], name: str, node: Any, **_: Any) -> Any:
         if not (_MATRIX.fullmatch(name) and _is_large(node)):
             return function(node)
@@ -77,7 +77,7 @@ def _parts(group: Any) -> dict[str, Any]:
     return {key: read_dispatched(group[key], read) for key in group if key != "mod"}
 
 
-def _slots(data: Any) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
+def _matrices(data: Data) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
     """Yield each matrix with its name in a file, and the function that replaces it."""
     for mod, adata in getattr(data, "mod", {None: data}).items():
         prefix = "" if mod is None else f"mod/{mod}/"
@@ -88,11 +88,11 @@ def _slots(data: Any) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
             yield f"{prefix}raw/X", adata.raw.X, functools.partial(setattr, adata.raw, "_X")
 
 
-def _set_layer(adata: Any, layer: str, matrix: Any) -> None:
+def _set_layer(adata: anndata.AnnData, layer: str, matrix: object) -> None:
     adata.layers[layer] = matrix
 
 
-def _copy(node: Any, group: Any, name: str) -> None:
+def _copy(node: Any, group: h5py.Group, name: str) -> None:
     if hasattr(node, "shape"):
         copy = group.create_dataset(name, node.shape, node.dtype)
         height = (node.chunks or (1,))[0]

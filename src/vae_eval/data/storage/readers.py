@@ -1,4 +1,4 @@
-"""Fetch rows from each kind of storage, touching as little of it as its layout allows."""
+"""Read rows from each kind of storage, with as little I/O as its layout allows."""
 
 import functools
 import pickle
@@ -7,13 +7,15 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from vae_eval._on_disk import is_dask
-from vae_eval.data.dask.tasks import TaskGraph, active_client
+from vae_eval.data.dask.tasks import Pending, TaskGraph, active_client
+
+Block: TypeAlias = Any  # a NumPy array or a SciPy CSR array, which share no typed interface
 
 _GAP_VALUES = 2**12  # reading through so many unwanted values costs as much as starting another read
 _RUN_VALUES = 2**22
@@ -27,21 +29,22 @@ class Reader(ABC):
 
     Attributes
     ----------
-    height
+    chunk_rows
         How many rows are stored together, and so best read together.
-    gathers_cheaply
+    random_access
         Whether scattered rows cost no more than consecutive ones.
     """
 
-    height = 1
-    gathers_cheaply = False
+    chunk_rows = 1
+    random_access = False
 
     def __init__(self, source: Any, columns: np.ndarray | None) -> None:
-        self.source, self.columns = source, columns
+        self.source = source
+        self.columns = columns
         self.width = source.shape[1] if columns is None else len(columns)
 
     @abstractmethod
-    def plan(self, rows: np.ndarray, graph: TaskGraph) -> Any:
+    def plan(self, rows: np.ndarray, graph: TaskGraph) -> Block | Pending:
         """Return one or more rows in the order given: as a block, or as a pending result of `graph`."""
 
     @property
@@ -67,12 +70,12 @@ def reader_for(source: Any, columns: np.ndarray | None) -> Reader:
     return {"csr": _SparseRows, "csc": _Transposed}.get(layout or "", _DenseRows)(source, columns)
 
 
-def in_memory(source: Any) -> bool:
+def in_memory(source: object) -> bool:
     """Tell NumPy and SciPy arrays from those on disk or in Dask."""
     return isinstance(source, np.ndarray) or sparse.issparse(source)
 
 
-def cut(block: Any, rows: np.ndarray | None, columns: np.ndarray | None) -> Any:
+def take_block(block: Any, rows: np.ndarray | None, columns: np.ndarray | None) -> Block:
     """Take rows and columns of an array in memory, as dense or canonical CSR float32."""
     if not in_memory(block):
         block = block.tocsr() if hasattr(block, "tocsr") else np.asarray(block)
@@ -94,10 +97,10 @@ def cut(block: Any, rows: np.ndarray | None, columns: np.ndarray | None) -> Any:
 class _InMemory(Reader):
     def __init__(self, source: Any, columns: np.ndarray | None) -> None:
         super().__init__(source, columns)
-        self.gathers_cheaply = getattr(source, "format", None) != "csc"
+        self.random_access = getattr(source, "format", None) != "csc"
 
-    def plan(self, rows: np.ndarray, graph: TaskGraph) -> Any:
-        return cut(self.source, rows, self.columns)
+    def plan(self, rows: np.ndarray, graph: TaskGraph) -> Block | Pending:
+        return take_block(self.source, rows, self.columns)
 
 
 class _Runs(Reader):
@@ -116,32 +119,32 @@ class _Runs(Reader):
     def _gap(self) -> int:
         """The most unwanted values that a run may read through."""
 
-    def _joined(self, runs: Iterator[Any], back: np.ndarray | None) -> Any:
-        return _stack(back, *runs)
+    def _join(self, runs: Iterator[Any], inverse: np.ndarray | None) -> Block:
+        return _vstack(inverse, *runs)
 
-    def plan(self, rows: np.ndarray, graph: TaskGraph) -> Any:
-        ordered, back = _sorted(rows)
+    def plan(self, rows: np.ndarray, graph: TaskGraph) -> Block | Pending:
+        ordered, inverse = _sorted(rows)
         starts, stops = self._offsets(ordered), self._offsets(ordered + 1)
-        apart = starts[1:] - stops[:-1] > self._gap
+        starts_run = starts[1:] - stops[:-1] > self._gap
         if ordered[-1] - ordered[0] >= len(ordered):  # what is read through must not fill the memory
-            apart |= np.diff(starts // max(_RUN_VALUES, 4 * self._gap)) > 0
-        return self._joined(map(self._run, np.split(ordered, np.flatnonzero(apart) + 1)), back)
+            starts_run |= np.diff(starts // max(_RUN_VALUES, 4 * self._gap)) > 0
+        return self._join(map(self._run, np.split(ordered, np.flatnonzero(starts_run) + 1)), inverse)
 
 
 class _DenseRows(_Runs):
     def __init__(self, source: Any, columns: np.ndarray | None) -> None:
         super().__init__(source, columns)
-        self.height = (getattr(source, "chunks", None) or (1,))[0]
+        self.chunk_rows = (getattr(source, "chunks", None) or (1,))[0]
 
     @property
     def _gap(self) -> int:
-        return max(_GAP_VALUES, (self.height - 1) * self.source.shape[1])
+        return max(_GAP_VALUES, (self.chunk_rows - 1) * self.source.shape[1])
 
     def _offsets(self, rows: np.ndarray) -> np.ndarray:
         return rows.astype(np.int64) * self.source.shape[1]
 
     def _run(self, rows: np.ndarray) -> Any:
-        return cut(self.source[int(rows[0]) : int(rows[-1]) + 1], rows - rows[0], self.columns)
+        return take_block(self.source[int(rows[0]) : int(rows[-1]) + 1], rows - rows[0], self.columns)
 
 
 class _SparseRows(_Runs):
@@ -162,94 +165,98 @@ class _SparseRows(_Runs):
     def _run(self, rows: np.ndarray) -> Any:
         indptr, indices, data = self._arrays
         first, last = int(indptr[rows[0]]), int(indptr[rows[-1] + 1])
-        lengths, found = indptr[rows + 1] - indptr[rows], (indices[first:last], data[first:last])
+        lengths = indptr[rows + 1] - indptr[rows]
+        arrays = (indices[first:last], data[first:last])
         if rows[-1] - rows[0] < len(rows):
-            return lengths, *found
+            return lengths, *arrays
         parts = [slice(*ends) for ends in zip(indptr[rows] - first, indptr[rows + 1] - first, strict=True)]
-        return lengths, *(np.concatenate([values[part] for part in parts]) for values in found)
+        return lengths, *(np.concatenate([values[part] for part in parts]) for values in arrays)
 
-    def _joined(self, runs: Iterator[Any], back: np.ndarray | None) -> Any:
+    def _join(self, runs: Iterator[Any], inverse: np.ndarray | None) -> Block:
         lengths, indices, data = (p[0] if len(p) == 1 else np.concatenate(p) for p in zip(*runs, strict=True))
-        return cut(_csr(lengths, indices, data, self.source.shape[1]), back, self.columns)
+        return take_block(_csr(lengths, indices, data, self.source.shape[1]), inverse, self.columns)
 
 
-class Strips(Reader):
-    """Storage in strips of consecutive rows, which lie between `bounds`."""
+class RowChunks(Reader):
+    """Storage in chunks of consecutive rows, which lie between `bounds`."""
 
     bounds: np.ndarray
 
     @abstractmethod
-    def _strip(self, strip: int, rows: np.ndarray, graph: TaskGraph) -> Any:
-        """Return some sorted rows of one strip, counted from its start."""
+    def _read_chunk(self, chunk: int, rows: np.ndarray, graph: TaskGraph) -> Block | Pending:
+        """Return some sorted rows of one chunk, counted from its start."""
 
-    def plan(self, rows: np.ndarray, graph: TaskGraph) -> Any:
-        """Cut the rows out of each strip that has some, and stack them."""
-        ordered, back = _sorted(rows)
+    def plan(self, rows: np.ndarray, graph: TaskGraph) -> Block | Pending:
+        """Take the rows from each chunk that has some, and stack them."""
+        ordered, inverse = _sorted(rows)
         cuts = np.searchsorted(ordered, self.bounds)
-        strips = [
-            self._strip(i, ordered[cuts[i] : cuts[i + 1]] - self.bounds[i], graph)
+        blocks = [
+            self._read_chunk(i, ordered[cuts[i] : cuts[i + 1]] - self.bounds[i], graph)
             for i in np.flatnonzero(np.diff(cuts)).tolist()
         ]
-        return strips[0] if len(strips) == 1 and back is None else graph.apply(_stack, back, *strips)
+        return blocks[0] if len(blocks) == 1 and inverse is None else graph.apply(_vstack, inverse, *blocks)
 
 
-class Chunked(Strips):
-    """A Dask array. Each chunk is cut down by a task of its own, and those without a chosen column are not read."""
+class Chunked(RowChunks):
+    """A Dask array. Each chunk is subset by a separate task, and those without a chosen column are not read."""
 
     def __init__(self, source: Any, columns: np.ndarray | None) -> None:
         super().__init__(source, columns)
-        self.bounds, self.height = np.cumsum([0, *source.chunks[0]]), max(1, *source.chunks[0])
-        self._slabs, self._back = _slabs(np.cumsum([0, *source.chunks[1]]), columns)
+        self.bounds = np.cumsum([0, *source.chunks[0]])
+        self.chunk_rows = max(1, *source.chunks[0])
+        self._columns_by_chunk, self._inverse = _column_chunks(np.cumsum([0, *source.chunks[1]]), columns)
 
-    def _strip(self, strip: int, rows: np.ndarray, graph: TaskGraph) -> Any:
-        chunks = {slab: graph.refer(self.source, (self.source.name, strip, slab)) for slab in self._slabs}
-        pieces = [graph.task(cut, chunks[slab], rows, columns) for slab, columns in self._slabs.items()]
-        return pieces[0] if len(pieces) == 1 and self._back is None else graph.task(_abreast, self._back, *pieces)
+    def _read_chunk(self, chunk: int, rows: np.ndarray, graph: TaskGraph) -> Block | Pending:
+        pieces = [
+            graph.task(take_block, graph.refer(self.source, (self.source.name, chunk, j)), rows, columns)
+            for j, columns in self._columns_by_chunk.items()
+        ]
+        return pieces[0] if len(pieces) == 1 and self._inverse is None else graph.task(_hstack, self._inverse, *pieces)
 
 
-class _Transposed(Strips):
+class _Transposed(RowChunks):
     """Storage by column, where any row costs a whole pass. So one pass copies it by row, into a temporary file."""
 
     def __init__(self, source: Any, columns: np.ndarray | None) -> None:
         super().__init__(source, columns)
-        self.height = max(1, int(8 * _RUN_VALUES / max(8, self.row_bytes)))
-        self.bounds = np.append(np.arange(0, source.shape[0], self.height), source.shape[0])
+        self.chunk_rows = max(1, int(8 * _RUN_VALUES / max(8, self.row_bytes)))
+        self.bounds = np.append(np.arange(0, source.shape[0], self.chunk_rows), source.shape[0])
         self._lock = threading.Lock()
-        self._copy: tuple[Any, list[list[int]], np.ndarray | None] | None = None
+        self._copy: tuple[IO[bytes], list[list[int]], np.ndarray | None] | None = None
 
-    def _strip(self, strip: int, rows: np.ndarray, graph: TaskGraph) -> Any:
+    def _read_chunk(self, chunk: int, rows: np.ndarray, graph: TaskGraph) -> Block | Pending:
         with self._lock:
-            file, places, back = self._copy = self._copy or self._copied()
+            file, positions, inverse = self._copy = self._copy or self._write_by_row()
             pieces = []
-            for place in places[strip]:
-                file.seek(place)
+            for offset in positions[chunk]:
+                file.seek(offset)
                 pieces.append(pickle.load(file))
-        return _abreast(back, *(cut(piece, rows, None) for piece in pieces))
+        return _hstack(inverse, *(take_block(piece, rows, None) for piece in pieces))
 
-    def _copied(self) -> tuple[Any, list[list[int]], np.ndarray | None]:
+    def _write_by_row(self) -> tuple[IO[bytes], list[list[int]], np.ndarray | None]:
         file = tempfile.SpooledTemporaryFile(_SPOOL_BYTES, prefix="vae-eval-")
         weakref.finalize(self, file.close)
         edges, load = self._layout()
-        slabs, back = _slabs(edges, self.columns)
-        places: list[list[int]] = [[] for _ in self.bounds[1:]]
-        for slab, columns in slabs.items():
-            block = cut(load(slab), None, columns)
-            for strip, found in enumerate(places):
-                found.append(file.tell())
-                pickle.dump(block[self.bounds[strip] : self.bounds[strip + 1]], file, pickle.HIGHEST_PROTOCOL)
+        column_chunks, inverse = _column_chunks(edges, self.columns)
+        positions: list[list[int]] = [[] for _ in self.bounds[1:]]
+        for column_chunk, columns in column_chunks.items():
+            block = take_block(load(column_chunk), None, columns)
+            for chunk, offsets in enumerate(positions):
+                offsets.append(file.tell())
+                pickle.dump(block[self.bounds[chunk] : self.bounds[chunk + 1]], file, pickle.HIGHEST_PROTOCOL)
             del block
-        return file, places, back
+        return file, positions, inverse
 
     def _layout(self) -> tuple[np.ndarray, Callable[[int], Any]]:
-        """Return the edges of the slabs of columns that are read at once, and the function that reads one."""
+        """Return the edges of the chunks of columns that are read at once, and the function that reads one."""
         source = self.source
         if is_dask(source):
-            return np.cumsum([0, *source.chunks[1]]), lambda slab: source.blocks[0, slab].compute()
+            return np.cumsum([0, *source.chunks[1]]), lambda j: source.blocks[0, j].compute()
         indptr, indices, data = _compressed_arrays(source)
         edges = np.unique([0, *(np.flatnonzero(np.diff(indptr // (2 * _RUN_VALUES))) + 1), source.shape[1]])
 
-        def load(slab: int) -> Any:
-            starts = indptr[edges[slab] : edges[slab + 1] + 1]
+        def load(column_chunk: int) -> Any:
+            starts = indptr[edges[column_chunk] : edges[column_chunk + 1] + 1]
             values = slice(int(starts[0]), int(starts[-1]))
             return _csr(np.diff(starts), indices[values], data[values], source.shape[0]).T
 
@@ -262,36 +269,38 @@ def _compressed_arrays(dataset: Any) -> tuple[np.ndarray, Any, Any]:
     return group["indptr"][...].astype(np.int64), group["indices"], group["data"]
 
 
-def _csr(lengths: np.ndarray, indices: np.ndarray, data: np.ndarray, width: int) -> Any:
+def _csr(lengths: np.ndarray, indices: np.ndarray, data: np.ndarray, width: int) -> sparse.csr_array:
     index_type = np.int32 if max(len(data), width) < 2**31 else np.int64
     indptr = np.append(0, np.cumsum(lengths)).astype(index_type)
     arrays = (data.astype(np.float32, copy=False), indices.astype(index_type, copy=False), indptr)
     return sparse.csr_array(arrays, (len(lengths), width))
 
 
-def _sorted(places: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return the distinct places in order and, unless that is how they came, the way back."""
-    return (places, None) if (np.diff(places) > 0).all() else np.unique(places, return_inverse=True)
+def _sorted(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the sorted unique indices and their inverse, which is `None` if they are sorted and unique already."""
+    return (indices, None) if (np.diff(indices) > 0).all() else np.unique(indices, return_inverse=True)
 
 
-def _slabs(edges: np.ndarray, columns: np.ndarray | None) -> tuple[dict[int, np.ndarray | None], np.ndarray | None]:
-    """Return the columns to take from each slab that has any, and the way back to the order that they were asked in."""
+def _column_chunks(
+    edges: np.ndarray, columns: np.ndarray | None
+) -> tuple[dict[int, np.ndarray | None], np.ndarray | None]:
+    """Return the columns to take from each chunk that has any, and the indices that restore their order."""
     if columns is None or len(edges) == 2:
         return dict.fromkeys(np.flatnonzero(np.diff(edges)).tolist(), columns), None
-    ordered, back = _sorted(columns)
+    ordered, inverse = _sorted(columns)
     cuts = np.searchsorted(ordered, edges)
-    return {i: ordered[cuts[i] : cuts[i + 1]] - edges[i] for i in np.flatnonzero(np.diff(cuts)).tolist()}, back
+    return {i: ordered[cuts[i] : cuts[i + 1]] - edges[i] for i in np.flatnonzero(np.diff(cuts)).tolist()}, inverse
 
 
-def _stack(back: np.ndarray | None, *blocks: Any) -> Any:
-    return cut(_concatenated(blocks, sparse.vstack, np.vstack), back, None)
+def _vstack(inverse: np.ndarray | None, *blocks: Block) -> Block:
+    return take_block(_concatenated(blocks, sparse.vstack, np.vstack), inverse, None)
 
 
-def _abreast(back: np.ndarray | None, *blocks: Any) -> Any:
-    return cut(_concatenated(blocks, sparse.hstack, np.hstack), None, back)
+def _hstack(inverse: np.ndarray | None, *blocks: Block) -> Block:
+    return take_block(_concatenated(blocks, sparse.hstack, np.hstack), None, inverse)
 
 
-def _concatenated(blocks: tuple[Any, ...], if_sparse: Callable[..., Any], if_dense: Callable[..., Any]) -> Any:
+def _concatenated(blocks: tuple[Block, ...], if_sparse: Callable[..., Block], if_dense: Callable[..., Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]
     if any(map(sparse.issparse, blocks)):

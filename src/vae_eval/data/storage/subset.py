@@ -22,7 +22,8 @@ class Subset(CSRDataset):
 
     def __init__(self, matrix: Matrix, rows: np.ndarray | None, columns: np.ndarray) -> None:
         self.matrix = (matrix if rows is None else matrix.take(rows)).select(columns)
-        self.shape, self.dtype = self.matrix.shape, np.dtype(np.float32)
+        self.shape = self.matrix.shape
+        self.dtype = np.dtype(np.float32)
 
     def __getitem__(self, index: Any) -> sparse.csr_matrix:
         rows, columns = index if isinstance(index, tuple) else (index, slice(None))
@@ -46,7 +47,8 @@ def load_cells(adata: anndata.AnnData, rows: np.ndarray, columns: np.ndarray) ->
 
 def load_mudata_cells(mdata: "MuData", rows: np.ndarray) -> "MuData":
     """Copy some cells of a MuData into memory."""
-    names, mods = mdata.obs_names[rows], {}
+    names = mdata.obs_names[rows]
+    mods = {}
     for name, adata in mdata.mod.items():
         positions = adata.obs_names.get_indexer(names)
         mods[name] = load_cells(adata, positions[positions >= 0], np.arange(adata.n_vars))

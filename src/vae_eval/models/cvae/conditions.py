@@ -1,18 +1,18 @@
 """What the CVAE is conditioned on: sets of targets, and an embedding of each target."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from anndata import AnnData
 
 from vae_eval._on_disk import loaded
 from vae_eval.data.labels import encode
 from vae_eval.data.names import listing, lookup
 from vae_eval.data.perturbations import Naming, Targets
 from vae_eval.data.scale import log_normalise
-from vae_eval.data.storage.matrix import dense
+from vae_eval.data.storage.matrix import Block, dense
 from vae_eval.kernels.group_sums import PROFILE_TOTAL
 from vae_eval.models.counterfactual import TargetSets
 
@@ -34,9 +34,9 @@ class Vocabulary(TargetSets):
     def rows(self, perturbations: list[Targets]) -> np.ndarray:
         """Give each perturbation the rows of its targets. Unknown targets share the last row."""
         lengths = np.array([len(targets) for targets in perturbations])
-        places = self.names.get_indexer(pd.Index([target for targets in perturbations for target in targets], object))
+        indices = self.names.get_indexer(pd.Index([target for targets in perturbations for target in targets], object))
         rows = np.zeros((len(perturbations), max(1, lengths.max())), np.int64)
-        rows[np.arange(rows.shape[1]) < lengths[:, None]] = np.where(places < 0, len(self.names), places) + 1
+        rows[np.arange(rows.shape[1]) < lengths[:, None]] = np.where(indices < 0, len(self.names), indices) + 1
         return rows
 
     def skip_reason(self, targets: Targets) -> str:
@@ -45,7 +45,7 @@ class Vocabulary(TargetSets):
         return f"the model was not trained on {listing(unknown)} and has no embedding for it" if unknown else ""
 
 
-def given_embeddings(adata: Any, embeddings: pd.DataFrame | str) -> pd.DataFrame:
+def given_embeddings(adata: AnnData, embeddings: pd.DataFrame | str) -> pd.DataFrame:
     """Check a table of genes × dimensions, or fetch it from `varm`."""
     if isinstance(embeddings, str):
         embeddings = pd.DataFrame(dense(loaded(lookup(adata.varm, embeddings, "adata.varm"))), adata.var_names)
@@ -58,10 +58,10 @@ def given_embeddings(adata: Any, embeddings: pd.DataFrame | str) -> pd.DataFrame
     return table.set_axis(table.index.astype(str))
 
 
-def coexpression(sample: Any, genes: pd.Index) -> pd.DataFrame:
+def coexpression(sample: Block, genes: pd.Index) -> pd.DataFrame:
     """Embed each gene that varies by its loadings on the leading components of some scaled, log-normalised cells."""
     values = torch.from_numpy(dense(log_normalise(sample, PROFILE_TOTAL)))
     varies = values.std(dim=0) > 0
     scaled = (values - values.mean(dim=0))[:, varies] / values.std(dim=0)[varies]
-    _, strengths, loadings = torch.svd_lowrank(scaled, min(_COEXPRESSION_DIMENSIONS, *scaled.shape), niter=4)
-    return pd.DataFrame((loadings * strengths).numpy(), genes[varies.numpy()])
+    _, singular_values, loadings = torch.svd_lowrank(scaled, min(_COEXPRESSION_DIMENSIONS, *scaled.shape), niter=4)
+    return pd.DataFrame((loadings * singular_values).numpy(), genes[varies.numpy()])

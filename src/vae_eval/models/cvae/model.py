@@ -1,4 +1,4 @@
-"""The reference CVAE as the user and the evaluations see it."""
+"""The reference CVAE and its adapter."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from vae_eval._call import one_call
+from vae_eval._docs import shared_params
 from vae_eval.data.labels import encode
 from vae_eval.data.names import listing, obs_column, positions
 from vae_eval.data.perturbations import Control, Naming, read_perturbations
@@ -24,13 +25,14 @@ from vae_eval.kernels.group_sums import GroupSums
 from vae_eval.models.cvae.conditions import Vocabulary, coexpression, given_embeddings
 from vae_eval.models.cvae.network import Network, Response
 from vae_eval.models.cvae.response import fit_response
-from vae_eval.models.cvae.training import optimise, safe_epochs
+from vae_eval.models.cvae.training import choose_epochs, optimise
 from vae_eval.models.history import tidy_history
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, Training
 from vae_eval.models.likelihood import Counts, Likelihood
 
-WEIGHTS_FILE, DESCRIPTION_FILE = "weights.safetensors", "cvae.json"
+WEIGHTS_FILE = "weights.safetensors"
+DESCRIPTION_FILE = "cvae.json"
 
 _FORMAT = 1
 _FEWEST_CELLS = 20
@@ -46,9 +48,9 @@ class CVAE(Adapter):
 
     Examples
     --------
-    >>> ve.pp.hold_out_perturbations(adata, perturbation_key="perturbation", scheme="doubles")
-    >>> model = ve.models.CVAE.train(adata, perturbation_key="perturbation")
-    >>> ve.tl.perturb_response(adata, model, perturbation_key="perturbation")
+    >>> ve.pp.hold_out_perturbations(screen, perturbation_key="perturbation", scheme="doubles")
+    >>> model = ve.models.CVAE.train(screen, perturbation_key="perturbation", epochs=5)
+    >>> verdict = ve.tl.perturb_response(screen, model, perturbation_key="perturbation")
     """
 
     name = "CVAE"
@@ -57,11 +59,14 @@ class CVAE(Adapter):
     def __init__(self, config: Mapping[str, Any], names: Mapping[str, Any]) -> None:
         if not isinstance(config, Mapping):
             raise TypeError("Make a CVAE with CVAE.train(adata, ...) or CVAE.load(folder).")
-        self.config, self._names, self.batch_key = config, names, config["batch_key"]
+        self.config = config
+        self._names = names
+        self.batch_key = config["batch_key"]
         genes = pd.Index(names["genes"])
         self.modalities = (Modality("X", genes, "counts", config["layer"]),)
         self.covariates = (Covariate(self.batch_key, pd.Index(names["batches"])),) if self.batch_key else ()
-        self._vocabulary, response = None, None
+        self._vocabulary = None
+        response = None
         if config["perturbation_key"] is not None:
             trained = frozenset(map(tuple, names["perturbations"]))
             naming = Naming(frozenset(names["controls"]), frozenset(names["known"]), config["sep"])
@@ -74,6 +79,7 @@ class CVAE(Adapter):
         self.module = Network(len(genes), n_batches, config["n_latent"], config["n_hidden"], response).eval()
 
     @classmethod
+    @shared_params
     @one_call()
     def train(
         cls,
@@ -91,7 +97,7 @@ class CVAE(Adapter):
         epochs: int = 25,
         rng: int | np.random.Generator | None = 0,
     ) -> "CVAE":
-        """Train a model on the CPU. The data and the global random states stay as they were.
+        """Train a model on the CPU. The data and the global random states are not modified.
 
         Parameters
         ----------
@@ -103,24 +109,26 @@ class CVAE(Adapter):
             Genes × dimensions, as a table indexed by name or a key of `varm`, from which the effect of an unseen
             target is predicted. By default, each measured gene's co-expression among the training cells.
         batch_key
-            An `obs` column of batches, which the latent then need not hold.
+            An `obs` column of batches, given to the encoder and the decoder.
         split_key
             The `obs` column whose `train` cells are trained on; by default `"split"`. Its `test` cells give the
-            validation curves and steer nothing. With no such column, a tenth of the cells is held out.
+            validation curves only. With no such column, a tenth of the cells is held out.
         layer
             The layer with the counts, in place of `X`.
         n_latent, n_hidden
             The width of the latent, and of the hidden layers.
         epochs
-            The length of training. An epoch takes at most 4,096 cells, drawn anew each time. With 100 to 999
+            The length of training. An epoch takes at most 4,096 cells, resampled each time. With 100 to 999
             training cells it is cut short if a trial run, within those cells, overfits.
-        rng
-            A seed or a NumPy generator.
+        {rng}
+
+        Returns
+        -------
+        The trained model, which records its training cells and curves.
 
         Examples
         --------
-        >>> ve.pp.split(adata)
-        >>> model = ve.models.CVAE.train(adata, batch_key="batch")
+        >>> model = ve.models.CVAE.train(adata, batch_key="batch", epochs=5)
         """
         if not isinstance(adata, anndata.AnnData):
             raise TypeError(f"The CVAE trains on one AnnData, not on a {type(adata).__name__}. Pass the RNA counts.")
@@ -145,19 +153,21 @@ class CVAE(Adapter):
             inputs.check(None)
             train, validation = _training_rows(adata, split_key, inputs.present("X"), rng)
             if perturbation_key is not None:
-                model, labelled = model._conditioned(adata, perturbation_key, control, embeddings, train, rng)
-                inputs, train, validation = (
-                    Inputs(model, adata),
-                    train[labelled[train]],
-                    validation[labelled[validation]],
-                )
-            epochs = safe_epochs(model.module, model._arguments, inputs, train, epochs, rng)
+                model, labelled = model._with_perturbations(adata, perturbation_key, control, embeddings, train, rng)
+                inputs = Inputs(model, adata)
+                train, validation = train[labelled[train]], validation[labelled[validation]]
+            epochs = choose_epochs(model.module, model._arguments, inputs, train, epochs, rng)
             history = optimise(model.module, model._arguments, inputs, train, validation, epochs, rng)
         model.training = Training(adata.obs_names[train], history=tidy_history(history))
         return model
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model to a folder, as safetensors and JSON.
+
+        Parameters
+        ----------
+        folder
+            Where to write. It is made if it is missing.
 
         Examples
         --------
@@ -174,8 +184,18 @@ class CVAE(Adapter):
     def load(cls, folder: str | os.PathLike[str]) -> "CVAE":
         """Read a model that :meth:`save` wrote. Nothing is unpickled.
 
+        Parameters
+        ----------
+        folder
+            The folder that it was saved in.
+
+        Returns
+        -------
+        The model, on the CPU.
+
         Examples
         --------
+        >>> model.save("cvae")
         >>> model = ve.models.CVAE.load("cvae")
         """
         try:
@@ -199,11 +219,12 @@ class CVAE(Adapter):
 
     def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
         """Return the likelihood of the counts."""
-        network, (codes, targets) = self.module, self._conditions(batch)
-        noise: dict[str, Any] = {"library": batch.library["X"], "theta": network.log_theta.exp()}
+        network = self.module
+        codes, targets = self._conditions(batch)
+        shared: dict[str, Any] = {"library": batch.library["X"], "theta": network.log_theta.exp()}
         if self.decodes_lazily:
-            return {"X": Counts(network.hidden(latents["z"], codes, None), network.head, **noise)}
-        return {"X": Counts(network.logits(latents["z"], codes, network.effects(targets)), **noise)}
+            return {"X": Counts(network.hidden(latents["z"], codes, None), network.head, **shared)}
+        return {"X": Counts(network.logits(latents["z"], codes, network.effects(targets)), **shared)}
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
         """Return the fitted prior, for every cell."""
@@ -211,14 +232,13 @@ class CVAE(Adapter):
 
     def _conditions(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         one_batch = torch.zeros(len(batch), dtype=torch.int64, device=batch.library["X"].device)
-        return batch.covariates.get(self.batch_key or "", one_batch), batch.covariates.get(
-            self.config["perturbation_key"]
-        )
+        targets = batch.covariates.get(self.config["perturbation_key"])
+        return batch.covariates.get(self.batch_key or "", one_batch), targets
 
     def _arguments(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
         return batch.values["X"], *self._conditions(batch)
 
-    def _conditioned(
+    def _with_perturbations(
         self,
         adata: anndata.AnnData,
         key: str,
@@ -228,9 +248,12 @@ class CVAE(Adapter):
         rng: np.random.Generator,
     ) -> tuple["CVAE", np.ndarray]:
         """Return a new model with a response layer fitted to the `train` rows, and a mask of the labelled cells."""
-        where, matrix = f"obs[{key!r}]", Matrix.of(adata, self.config["layer"])
-        found = read_perturbations(obs_column(adata, key), adata.var_names, where, control, self.config["sep"])
-        trained = sorted({found.targets[code] for code in np.unique(found.labels.codes[train]) if code >= 0})
+        where = f"obs[{key!r}]"
+        matrix = Matrix.of(adata, self.config["layer"])
+        perturbations = read_perturbations(obs_column(adata, key), adata.var_names, where, control, self.config["sep"])
+        trained = sorted(
+            {perturbations.targets[code] for code in np.unique(perturbations.labels.codes[train]) if code >= 0}
+        )
         if len(trained) < 2 or trained[0]:
             raise ValueError(
                 f"The training cells must hold both controls and perturbed cells in {where}. Check the split."
@@ -248,31 +271,31 @@ class CVAE(Adapter):
             table = table.iloc[:0]  # nothing links an embedding to an effect
         targets = seen.append(table.index.difference(seen).astype(object))
         names = {"perturbations": trained, "targets": list(targets)}
-        names |= {"controls": sorted(found.naming.controls), "known": sorted(found.naming.known)}
+        names |= {"controls": sorted(perturbations.naming.controls), "known": sorted(perturbations.naming.known)}
         model = type(self)(
             {**self.config, "perturbation_key": key, "n_dimensions": table.shape[1]}, {**self._names, **names}
         )
 
-        response, vocabulary = model.module.response, model._vocabulary
+        response = model.module.response
+        vocabulary = model._vocabulary
         assert response is not None and vocabulary is not None
         centred = (table - table[table.index.isin(seen)].mean()).reindex(targets).fillna(0)
         response.embeddings[1:, 0] = 1
         response.embeddings[1:-1, 1:] = torch.tensor(centred.to_numpy(np.float32))
-        place = {perturbation: i for i, perturbation in enumerate(trained)}
-        codes = np.array([place.get(perturbation, -1) for perturbation in found.targets] + [-1])[
-            found.labels.codes[train]
-        ]
+        index_of = {perturbation: i for i, perturbation in enumerate(trained)}
+        group_of_label = np.array([index_of.get(perturbation, -1) for perturbation in perturbations.targets] + [-1])
+        codes = group_of_label[perturbations.labels.codes[train]]
         sums = GroupSums.zeros(len(trained), adata.n_vars)
         for span, block in matrix.blocks(train):
             sums.add(block, codes[span])
         fit_response(response, sums, vocabulary.rows(trained))
-        return model, found.labels.codes >= 0
+        return model, perturbations.labels.codes >= 0
 
 
 def _training_rows(
     adata: anndata.AnnData, split_key: str | None, present: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows to train on and those to watch, among the cells that have counts."""
+    """Return the rows to train on and those to validate on, among the cells that have counts."""
     roles = read_split(adata, split_key, strict=True)
     if roles is None:
         roles = np.where(rng.permutation(adata.n_obs) < _VALIDATION_SHARE * adata.n_obs, "test", "train")

@@ -54,7 +54,7 @@ class Response(nn.Module):
 
 
 class Network(nn.Module):
-    """An encoder and a negative binomial decoder with one hidden layer each, both told the batch and the response."""
+    """An encoder and a negative binomial decoder with one hidden layer each, conditioned on batch and response."""
 
     centre: Tensor
     depth: Tensor
@@ -84,22 +84,22 @@ class Network(nn.Module):
             nn.init.zeros_(layer.weight)
 
     def effects(self, targets: Tensor | None) -> Tensor | None:
-        """Return each cell's response, working it out once per perturbation."""
+        """Return each cell's response, computed once per perturbation."""
         if self.response is None or targets is None:
             return None
-        distinct, places = targets.unique(dim=0, return_inverse=True)
-        return self.response(distinct)[places]
+        distinct, inverse = targets.unique(dim=0, return_inverse=True)
+        return self.response(distinct)[inverse]
 
     def features(self, counts: Tensor, effects: Tensor | None) -> Tensor:
-        """Log-normalise counts with their response divided out, so that the latent has no need to hold it."""
+        """Log-normalise counts with their response divided out, so that the latent need not encode it."""
         basal = counts if effects is None else counts * (-effects).exp()
         return (basal * (self.depth / basal.sum(dim=1, keepdim=True).clamp(min=1e-6))).log1p_()
 
     def posterior(self, counts: Tensor, batch: Tensor, effects: Tensor | None) -> Normal:
         """Return q(z | x, batch, perturbation)."""
         hidden = self.encoder_input(self.features(counts, effects).sub_(self.centre)) + self.encoder_batch(batch)
-        mean, spread = self.encoder(hidden).chunk(2, dim=1)
-        return Normal(mean, functional.softplus(spread) + _LOWEST_SD, validate_args=False)
+        mean, raw_scale = self.encoder(hidden).chunk(2, dim=1)
+        return Normal(mean, functional.softplus(raw_scale) + _LOWEST_SD, validate_args=False)
 
     def prior(self) -> MixtureSameFamily:
         """Return p(z): a standard normal during training, and afterwards a mixture fitted to the training cells."""
@@ -107,7 +107,7 @@ class Network(nn.Module):
         return MixtureSameFamily(Categorical(self.prior_shares), components, validate_args=False)
 
     def hidden(self, z: Tensor, batch: Tensor, effects: Tensor | None) -> Tensor:
-        """Run the decoder up to its last layer. Here the response can come to depend on the cell's state."""
+        """Run the decoder up to its last layer. Here the response can interact with the cell's state."""
         hidden = self.decoder_input(z) + self.decoder_batch(batch)
         if self.response is not None and effects is not None:
             hidden = hidden + self.decoder_response(effects @ self.response.programmes)

@@ -61,7 +61,8 @@ class Regions:
 
     def log_prob(self, values: Tensor) -> Tensor:
         """Score cells × regions a few cells at a time, and return cells × samples."""
-        n_samples, n_regions = len(self.hidden) // len(values), values.shape[1]
+        n_samples = len(self.hidden) // len(values)
+        n_regions = values.shape[1]
         parts = []
         for cells in spans(len(values), max(1, _TILE_VALUES // (n_samples * n_regions))):
             probability = self._probabilities(slice(cells.start * n_samples, cells.stop * n_samples))

@@ -40,7 +40,8 @@ class Minified(LatentOnly):
 
     def __init__(self, model: Any, full: ScviTools) -> None:
         super().__init__(model)
-        self._full, self.logs_terms = full, full.logs_terms
+        self._full = full
+        self.logs_terms = full.logs_terms
         self.modalities = (self.modality("X", "X", "continuous"),)  # all zero, and never used
         reason = "The data are minified: they hold no counts to score or compare. Pass the original data."
         self.limits = {**full.limits, "likelihood": reason}
@@ -107,7 +108,8 @@ class Unknown(LatentOnly):
 
     def _copy_of(self, batch: Batch) -> Data:
         """Copy the cells, with the model's features in the model's order, since scvi-tools checks only their number."""
-        data, rows = batch.data, batch.rows
+        data = batch.data
+        rows = batch.rows
         assert rows is not None
         modalities = [self.modality(field, field, "continuous") for field in self._matrices]
         if not hasattr(data, "mod"):
@@ -126,7 +128,8 @@ class Unknown(LatentOnly):
     @contextlib.contextmanager
     def _isolated_model(self) -> Iterator[Any]:
         """Yield a copy of the model that shares its module, and afterwards restore scvi-tools' global state."""
-        model, logger = copy.copy(self._model), logging.getLogger("scvi")
+        model = copy.copy(self._model)
+        logger = logging.getLogger("scvi")
         model.id = str(uuid.uuid4())
         stores = [vars(self.module), type(model)._setup_adata_manager_store, type(model)._per_instance_manager_store]
         before = [dict(store) for store in stores]

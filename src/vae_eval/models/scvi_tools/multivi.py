@@ -51,7 +51,8 @@ class MultiVI(ScviTools, Multimodal):
         mean, variance = outputs["qz_m"], outputs["qz_v"]
         present = [tensors[field].any(dim=1) for field in self._names]
         if self.module.modality_weights == "cell":
-            suffixes, equal = [_FIELDS[field][1] for field in self._names], mean.new_ones(len(mean), len(present))
+            suffixes = [_FIELDS[field][1] for field in self._names]
+            equal = mean.new_ones(len(mean), len(present))
             mean = mix_modalities([outputs[f"qzm_{suffix}"] for suffix in suffixes], present, equal)
             variance = mix_modalities([outputs[f"qzv_{suffix}"] for suffix in suffixes], present, equal, torch.sqrt)
         measured = torch.stack(present).any(dim=0)[:, None]
@@ -70,7 +71,8 @@ class MultiVI(ScviTools, Multimodal):
         """Return each protein's log background. The decoder draws it, so its posterior is its prior."""
         if "proteins" not in self._names:
             return {}
-        decoder, (z, codes) = self.module.z_decoder_pro, self._decoder_inputs(latents, batch)
+        decoder = self.module.z_decoder_pro
+        z, codes = self._decoder_inputs(latents, batch)
         hidden = with_skip(decoder.py_back_decoder, z, codes)
         scale = decoder.py_back_mean_log_beta(hidden, *codes).exp()
         background = Normal(decoder.py_back_mean_log_alpha(hidden, *codes), scale)
@@ -86,7 +88,9 @@ class MultiVI(ScviTools, Multimodal):
         return decoder_inputs(self.module.z_encoder_accessibility.z_transformation(latents["z"]), self.tensors(batch))
 
     def _expression(self, z: Tensor, codes: list[Tensor], latents: Mapping[str, Tensor]) -> Likelihood:
-        module, decoder, depth = self.module, self.module.z_decoder_expression, latents["depths"][:, :1]
+        module = self.module
+        decoder = self.module.z_decoder_expression
+        depth = latents["depths"][:, :1]
         hidden = decoder.px_decoder(z, *codes)
         counts = Counts(
             hidden,

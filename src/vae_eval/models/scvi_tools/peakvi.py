@@ -34,10 +34,8 @@ class PeakVI(ScviTools):
         training = super().training
         if training.history is None:
             return training
-        curves = {
-            str(name).replace("reconstruction", "loss"): curve
-            for name, curve in training.history.filter(like="reconstruction").items()
-        }
+        losses = {"reconstruction": "loss", "validation_reconstruction": "validation_loss"}
+        curves = {loss: training.history[name] for name, loss in losses.items() if name in training.history}
         return replace(training, history=training.history.assign(**curves))
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:

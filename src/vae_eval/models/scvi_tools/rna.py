@@ -56,7 +56,8 @@ class Scvi(ScviTools):
         arguments = module._get_generative_input(self.tensors(batch), {"z": z, "library": log_library})
         if not self.decodes_lazily:
             return {"X": likelihood_of(module.generative(**arguments)["px"])}
-        batches, categorical = arguments["batch_index"], arguments["cat_covs"]
+        batches = arguments["batch_index"]
+        categorical = arguments["cat_covs"]
         inputs = [z] if arguments["cont_covs"] is None else [z, arguments["cont_covs"]]
         codes = [] if categorical is None else list(categorical.split(1, dim=1))
         if module.batch_representation == "embedding":
@@ -115,7 +116,9 @@ class CondScvi(ScviTools):
 
     def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
         """Return the likelihood of the counts."""
-        module, tensors, library = self.module, self.tensors(batch), batch.library["X"]
+        module = self.module
+        tensors = self.tensors(batch)
+        library = batch.library["X"]
         types, batches = tensors["labels"], tensors["batch"]
         hidden = module.decoder(torch.cat([latents["z"], module.compute_embedding("batch", batches)], dim=1), types)
         head = _linear(torch.cat([module.px_decoder.weight, module.per_ct_bias.T], dim=1), module.px_decoder.bias)

@@ -37,7 +37,8 @@ class LabelPrior(Distribution):
 
     def __init__(self, module: Any, shape: torch.Size) -> None:
         super().__init__(shape[:1], shape[1:], validate_args=False)
-        self._module, self._labels = module, Categorical(module.y_prior.ravel())
+        self._module = module
+        self._labels = Categorical(module.y_prior.ravel())
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draw z."""
@@ -48,7 +49,8 @@ class LabelPrior(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Estimate the log density."""
-        module, z = self._module, value.reshape(-1, value.shape[-1])
+        module = self._module
+        z = value.reshape(-1, value.shape[-1])
         scores = module.classifier(z)
         q_label = Categorical(logits=scores) if module.classifier.logits else Categorical(scores)
         labels = q_label.sample()

@@ -62,7 +62,8 @@ class TotalVI(ScviTools, Multimodal):
         """Return a standard normal for z, and the batch's prior for a latent library size."""
         priors = super().prior(posterior, batch)
         if "library" in priors:
-            codes, module = self.tensors(batch)["batch"], self.module
+            codes = self.tensors(batch)["batch"]
+            module = self.module
             priors["library"] = Normal(module.library_log_means[0][codes], module.library_log_vars[0][codes].sqrt())
         return priors
 
@@ -70,12 +71,15 @@ class TotalVI(ScviTools, Multimodal):
         self, latents: Mapping[str, Tensor], batch: Batch
     ) -> dict[str, tuple[Distribution, Distribution]]:
         """Return posterior and prior of each protein's log background. They are equal where it was not measured."""
-        module, decoder, tensors = self.module, self.module.decoder, self.tensors(batch)
+        module = self.module
+        decoder = self.module.decoder
+        tensors = self.tensors(batch)
         z, codes = decoder_inputs(module.encoder.z_transformation(latents["z"]), tensors)
         hidden = with_skip(decoder.py_back_decoder, z, codes)
         mean = decoder.py_back_mean_log_alpha(hidden, *codes)
         scale = decoder.activation_function_bg(decoder.py_back_mean_log_beta(hidden, *codes)) + 1e-8
-        panels, n_proteins = tensors[module.panel_key].ravel(), mean.shape[1]
+        panels = tensors[module.panel_key].ravel()
+        n_proteins = mean.shape[1]
         prior_mean = module.background_pro_alpha.reshape(n_proteins, -1).T[panels]
         prior_scale = module.background_pro_log_beta.reshape(n_proteins, -1).T[panels].exp()
         if (measured := self._measured(tensors)) is not None:
@@ -84,7 +88,9 @@ class TotalVI(ScviTools, Multimodal):
 
     def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
         """Return the likelihoods of the RNA and protein counts."""
-        module, decoder, tensors = self.module, self.module.decoder, self.tensors(batch)
+        module = self.module
+        decoder = self.module.decoder
+        tensors = self.tensors(batch)
         z, codes = decoder_inputs(module.encoder.z_transformation(latents["z"]), tensors)
         mixing_hidden = with_skip(decoder.sigmoid_decoder, z, codes)
         proteins = Proteins.of(
@@ -98,7 +104,9 @@ class TotalVI(ScviTools, Multimodal):
         inputs, head = _last_layer(decoder.px_scale_decoder, with_skip(decoder.px_decoder, z, codes), codes)
         library: Tensor | None = batch.library[self._rna]
         if module.use_size_factor_key:
-            inputs, head, library = (softplus(head(inputs)) * tensors["size_factor"]).log(), None, None
+            inputs = (softplus(head(inputs)) * tensors["size_factor"]).log()
+            head = None
+            library = None
         elif "library" in latents:
             library = latents["library"].clamp(max=_LARGEST_LOG_LIBRARY).exp()
         theta_rows = codes[0] if module.gene_dispersion == "gene-batch" else None
@@ -110,7 +118,8 @@ class TotalVI(ScviTools, Multimodal):
 
     def _measured(self, tensors: Mapping[str, Tensor]) -> Tensor | None:
         """Mark the proteins that each row's panel holds, if the panels differ."""
-        masks, panels = self.module.protein_batch_mask, tensors[self.module.panel_key].ravel()
+        masks = self.module.protein_batch_mask
+        panels = tensors[self.module.panel_key].ravel()
         if masks is None:
             return None
         everything = np.ones(self.module.n_input_proteins)
