@@ -13,13 +13,15 @@ from vae_eval.cli import exits, options
 
 if TYPE_CHECKING:
     from vae_eval.cli.job import Job
+    from vae_eval.models import CVAE
+    from vae_eval.results import Result
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit."""
-    # A terminal that lacks a label's letters must not change the exit code.
+    # A terminal that cannot encode a label must not change the exit code.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     ve.settings.progress = sys.stderr.isatty()
@@ -48,7 +50,26 @@ def _start(
     return Job(data, outputs, overwrite, reads=reads, model_folder=model_folder)
 
 
-def _finish(job: "Job", result: Any, model: Any = None) -> NoReturn:
+def _evaluate(
+    tool: str,
+    *,
+    data: Path,
+    model: Path | None,
+    trust: bool,
+    outputs: list[Path] | None,
+    overwrite: bool,
+    **given: Any,
+) -> NoReturn:
+    """Run a function of `ve.tl`. A command's other options are its keyword arguments."""
+    arguments = options.tool_arguments(**given)
+    job = _start(data, outputs, overwrite, model, predictions := arguments.get("predictions"))
+    loaded = None if model is None else ve.models.load(model, job.data, trust=trust)
+    if predictions is not None:
+        arguments["predictions"] = job.read_predictions(predictions)
+    _finish(job, getattr(ve.tl, tool)(job.data, loaded, **arguments))
+
+
+def _finish(job: "Job", result: "Result", model: "CVAE | None" = None) -> NoReturn:
     exits.show(repr(result))
     job.write(result.tool, model)
     raise typer.Exit(exits.BY_STATUS[getattr(result, "status", "pass")])
@@ -84,24 +105,7 @@ def gates(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Judge a saved model: what passed, what failed, why, and what to do."""
-    changed = options.thresholds(thresholds)
-    job = _start(data, outputs, overwrite, model)
-    verdict = ve.tl.gates(
-        job.data,
-        job.model(model, trust),
-        label_key=label_key,
-        batch_key=batch_key,
-        split_key=split_key,
-        perturbation_key=perturbation_key,
-        control=control,
-        held_out=options.held_out(held_out, groupby),
-        groupby=groupby,
-        preset=preset,
-        thresholds=changed,
-        stop_early=stop_early,
-        rng=seed,
-    )
-    _finish(job, verdict)
+    _evaluate("gates", **locals())
 
 
 @app.command()
@@ -128,8 +132,8 @@ def run(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Split the cells, train the reference CVAE on their 2,000 most variable genes, and judge it."""
-    changed, held = options.thresholds(thresholds), options.held_out(held_out, groupby)
-    if perturbation_key is None and (control or held or groupby or scheme != "singles"):
+    arguments = options.tool_arguments(seed=seed, thresholds=thresholds, held_out=held_out, groupby=groupby)
+    if perturbation_key is None and (control or held_out or groupby or scheme != "singles"):
         raise ValueError("Only a screen has a control, held-out labels, groups or a scheme: pass perturbation_key too.")
     job = _start(data, outputs, overwrite, model_folder=save_model)
     if mods := getattr(job.data, "mod", None):
@@ -141,20 +145,14 @@ def run(
             ve.pp.split(job.data, stratify=label_key, rng=seed)
         else:
             kind: Any = "cell_type" if groupby else scheme
-            ve.pp.hold_out_perturbations(job.data, **screen, scheme=kind, groupby=groupby, held_out=held, rng=seed)
+            ve.pp.hold_out_perturbations(
+                job.data, **screen, scheme=kind, groupby=groupby, held_out=arguments["held_out"], rng=seed
+            )
     genes = ve.pp.variable_genes(job.data, **screen, layer=layer, split_key=split_key)
-    shared: dict[str, Any] = {**screen, "batch_key": batch_key, "split_key": split_key, "rng": seed}
-    model = ve.models.CVAE.train(job.with_genes(genes), **shared, layer=layer, epochs=epochs)
+    keys: dict[str, Any] = {**screen, "batch_key": batch_key, "split_key": split_key}
+    model = ve.models.CVAE.train(job.with_genes(genes), **keys, layer=layer, epochs=epochs, rng=seed)
     verdict = ve.tl.gates(
-        job.data,
-        model,
-        **shared,
-        label_key=label_key,
-        held_out=held,
-        groupby=groupby,
-        preset=preset,
-        thresholds=changed,
-        stop_early=stop_early,
+        job.data, model, **keys, **arguments, label_key=label_key, preset=preset, stop_early=stop_early
     )
     _finish(job, verdict, model)
 
@@ -172,10 +170,8 @@ def probe(
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Measure how well cell types are read from a latent or an embedding, against PCA."""
-    job = _start(data, outputs, overwrite, model)
-    keys = {"use_rep": use_rep, "label_key": label_key, "split_key": split_key, "group_key": group_key}
-    _finish(job, ve.tl.probe(job.data, job.model(model, trust), **keys, rng=seed))
+    """Measure how well cell types are predicted from a latent or an embedding, compared with PCA."""
+    _evaluate("probe", **locals())
 
 
 @app.command()
@@ -195,11 +191,7 @@ def scib(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Compute the scIB metrics of batch integration for a latent or an embedding."""
-    job = _start(data, outputs, overwrite, model)
-    keys = {"use_rep": use_rep, "unintegrated_rep": unintegrated_rep, "label_key": label_key, "batch_key": batch_key}
-    _finish(
-        job, ve.tl.scib(job.data, job.model(model, trust), **keys, sample_size="all" if exact else "auto", rng=seed)
-    )
+    _evaluate("scib", **locals())
 
 
 @app.command()
@@ -231,26 +223,7 @@ def perturb(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Judge predicted responses to held-out perturbations, against simple baselines."""
-    changed = options.thresholds(thresholds)
-    job = _start(data, outputs, overwrite, model, predictions)
-    verdict = ve.tl.perturb_response(
-        job.data,
-        job.model(model, trust),
-        perturbation_key=perturbation_key,
-        control=control,
-        held_out=options.held_out(held_out, groupby),
-        predictions=job.predictions(predictions),
-        groupby=groupby,
-        split_key=split_key,
-        replicate_key=replicate_key,
-        values=values,
-        prediction_values=prediction_values,
-        layer=layer,
-        n_top=n_top,
-        thresholds=changed,
-        rng=seed,
-    )
-    _finish(job, verdict)
+    _evaluate("perturb_response", **locals())
 
 
 @app.command()
@@ -272,19 +245,8 @@ def align(
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Measure how close each cell lies to its partner in the other modality."""
-    job = _start(data, outputs, overwrite, model)
-    result = ve.tl.align(
-        job.data,
-        job.model(model, trust),
-        use_rep=use_rep[0] if use_rep and len(use_rep) == 1 else use_rep or None,
-        modalities=modalities or None,
-        label_key=label_key,
-        split_key=split_key,
-        sample_size="all" if exact else "auto",
-        rng=seed,
-    )
-    _finish(job, result)
+    """Measure how close each cell lies to its match in the other modality."""
+    _evaluate("align", **locals())
 
 
 @app.command()

@@ -1,10 +1,10 @@
 """Two small scVI models of real blood cells, one sound and one collapsed."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import vae_eval as ve
 from vae_eval.models.saved import import_scvi
+from vae_eval.results import Verdict
 
 _EPOCHS = 60
 # Of only 700 cells, 30% are needed to make the intervals on held-out cells narrow enough to decide.
@@ -12,7 +12,7 @@ _TRAIN_SIZE = 0.7
 _MODELS = {"A sound model": 1, "A collapsed model: the same, with its KL term weighted 100 times": 100}
 
 
-def verdicts() -> Iterator[tuple[str, Any]]:
+def verdicts() -> Iterator[tuple[str, Verdict]]:
     """Train and judge each model in turn, and yield its description and its verdict."""
     scvi = import_scvi()
     scvi.settings.num_threads = 1  # more gain nothing at this size, and on a busy machine they wait for each other

@@ -17,7 +17,7 @@ CRASH = 4  # left to Python, a crash would give 1 and look like a failed model
 
 SUMMARY = "Exit codes: 0 pass (or no verdict to give), 1 fail, 2 bad input, 3 inconclusive, 4 unexpected error."
 
-# Quoted text is the user's and calls are Python's, so both are matched only to be left alone.
+# Quoted text and Python calls are matched only so that they are left unchanged.
 _ARGUMENT = re.compile(
     r"""(?<!\w)'[^']*'|\bve\.[\w.]+\([^)]*\)"""
     r"|\b((?:label|batch|split|group|perturbation|replicate)_key|use_rep|held_out|groupby|(?:control|values|predictions)(?==))\b"
@@ -25,7 +25,7 @@ _ARGUMENT = re.compile(
 
 
 def show(text: str, *, err: bool = False) -> None:
-    """Print text. A reader that has gone, such as `head`, changes neither outputs nor exit code."""
+    """Print text. A closed pipe, as after `head`, changes neither outputs nor exit code."""
     try:
         typer.echo(text, err=err)
     except BrokenPipeError:  # Typer would exit with 1, which means fail
@@ -42,7 +42,7 @@ def explained() -> Iterator[None]:
         sys.exit(BAD_INPUT)
     except Exception:  # noqa: BLE001
         traceback.print_exc()
-        typer.echo("This is no verdict on the model: vae-eval met an error that it did not expect.", err=True)
+        typer.echo("vae-eval met an unexpected error. This says nothing about the model.", err=True)
         sys.exit(CRASH)
 
 
@@ -60,4 +60,4 @@ def quiet() -> Iterator[None]:
 
 def _with_options(message: str) -> str:
     """Spell the Python arguments in a message as the options that stand for them."""
-    return _ARGUMENT.sub(lambda found: f"--{found[1].replace('_', '-')}" if found[1] else found[0], message)
+    return _ARGUMENT.sub(lambda match: f"--{match[1].replace('_', '-')}" if match[1] else match[0], message)

@@ -3,19 +3,22 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pandas as pd
+from anndata import AnnData
 
 import vae_eval as ve
+from vae_eval._on_disk import Data
 from vae_eval.cli import exits
 from vae_eval.data.io import files
 from vae_eval.data.names import obs_column
+from vae_eval.data.storage.subset import Subset, rebuilt
 from vae_eval.report.writing import SUFFIXES
 
 
 class Job:
-    """A command's data and outputs. Making one refuses any output that must not or could not be written."""
+    """A command's data and outputs. Outputs that must not or cannot be written are refused at once."""
 
     def __init__(
         self,
@@ -26,15 +29,17 @@ class Job:
         reads: Iterable[Path | None],
         model_folder: Path | None,
     ) -> None:
-        self._outputs, self._model_folder = list(dict.fromkeys(outputs or ())), model_folder
-        self._destinations, self._overwrite = list(filter(None, (*self._outputs, model_folder))), overwrite
+        self._outputs = list(dict.fromkeys(outputs or ()))
+        self._model_folder = model_folder
+        self._destinations = list(filter(None, (*self._outputs, model_folder)))
+        self._overwrite = overwrite
         sources = [source for path in (data, *reads) if path is not None for source in _sources(path)]
         for path in self._outputs:
             files.check_destination(path, (*SUFFIXES, ".h5mu" if data.suffix.lower() == ".h5mu" else ".h5ad"))
         if model_folder is not None:
             files.check_folder(model_folder if model_folder.exists() else model_folder.parent)
         for path in self._destinations:
-            _protect(sources, path)
+            _refuse_overlap(sources, path)
         self._refuse_existing()
         self.data = files.read_data(data)
 
@@ -43,29 +48,21 @@ class Job:
         for key in filter(None, keys):
             obs_column(self.data, key)
 
-    def with_genes(self, genes: Iterable[str]) -> Any:
-        """Refer to these genes of the data. A subset made by anndata would load all of `raw`."""
-        from vae_eval.data.storage.subset import Subset, rebuilt
-
+    def with_genes(self, genes: Iterable[str]) -> AnnData:
+        """Subset the genes lazily. A subset made by anndata would load all of `raw`."""
         columns = np.flatnonzero(self.data.var_names.isin(genes))
         return rebuilt(self.data, None, columns, lambda matrix: Subset(matrix, None, columns), {})
 
-    def model(self, folder: Path | None, trust: bool) -> Any:
-        """Load the model, if one was named."""
-        return None if folder is None else ve.models.load(folder, self.data, trust=trust)
-
     @staticmethod
-    def predictions(path: Path | None) -> Any:
-        """Read predicted cells, or a table of predicted shifts, if a file was named."""
-        if path is None:
-            return None
+    def read_predictions(path: Path) -> "Data | pd.DataFrame":
+        """Read predicted cells, or a table of predicted shifts."""
         return files.read_numbers(path) if path.suffix.lower() in files.TABLE_SUFFIXES else files.read_data(path)
 
-    def write(self, key: str, model: Any = None) -> None:
-        """Draft every output, and put them in place only when all are complete."""
+    def write(self, key: str, model: "ve.models.CVAE | None" = None) -> None:
+        """Write every output to a temporary file, and rename them only when all are complete."""
         self._refuse_existing()  # another job may have taken a name during the run
         with contextlib.ExitStack() as stack:
-            if self._model_folder is not None:
+            if model is not None and self._model_folder is not None:
                 model.save(stack.enter_context(files.replacing(self._model_folder)))
             for path in self._outputs:
                 draft = stack.enter_context(files.replacing(path))
@@ -89,7 +86,7 @@ def _sources(path: Path) -> list[Path]:
     return [source for source in (path, *files.data_beside(path)) if source.exists()]
 
 
-def _protect(sources: Sequence[Path], path: Path) -> None:
+def _refuse_overlap(sources: Sequence[Path], path: Path) -> None:
     """Refuse to write to an input or into an input's folder, under whatever name."""
     places = [place for place in (path.resolve(), *path.resolve().parents) if place.exists()]
     for source in sources:

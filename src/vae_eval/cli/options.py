@@ -11,7 +11,7 @@ def column(text: str) -> Any:
     return typer.Option(help=text, metavar="COLUMN", rich_help_panel="Columns of obs")
 
 
-def _writing(*names: str, **settings: Any) -> Any:
+def _output_option(*names: str, **settings: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Output", **settings)
 
 
@@ -39,8 +39,8 @@ HeldOut = Annotated[
 ]
 Seed = Annotated[int, typer.Option("--seed", "--rng", min=0, metavar="N", help="The seed of every random draw.")]
 
-LabelKey = Annotated[str | None, column("Cell types. By default the model's, or the most customary column.")]
-BatchKey = Annotated[str | None, column("Batches. By default the model's, or the most customary column.")]
+LabelKey = Annotated[str | None, column("Cell types. By default the model's, else a column with a usual name.")]
+BatchKey = Annotated[str | None, column("Batches. By default the model's, else a column with a usual name.")]
 SplitKey = Annotated[str | None, column("Marks the cells as train or test.")]
 GroupKey = Annotated[str | None, column("Groups, such as donors, that are never split between train and test.")]
 ReplicateKey = Annotated[str | None, column("Donors or batches, within which controls are halved.")]
@@ -51,7 +51,7 @@ Groupby = Annotated[str | None, column("Cell types within which responses are me
 
 Outputs = Annotated[
     list[Path] | None,
-    _writing(
+    _output_option(
         "--output",
         "--out",
         "-o",
@@ -59,24 +59,32 @@ Outputs = Annotated[
         help="Write a page (.html), JSON (.json), or the data with the result (.h5ad, .h5mu). Repeatable.",
     ),
 ]
-Overwrite = Annotated[bool, _writing("--overwrite", "--force", help="Replace output files that exist.")]
+Overwrite = Annotated[bool, _output_option("--overwrite", "--force", help="Replace output files that exist.")]
 
 
-def thresholds(texts: list[str] | None) -> dict[str, float]:
-    """Read `--threshold NAME=VALUE`."""
+def tool_arguments(*, seed: int, exact: bool = False, **arguments: Any) -> dict[str, Any]:
+    """Turn a command's options into a tool's keyword arguments. Most pass as they are."""
+    arguments["rng"] = seed
+    if exact:
+        arguments["sample_size"] = "all"
+    if texts := arguments.get("thresholds"):
+        arguments["thresholds"] = _thresholds(texts)
+    if (texts := arguments.get("held_out")) and arguments["groupby"]:
+        arguments["held_out"] = [tuple(text.split("=", 1)) if "=" in text else text for text in texts]
+    if isinstance(keys := arguments.get("use_rep"), list) and len(keys) == 1:
+        arguments["use_rep"] = keys[0]
+    return arguments
+
+
+def _thresholds(texts: list[str]) -> dict[str, float]:
     from vae_eval.protocol.judge import Judge
 
-    found = {}
-    for text in texts or ():
+    thresholds = {}
+    for text in texts:
         name, _, value = text.partition("=")
         try:
-            found[name.strip()] = float(value)
+            thresholds[name.strip()] = float(value)
         except ValueError:
             raise ValueError(f"--threshold takes NAME=VALUE, such as generalisation=0.4, not {text!r}.") from None
-    Judge(found)  # a wrong name is refused before any model is trained
-    return found
-
-
-def held_out(texts: list[str] | None, groupby: str | None) -> list[Any] | None:
-    """Read `--held-out LABEL` and `--held-out PERTURBATION=GROUP`."""
-    return [tuple(text.split("=", 1)) if groupby and "=" in text else text for text in texts] if texts else None
+    Judge(thresholds)  # a wrong name is refused before any model is trained
+    return thresholds
