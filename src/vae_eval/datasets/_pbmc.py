@@ -9,13 +9,16 @@ from scipy import sparse
 def pbmc() -> AnnData:
     """Return raw counts of 700 real blood cells in 765 genes, without a download.
 
-    They are recovered from the normalised copy of 10x Genomics' 68k PBMC data (Zheng et al. 2017) that ships
-    inside scanpy. `obs["cell_type"]` holds that study's labels, which came from matching each cell to
-    sorted populations.
+    They are recovered from the normalised copy of 10x Genomics' 68k PBMC data (Zheng et al. 2017) in scanpy.
+
+    Returns
+    -------
+    Sparse counts. `obs["cell_type"]` holds that study's labels, from matching each cell to sorted populations.
 
     Examples
     --------
-    >>> adata = ve.datasets.pbmc()
+    >>> ve.datasets.pbmc().shape
+    (700, 765)
     """
     import scanpy
 

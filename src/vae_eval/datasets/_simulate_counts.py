@@ -5,6 +5,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse, special
 
+from vae_eval._docs import shared_params
 from vae_eval.kernels.threads import spans
 
 _STATES = 3
@@ -12,6 +13,7 @@ _STATE_EFFECT = 0.2
 _LIBRARY_SPREAD = 0.3
 
 
+@shared_params
 def simulate_counts(
     n_cells: int = 3000,
     n_genes: int = 500,
@@ -27,7 +29,7 @@ def simulate_counts(
     """Simulate negative binomial counts with known cell types and batches.
 
     A cell's log expression is the sum of a baseline, its type's effect, its batch's effect and three
-    continuous states. Types and batches are drawn independently, with equal chances.
+    continuous states. Types and batches are drawn independently, with equal probability.
 
     Parameters
     ----------
@@ -39,8 +41,7 @@ def simulate_counts(
         The median of a cell's expected total count.
     inverse_dispersion
         θ of the negative binomial, whose variance is μ + μ²/θ.
-    rng
-        A seed or a NumPy generator.
+    {rng}
 
     Returns
     -------

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anndata
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import softmax
 
+from vae_eval._docs import shared_params
 from vae_eval.data.names import listing
 from vae_eval.kernels.threads import spans
 
@@ -23,6 +24,7 @@ _TYPE_SPREAD = 2.0
 _BLOCK_CELLS = 10_000
 
 
+@shared_params
 def simulate_multimodal(
     n_cells: int = 2000,
     *,
@@ -35,7 +37,7 @@ def simulate_multimodal(
     """Simulate cells measured in several modalities, with a known shared latent.
 
     A cell's latent is its type's centre plus standard normal variation. Each modality sees that latent with
-    `noise` of its own, and turns it into negative binomial counts (`rna`, `protein`) or open regions (`atac`).
+    independent `noise`, and turns it into negative binomial counts (`rna`, `protein`) or open regions (`atac`).
 
     Parameters
     ----------
@@ -49,18 +51,17 @@ def simulate_multimodal(
         The dimensions of the latent.
     noise
         The standard deviation of what each modality adds to the latent, where 1 is the variation within a type.
-    rng
-        A seed or a NumPy generator.
+    {rng}
 
     Returns
     -------
     A MuData with `obs["cell_type"]` and the shared latent in `obsm["X_true"]`. Each modality holds counts in `X`,
-    and its own view of the latent in `obsm["X_latent"]`: what a perfect encoder of that modality would recover.
+    and its noisy latent in `obsm["X_latent"]`: what a perfect encoder of that modality would recover.
 
     Examples
     --------
-    >>> mdata = ve.datasets.simulate_multimodal(noise=0.5)
-    >>> ve.tl.align(mdata, use_rep="X_latent", label_key="cell_type")
+    >>> list(ve.datasets.simulate_multimodal(100, modalities=["rna", "atac"]).mod)
+    ['rna', 'atac']
     """
     import mudata
 
@@ -74,25 +75,31 @@ def simulate_multimodal(
     latent = (centres[types] + shared.standard_normal((n_cells, n_latent))).astype(np.float32)
     labels = pd.Categorical.from_codes(types, pd.Index([f"type_{i}" for i in range(n_cell_types)], dtype=object))
     obs = pd.DataFrame({"cell_type": labels}, pd.Index([f"cell_{i}" for i in range(n_cells)], dtype=object))
-    stream_of = dict(zip(_SIZES, streams, strict=True))
-    measured = {name: _measure(name, latent, noise, obs, stream_of[name]) for name in modalities}
+    generators = dict(zip(_SIZES, streams, strict=True))
+    measured = {name: _simulate_modality(name, latent, noise, obs, generators[name]) for name in modalities}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # mudata 0.3 warns of its own default
         mdata = mudata.MuData(measured)
-    mdata.obs["cell_type"], mdata.obsm["X_true"] = labels, latent
+    mdata.obs["cell_type"] = labels
+    mdata.obsm["X_true"] = latent
     return mdata
 
 
-def _measure(name: str, latent: np.ndarray, noise: float, obs: pd.DataFrame, rng: np.random.Generator) -> Any:
-    (n_features, total), (n_cells, n_latent) = _SIZES[name], latent.shape
-    view = (latent + rng.normal(0, noise, latent.shape)).astype(np.float32)
+def _simulate_modality(
+    name: str, latent: np.ndarray, noise: float, obs: pd.DataFrame, rng: np.random.Generator
+) -> anndata.AnnData:
+    n_features, total = _SIZES[name]
+    n_cells, n_latent = latent.shape
+    noisy_latent = (latent + rng.normal(0, noise, latent.shape)).astype(np.float32)
     loadings = rng.normal(0, 0.5 / np.sqrt(n_latent), (n_latent, n_features))
-    abundance, depth = rng.standard_normal(n_features), total * rng.lognormal(0, 0.3, (n_cells, 1))
+    abundance = rng.standard_normal(n_features)
+    depth = total * rng.lognormal(0, 0.3, (n_cells, 1))
     blocks = []
     for cells in spans(n_cells, _BLOCK_CELLS):
-        rate = depth[cells] * softmax(view[cells] @ loadings + abundance, axis=1)
+        rate = depth[cells] * softmax(noisy_latent[cells] @ loadings + abundance, axis=1)
         counts = rng.poisson(rng.gamma(_INVERSE_DISPERSION, rate / _INVERSE_DISPERSION))
         blocks.append(sparse.csr_matrix(counts > 0 if name == "atac" else counts, dtype=np.float32))
     values = sparse.vstack(blocks, format="csr")
     var = pd.DataFrame(index=pd.Index([f"{name}_{i}" for i in range(n_features)], dtype=object))
     # scvi-tools takes proteins only as a dense array.
-    return anndata.AnnData(values.toarray() if name == "protein" else values, obs.copy(), var, obsm={"X_latent": view})
+    values = values.toarray() if name == "protein" else values
+    return anndata.AnnData(values, obs.copy(), var, obsm={"X_latent": noisy_latent})

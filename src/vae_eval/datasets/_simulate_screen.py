@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from vae_eval._docs import shared_params
 from vae_eval.kernels import threads
 from vae_eval.kernels.group_sums import PROFILE_TOTAL
 
@@ -15,11 +16,12 @@ _STATE_SD = 0.2
 _LIBRARY_SD = 0.3
 _THETA = 10.0
 _RESPONSIVE_SHARE = 0.15
-_PRIVATE_SHARE = 0.02
+_TARGET_SPECIFIC_SHARE = 0.02
 _KNOCKDOWN = -1.5
 _CELLS_PER_TASK = 256
 
 
+@shared_params
 def simulate_screen(
     *,
     n_singles: int = 40,
@@ -36,8 +38,8 @@ def simulate_screen(
 ) -> anndata.AnnData:
     """Simulate a pooled screen of negative binomial counts, with known responses.
 
-    A single knocks its target down, moves five gene programmes as the target's embedding dictates, and moves a
-    few genes of its own. A double is the sum of its singles' shifts, plus an interaction that is bilinear in their
+    A single knocks its target down, shifts five gene programmes according to the target's embedding, and shifts a
+    few other genes. A double is the sum of its singles' shifts, plus an interaction that is bilinear in their
     embeddings: in part a gain on that sum (synergy or suppression), in part new programmes. So held-out singles
     can be learned from the embeddings, and held-out doubles from other doubles.
 
@@ -54,40 +56,39 @@ def simulate_screen(
     library
         The mean total count of a cell.
     shifts
-        Perturbations × genes, to draw cells around in place of planted effects. A gene cannot fall below zero
+        Perturbations × genes, to draw cells around in place of simulated effects. A gene cannot fall below zero
         and profiles are rescaled to one total, so the true shifts differ slightly from these.
-    rng
-        A seed or a NumPy generator.
+    {rng}
 
     Returns
     -------
     Counts, with `obs["perturbation"]` (`control`, `A` or `A+B`). `varm["shifts"].T` is the table of true shifts.
-    With planted effects, `varm["embedding"]` holds each gene's embedding.
+    With simulated effects, `varm["embedding"]` holds each gene's embedding.
 
     Examples
     --------
-    >>> adata = ve.datasets.simulate_screen()
-    >>> ve.pp.hold_out_perturbations(adata, perturbation_key="perturbation", scheme="doubles")
-    >>> ve.tl.perturb_response(adata, perturbation_key="perturbation", predictions=adata.varm["shifts"].T).status
-    'pass'
+    >>> screen = ve.datasets.simulate_screen(n_singles=10, n_doubles=20, n_null=0, n_genes=100)
+    >>> screen.varm["shifts"].T.shape
+    (30, 100)
     """
     rng = np.random.default_rng(rng)
     if min(n_cells, n_controls) < 1 or not library > 0:
         raise ValueError("n_cells, n_controls and library must be positive.")
     varm = {}
     if shifts is None:
-        shifts, varm["embedding"] = _planted(n_singles, n_doubles, n_null, n_genes, effect, interaction, rng)
+        shifts, varm["embedding"] = _simulate_shifts(n_singles, n_doubles, n_null, n_genes, effect, interaction, rng)
     elif not isinstance(shifts, pd.DataFrame) or not np.isfinite(shifts.to_numpy(float)).all():
         raise ValueError("shifts must be a DataFrame of finite numbers, perturbations × genes.")
     shifts = shifts.drop(_CONTROL, errors="ignore")
-    labels, genes = [_CONTROL, *shifts.index.astype(str)], shifts.columns.astype(str)
+    labels = [_CONTROL, *shifts.index.astype(str)]
+    genes = shifts.columns.astype(str)
 
     control = rng.lognormal(0, 1, len(genes))
     control *= PROFILE_TOTAL / control.sum()
     rates = np.expm1(np.maximum(np.log1p(control) + np.vstack([np.zeros(len(genes)), shifts.to_numpy(float)]), 0))
     rates *= PROFILE_TOTAL / rates.sum(axis=1, keepdims=True)
     codes = rng.permutation(np.repeat(np.arange(len(labels)), [n_controls] + [n_cells] * len(shifts)))
-    counts = _draw((rates * library / PROFILE_TOTAL).astype(np.float32), codes, rng)
+    counts = _sample_counts((rates * library / PROFILE_TOTAL).astype(np.float32), codes, rng)
 
     true = pd.DataFrame((np.log1p(rates[1:]) - np.log1p(rates[0])).T, genes, labels[1:])
     obs = pd.DataFrame(
@@ -96,7 +97,7 @@ def simulate_screen(
     return anndata.AnnData(counts, obs, pd.DataFrame(index=genes), varm={**varm, "shifts": true})
 
 
-def _planted(
+def _simulate_shifts(
     n_singles: int,
     n_doubles: int,
     n_null: int,
@@ -123,7 +124,7 @@ def _planted(
     embedding = rng.normal(size=(n_genes, _PROGRAMMES))
     embedding[n_singles:n_targets] = 0
     activity = embedding[:n_singles]
-    singles = activity @ patterns(_PROGRAMMES, _RESPONSIVE_SHARE) + patterns(n_singles, _PRIVATE_SHARE) / 2
+    singles = activity @ patterns(_PROGRAMMES, _RESPONSIVE_SHARE) + patterns(n_singles, _TARGET_SPECIFIC_SHARE) / 2
     singles = singles / 2 + _KNOCKDOWN * effect * np.eye(n_singles, n_genes)
     pairs = np.column_stack(np.triu_indices(n_singles, 1))
     first, second = pairs[np.sort(rng.choice(len(pairs), n_doubles, replace=False))].T
@@ -136,12 +137,13 @@ def _planted(
     return pd.DataFrame(np.vstack([singles, np.zeros((n_null, n_genes)), doubles]), labels, genes), embedding
 
 
-def _draw(means: np.ndarray, codes: np.ndarray, rng: np.random.Generator) -> sparse.csr_matrix:
+def _sample_counts(means: np.ndarray, codes: np.ndarray, rng: np.random.Generator) -> sparse.csr_matrix:
     """Draw cells that vary in state and depth. Every factor has mean 1, so `means` stay the expected counts."""
     loadings = rng.normal(0, _STATE_SD / np.sqrt(_STATES), (_STATES, means.shape[1])).astype(np.float32)
 
     def draw(task: tuple[slice, np.random.Generator]) -> sparse.csr_matrix:
-        cells, stream = codes[task[0]], task[1]
+        span, stream = task
+        cells = codes[span]
         states = stream.standard_normal((len(cells), _STATES), np.float32) @ loadings - (loadings**2).sum(axis=0) / 2
         depths = stream.normal(-(_LIBRARY_SD**2) / 2, _LIBRARY_SD, (len(cells), 1)).astype(np.float32)
         rates = (

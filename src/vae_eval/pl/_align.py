@@ -9,33 +9,33 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vae_eval import get
+from vae_eval._docs import shared_params
+from vae_eval._on_disk import Data
 from vae_eval.data.names import listing, unknown_key
 from vae_eval.pl import _confusion, _style
-from vae_eval.results import Result
+from vae_eval.results import Result, scores
 
 Pair = tuple[str, str]
 
 _MOST_TYPES = 30
 
 
+@shared_params
 def align(
-    adata: Any,
+    adata: Data,
     key: str | None = None,
     *,
     kind: Literal["recall", "foscttm", "confusion", "features"] | None = None,
     modalities: tuple[str, str] | None = None,
     ax: Axes | None = None,
 ) -> Axes | Figure:
-    """Draw how well two modalities align.
+    """Draw how well two modalities align, from :func:`vae_eval.tl.align` or :func:`vae_eval.tl.gates`.
 
     Of more than 30 cell types, each panel shows the 30 that do worst in it.
 
     Parameters
     ----------
-    adata
-        The data that :func:`vae_eval.tl.align` or :func:`vae_eval.tl.gates` was run on.
-    key
-        The stored result. By default the latest that holds an alignment.
+    {stored}
     kind
         One panel: `"recall"` against k, `"foscttm"` by cell type, the `"confusion"` of label transfer, or the
         correlation of predicted and observed `"features"`. By default every panel that the result has.
@@ -51,19 +51,20 @@ def align(
 
     Examples
     --------
-    >>> ve.tl.align(mdata, use_rep="X_latent", label_key="cell_type")
-    >>> ve.pl.align(mdata)
+    >>> result = ve.tl.align(mdata, use_rep="X_latent", label_key="cell_type")
+    >>> figure = ve.pl.align(mdata)
     """
     if kind is not None and kind not in _PANELS:
         raise ValueError(str(unknown_key(kind, "the kinds of panel", _PANELS)))
-    result = get.find(adata, key, lambda found: found.tool == "align", "ve.tl.align")
+    result = get.find(adata, key, lambda stored: stored.tool == "align", "ve.tl.align")
     pair = _pair(result, modalities)
     kinds = [name for name, (table, _) in _PANELS.items() if kind in (None, name) and len(_rows(result, table, pair))]
     if not kinds:
         score = {"foscttm": "within_type_foscttm", "confusion": "label_transfer_accuracy"}.get(kind or "", "foscttm")
         why = "Pass a model or predictions to ve.tl.align." if kind == "features" else result.notes.get(score, "")
         raise ValueError(f"This alignment has nothing to draw for {kind or 'any panel'}. {why}")
-    figure, (width, height) = None, _panel_size(result, pair, kinds)
+    figure = None
+    width, height = _panel_size(result, pair, kinds)
     if ax is None and kind is None:
         n_columns, n_rows = min(2, len(kinds)), (len(kinds) + 1) // 2
         figure, axes = _style.panels(n_rows, n_columns, (width * n_columns, height * n_rows))
@@ -112,16 +113,13 @@ def _recall(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
     if "cca_recall" in table:
         ax.plot(ks, table["cca_recall"], "--", color=_style.BASELINE, linewidth=2, label="CCA")
     ax.plot(ks, table["chance"], ":", color=_style.REFERENCE, label="chance")
-    ax.set(
-        xscale="log", ylim=(0, 1.02), xlabel="k nearest cells", ylabel="Share of cells with their partner among them"
-    )
+    ax.set(xscale="log", ylim=(0, 1.02), xlabel="k nearest cells", ylabel="Share of cells with their match among them")
     ax.set_title(f"Recall between {_style.short(pair[0])} and {_style.short(pair[1])}")
     ax.legend(frameon=False)
 
 
 def _foscttm(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
-    n_types, table = len(table), table.sort_values("foscttm", na_position="first").tail(_MOST_TYPES)
-    places = np.arange(len(table))
+    shown = table.sort_values("foscttm", na_position="first").tail(_MOST_TYPES).droplevel([0, 1])
     series: tuple[tuple[str, str, dict[str, Any]], ...] = (
         ("foscttm", "among all cells", {"color": _style.MODEL}),
         ("within_type_foscttm", "within the type", {"edgecolor": _style.MODEL, "facecolor": "none", "marker": "s"}),
@@ -129,57 +127,38 @@ def _foscttm(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
     )
     for column, label, style in series:
         if column in table:
-            ax.scatter(table[column], places, 30, label=label, clip_on=False, **style)
+            ax.scatter(shown[column], np.arange(len(shown)), 30, label=label, clip_on=False, **style)
     ax.axvline(0.5, color=_style.REFERENCE, linestyle=":", label="chance")
-    labels = table.index.get_level_values("label")
-    _name_ticks(ax.yaxis, [f"{_style.short(label)} ({n:,})" for label, n in zip(labels, table["n_cells"], strict=True)])
-    ax.set(xlim=(0, None), ylim=(len(table) - 0.5, -0.5), xlabel="FOSCTTM (lower is better)", title="Matching by type")
-    ax.set_ylabel(_type_axis("Type (cells)", n_types))
-    ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, fontsize="small")
+    _style.label_rows(ax, shown["n_cells"], "Cell type", len(table))
+    score = scores.alignment(())["foscttm"]
+    ax.set(xlim=(score.low, None), xlabel=_style.axis_label(score), title="Matching by cell type")
+    ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2, fontsize="small")
 
 
 def _transfer(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
     counts = table[table.index.get_level_values("source") == pair[0]].droplevel([0, 1])
     recall = np.diag(counts[counts.index]) / counts.sum(axis=1)
-    shares = _confusion.shares(counts, counts.index[recall.rank(method="first", na_option="bottom") <= _MOST_TYPES])
-    image = ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    ax.figure.colorbar(image, ax=ax, label="Share of the true type's cells")
-    for axis, labels in ((ax.xaxis, shares.columns), (ax.yaxis, shares.index)):
-        _name_ticks(axis, [_style.short(label) for label in labels])
-    ax.tick_params(axis="x", labelrotation=90)
-    ax.set(
-        xlabel="Transferred type",
-        ylabel=_type_axis("True type", len(counts)),
-        title=f"Labels from {_style.short(pair[0])} to {_style.short(pair[1])}",
-    )
+    shown = counts.index[recall.rank(method="first", na_option="bottom") <= _MOST_TYPES]
+    _confusion.draw(ax, counts, shown)
+    ax.set(xlabel="Transferred label", ylabel=_style.worst_of("True label", len(shown), len(counts)))
+    ax.set_title(f"Labels from {_style.short(pair[0])} to {_style.short(pair[1])}")
 
 
 def _features(ax: Axes, table: pd.DataFrame, pair: Pair) -> None:
     colours = (_style.MODEL, _style.ACCENT, _style.GOOD, _style.BAD, _style.BASELINE, _style.REFERENCE)
     groups = table[table.index.get_level_values("target").isin(pair)].groupby(level=[0, 1], sort=False)
     for ((source, target), features), colour, marker in zip(groups, colours, "o^sDvP", strict=False):
-        label = (
-            f"{_style.short(target)} from {_style.short(source)}"
-            if source != "given"
-            else f"{_style.short(target)}, as given"
-        )
+        label = _style.short(target) + (", as given" if source == "given" else f" from {_style.short(source)}")
         # A baseline that is the same for every cell has no correlation.
-        baseline, many = features["baseline_pearson"].fillna(0), len(features) > 200
+        baseline = features["baseline_pearson"].fillna(0)
+        many = len(features) > 200
         size, alpha = (5, 0.35) if many else (25, 0.9)
         ax.scatter(baseline, features["pearson"], size, colour, marker=marker, alpha=alpha, lw=0, rasterized=many)
         ax.scatter([], [], 25, colour, marker=marker, label=label)
-    ax.axline((0, 0), slope=1, color=_style.REFERENCE, linestyle=":", label="no better than the type's mean")
+    ax.axline((0, 0), slope=1, color=_style.REFERENCE, linestyle=":", label="equal to the cell type's mean")
     ax.set(xlabel="Pearson r of the cell type's mean", ylabel="Pearson r of the prediction")
     ax.set_title("Cross-modal prediction, per feature")
     ax.legend(frameon=False, fontsize="small")
-
-
-def _name_ticks(axis: Any, names: list[str]) -> None:
-    axis.set_ticks(range(len(names)), names, fontsize="small" if len(names) <= 15 else "x-small")
-
-
-def _type_axis(title: str, n_types: int) -> str:
-    return title if n_types <= _MOST_TYPES else f"{title}: the {_MOST_TYPES} worst of {n_types:,}"
 
 
 _PANELS: dict[str, tuple[str, Callable[[Axes, pd.DataFrame, Pair], None]]] = {

@@ -1,13 +1,14 @@
 """`pl.compare`."""
 
-from typing import Any
-
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from vae_eval import get
+from vae_eval._docs import shared_params
+from vae_eval._on_disk import Data
 from vae_eval.data.names import unknown_key
 from vae_eval.pl import _style
 from vae_eval.results import Result
@@ -17,18 +18,16 @@ _MAIN_SCORES = ("macro_f1", "nmi", "iwae", "within_label_mixing", "label_conserv
 _PER_ROW = 3
 
 
-def compare(adata: Any, key: str | None = None, *, score: str | None = None, ax: Axes | None = None) -> Figure | Axes:
-    """Draw the candidates' scores, marking the best and those that cannot be told apart from it.
+@shared_params
+def compare(adata: Data, key: str | None = None, *, score: str | None = None, ax: Axes | None = None) -> Figure | Axes:
+    """Draw the scores of :func:`vae_eval.tl.compare`, marking the best candidate and those tied with it.
 
-    A bar is the 95% interval of the paired difference from the best, so it reaches the dotted line just when
-    the two cannot be told apart.
+    A bar is the 95% interval of the paired difference from the best, so it reaches the dotted line exactly
+    when the two do not differ significantly.
 
     Parameters
     ----------
-    adata
-        The AnnData or MuData that holds a result of :func:`vae_eval.tl.compare`.
-    key
-        Which stored result to draw. By default, the latest comparison.
+    {stored}
     score
         One score to draw alone. By default, a panel for each main score.
     ax
@@ -40,12 +39,14 @@ def compare(adata: Any, key: str | None = None, *, score: str | None = None, ax:
 
     Examples
     --------
+    >>> result = ve.tl.compare(adata, {{"CVAE": model, "counts": "X"}})
     >>> ve.pl.compare(adata).savefig("comparison.pdf")
     """
-    result = get.find(adata, key, lambda found: found.tool == "compare", "ve.tl.compare")
+    result = get.find(adata, key, lambda stored: stored.tool == "compare", "ve.tl.compare")
     height = 0.28 * len(result.table) + 1.1
     if score is not None or ax is not None:
-        score, known = score or result.params["ranked_by"], result.per_score.index.unique("score")
+        score = score or result.params["ranked_by"]
+        known = result.per_score.index.unique("score")
         if score not in known:
             raise unknown_key(score, "the compared scores", known)
         ax = _panel(_style.panel(ax, (5.5, height + 0.6)), result, score)
@@ -54,10 +55,11 @@ def compare(adata: Any, key: str | None = None, *, score: str | None = None, ax:
     defined = result.table.columns[result.table.notna().any()]
     scores = list(dict.fromkeys([result.params["ranked_by"], *(name for name in _MAIN_SCORES if name in defined)]))
     n_columns = 2 if len(scores) == 4 else min(len(scores), _PER_ROW)
-    n_rows, margin = -(-len(scores) // n_columns), 0.07 * min(34, max(map(len, result.table.index)))
+    n_rows = -(-len(scores) // n_columns)
+    margin = 0.07 * min(34, max(map(len, result.table.index)))
     size = (max(6, 2.9 * n_columns + margin), height * n_rows + 0.5)
     figure, axes = _style.panels(n_rows, n_columns, size, sharey=True)
-    legend: dict[str, Any] = {}
+    legend: dict[str, Artist] = {}
     for panel, name in zip(axes, scores, strict=False):
         handles, labels = _panel(panel, result, name).get_legend_handles_labels()
         legend |= zip(labels, handles, strict=True)
@@ -70,29 +72,32 @@ def compare(adata: Any, key: str | None = None, *, score: str | None = None, ax:
 
 
 def _panel(ax: Axes, result: Result, score: str) -> Axes:
-    table, record = result.per_score.loc[score], COMPARED[score]
-    rows, standing, value = np.arange(len(table)), table["standing"], table["value"]
+    table = result.per_score.loc[score]
+    record = COMPARED[score]
+    rows = np.arange(len(table))
+    standing = table["standing"]
+    value = table["value"]
     best = standing.isin(BEST)
     if best.any():
         top = value[best].item()
         ax.axvline(top, color=_style.REFERENCE, linestyle=":", linewidth=1)
         ends = (top + table[["gap_low", "gap_high"]]).clip(record.low, record.high)
         ax.hlines(rows, ends["gap_low"], ends["gap_high"], color=_style.REFERENCE, linewidth=1.2)
-    for label, chosen, look in (
+    for label, chosen, style in (
         ("best", best, {"marker": "*", "markersize": 12}),
-        ("cannot be told apart from it", standing == Standing.TIED, {"marker": "o"}),
+        ("not significantly worse", standing == Standing.TIED, {"marker": "o"}),
         ("worse", standing == Standing.WORSE, {"marker": "o", "markerfacecolor": "white"}),
         ("not ranked", standing.isin([Standing.ALONE, Standing.NOT_COMPARABLE]), {"marker": "x"}),
     ):
         if chosen.any():
-            ax.plot(value[chosen], rows[chosen], linestyle="", color=_style.MODEL, label=label, zorder=3, **look)
+            ax.plot(value[chosen], rows[chosen], linestyle="", color=_style.MODEL, label=label, zorder=3, **style)
     if (pca := result.table.get(f"pca_{score}")) is not None and pca.notna().any():
         ax.plot(pca, rows, "|", color=_style.BASELINE, markersize=12, markeredgewidth=2, label="PCA of equal size")
     for row in rows[value.isna()]:
         ax.text(0.02, row, "n/a", transform=ax.get_yaxis_transform(), va="center", color=_style.REFERENCE, fontsize=8)
     ax.set_yticks(rows, [_style.short(name) for name in table.index])
     ax.set_ylim(len(table) - 0.5, -0.5)
-    ax.set_xlabel(f"{record.title}\n({record.better} is better)", fontsize=9)
+    ax.set_xlabel(_style.axis_label(record), fontsize=9)
     ax.xaxis.set_major_locator(MaxNLocator(4))
     ax.ticklabel_format(axis="x", useOffset=False)
     ax.grid(axis="y", linewidth=0.4, alpha=0.4)

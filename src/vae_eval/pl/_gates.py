@@ -6,36 +6,40 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from vae_eval import get
+from vae_eval._docs import shared_params
+from vae_eval._on_disk import Data
 from vae_eval.pl import _style
 from vae_eval.results import Verdict, display
 
-_LOOKS = {
+_MARKERS = {
     "pass": ("o", _style.GOOD),
-    "FAIL": ("X", _style.BAD),
-    "warning": ("^", _style.BASELINE),
-    "unclear": ("D", _style.REFERENCE),
+    "fail": ("X", _style.BAD),
+    "inconclusive": ("D", _style.REFERENCE),
     "skipped": ("", "#999999"),
 }
-_LABELS_AT, _VALUES_AT = -3.95, 1.15
+_LABELS_AT = -3.95
+_VALUES_AT = 1.15
 
 
-def gates(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """Draw each check, with its interval, against its threshold.
+@shared_params
+def gates(adata: Data, key: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """Draw each check of a verdict, with its interval, against its threshold.
 
-    Every row has its own scale, turned so that the passing side is on the right. Shapes and words repeat what
-    the colours say.
+    Each row is scaled separately, with the passing side on the right. Markers and labels repeat the colours.
 
     Parameters
     ----------
-    adata
-        The data on which :func:`vae_eval.tl.gates` or :func:`vae_eval.tl.perturb_response` was run.
-    key
-        The stored verdict. By default the latest.
+    {stored}
     ax
         The axes to draw in.
 
+    Returns
+    -------
+    The axes.
+
     Examples
     --------
+    >>> verdict = ve.tl.gates(adata, model, preset="smoke")
     >>> ve.pl.gates(adata).figure.savefig("verdict.pdf")
     """
     verdict = get.find(adata, key, lambda result: isinstance(result, Verdict), "ve.tl.gates")
@@ -48,8 +52,8 @@ def gates(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Axes
         checks = verdict.checks[verdict.checks["gate"] == gate.gate]
         ax.fill_betweenx([row + 0.5, row + len(checks) + 0.5], -1.05, 0, color="#EEEEEE", linewidth=0, zorder=0)
         ax.plot([0, 0], [row + 0.5, row + len(checks) + 0.5], color="black", linewidth=0.8, zorder=1)
-        for place, check in enumerate(checks.itertuples(), 1):
-            _draw_check(ax, row + place, check)
+        for offset, check in enumerate(checks.itertuples(), 1):
+            _draw_check(ax, row + offset, check)
         row += len(checks) + 1.5
     flags = f"   Red flags: {', '.join(verdict.flags['flag'])}" if len(verdict.flags) else ""
     ax.set_title(f"Verdict: {verdict.status.upper()}{flags}", loc="left", fontweight="bold", wrap=True)
@@ -61,18 +65,21 @@ def gates(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Axes
 
 
 def _draw_check(ax: Axes, row: float, check: Any) -> None:
-    word = display.mark(check.status, check.decides)
-    marker, colour = _LOOKS[word]
-    ink = colour if word == "skipped" else "black"
+    failed = check.status == "fail"
+    marker, colour = ("^", _style.BASELINE) if failed and not check.decides else _MARKERS[check.status]
+    ink = colour if check.status == "skipped" else "black"
+    weight = "bold" if failed and check.decides else None
     ax.text(_LABELS_AT + 0.55, row, _style.literal(check.question), va="center", fontsize=9, color=ink)
-    ax.text(_LABELS_AT, row, word, va="center", fontsize=9, color=ink, fontweight="bold" if word == "FAIL" else None)
+    ax.text(
+        _LABELS_AT, row, display.mark(check.status, check.decides), va="center", fontsize=9, color=ink, weight=weight
+    )
     if np.isnan(check.value):
         return
     caption = display.number(check.value)
     if not np.isnan(check.threshold):
         distances = np.array([check.value, check.low, check.high, check.reference]) - check.threshold
-        reach = max(np.nanmax(np.abs(np.where(np.isinf(distances), np.nan, distances))), abs(check.threshold)) or 1
-        value, low, high, _ = np.clip(distances / reach, -1.1, 1.1) * (0.92 if check.passes == "above" else -0.92)
+        scale = max(np.nanmax(np.abs(np.where(np.isinf(distances), np.nan, distances))), abs(check.threshold)) or 1
+        value, low, high, _ = np.clip(distances / scale, -1.1, 1.1) * (0.92 if check.passes == "above" else -0.92)
         ax.plot([low, high], [row, row], color="black", linewidth=1.2, marker="|", markersize=6)
         ax.plot(value, row, marker=marker, color=colour, markersize=6.5, markeredgecolor="black", markeredgewidth=0.5)
         caption += f"  (needs {'≥' if check.passes == 'above' else '≤'} {check.threshold:.3g})"

@@ -1,73 +1,62 @@
 """`pl.mean_variance`."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vae_eval import get
+from vae_eval._docs import shared_params
+from vae_eval._on_disk import Data
 from vae_eval.data.names import lookup
 from vae_eval.pl import _style
+from vae_eval.results import Result
 
 _TREND_BINS = 20
-_ROOMY = 2000
+_CROWDED_FROM = 2000
 
 
-def mean_variance(adata: Any, key: str | None = None, *, modality: str | None = None) -> Figure:
+@shared_params
+def mean_variance(adata: Data, key: str | None = None, *, modality: str | None = None) -> Figure:
     """Draw real against generated cells, gene by gene: means, variances, and the mean–variance trend.
+
+    It needs a result of :func:`vae_eval.tl.intrinsic` or :func:`vae_eval.tl.gates`.
 
     Parameters
     ----------
-    adata
-        The data on which :func:`vae_eval.tl.gates` or :func:`vae_eval.tl.intrinsic` was run.
-    key
-        The stored result. By default the latest with generated cells.
+    {stored}
     modality
         For a model of several modalities, the one to draw. By default the first.
 
+    Returns
+    -------
+    The figure.
+
     Examples
     --------
+    >>> result = ve.tl.intrinsic(adata, model)
     >>> ve.pl.mean_variance(adata).savefig("mean_variance.pdf")
     """
-    result = get.find(
-        adata,
-        key,
-        lambda found: (
-            found.tool == "intrinsic" and any("per_gene" in part.tables for part in (found, *found.parts.values()))
-        ),
-        "ve.tl.intrinsic or ve.tl.gates with held-out cells",
-    )
+    result = get.find(adata, key, _has_genes, "ve.tl.intrinsic or ve.tl.gates with held-out cells")
     parts = {name: part for name, part in result.parts.items() if "per_gene" in part.tables}
     result = next(iter(parts.values()), result) if modality is None else lookup(parts, modality, "the modalities")
     genes = result.per_gene
-    made = "generated" if "generated_mean" in genes else "reconstructed"
-    logarithmic = bool((genes[["real_mean", f"{made}_mean"]] >= 0).all(axis=None))
+    source, prefix = ("generated", "") if "generated_mean" in genes else ("reconstructed", "reconstructed_")
+    logarithmic = bool((genes[["real_mean", f"{source}_mean"]] >= 0).all(axis=None))
     if logarithmic:
-        genes = genes[(genes[["real_variance", f"{made}_variance"]] > 0).all(axis=1)]
-    figure, (*agreements, trend) = _style.panels(1, 3, (10, 3.4))
-    for ax, what in zip(agreements, ("mean", "variance"), strict=True):
-        real, other = genes[f"real_{what}"], genes[f"{made}_{what}"]
-        ends = [min(real.min(), other.min()), max(real.max(), other.max())]
-        ax.scatter(
-            real,
-            other,
-            s=7 * _style.crowding(len(genes), _ROOMY),
-            color=_style.MODEL,
-            alpha=0.5,
-            linewidths=0,
-            rasterized=True,
-        )
+        genes = genes[(genes[["real_variance", f"{source}_variance"]] > 0).all(axis=1)]
+    figure, (*scatters, trend) = _style.panels(1, 3, (10, 3.4))
+    size = 7 * _style.crowding(len(genes), _CROWDED_FROM)
+    for ax, moment in zip(scatters, ("mean", "variance"), strict=True):
+        x, y = genes[f"real_{moment}"], genes[f"{source}_{moment}"]
+        ends = [min(x.min(), y.min()), max(x.max(), y.max())]
+        ax.scatter(x, y, s=size, color=_style.MODEL, alpha=0.5, linewidths=0, rasterized=True)
         ax.plot(ends, ends, color=_style.REFERENCE, linewidth=1)
-        prefix = "" if made == "generated" else "reconstructed_"
-        correlation, floor = (result.scores[f"{start}{what}_r"] for start in (prefix, "floor_"))
-        ax.text(0.04, 0.97, f"r = {correlation:.3f}\nreal against real: {floor:.3f}", transform=ax.transAxes, va="top")
-        ax.set(
-            title=f"{what.capitalize()} of each gene", xlabel="Real held-out cells", ylabel=f"{made.capitalize()} cells"
-        )
+        r, floor = (result.scores[f"{start}{moment}_r"] for start in (prefix, "floor_"))
+        ax.text(0.04, 0.97, f"r = {r:.3f}\nreal vs real: {floor:.3f}", transform=ax.transAxes, va="top")
+        ax.set(title=f"Gene {moment}s", xlabel="Real held-out cells", ylabel=f"{source.capitalize()} cells")
     _trend(trend, genes, "real", "black", "-")
-    _trend(trend, genes, made, _style.MODEL, "--")
+    _trend(trend, genes, source, _style.MODEL, "--")
     trend.set(title="Mean–variance trend", xlabel="Mean", ylabel="Variance")
     trend.legend(frameon=False, loc="upper left")
     if logarithmic:
@@ -76,11 +65,15 @@ def mean_variance(adata: Any, key: str | None = None, *, modality: str | None = 
     return figure
 
 
-def _trend(ax: Axes, genes: pd.DataFrame, source: str, colour: str, dashes: str) -> None:
+def _has_genes(result: Result) -> bool:
+    return result.tool == "intrinsic" and any("per_gene" in part.tables for part in (result, *result.parts.values()))
+
+
+def _trend(ax: Axes, genes: pd.DataFrame, source: str, colour: str, linestyle: str) -> None:
     points = genes[[f"{source}_mean", f"{source}_variance"]].sort_values(f"{source}_mean").to_numpy()
     medians = np.array([np.median(part, axis=0) for part in np.array_split(points, min(_TREND_BINS, len(points)))])
-    shrink = _style.crowding(len(points), _ROOMY)
+    shrink = _style.crowding(len(points), _CROWDED_FROM)
     ax.scatter(
         points[:, 0], points[:, 1], s=5 * shrink, color=colour, alpha=0.18 * shrink, linewidths=0, rasterized=True
     )
-    ax.plot(*medians.T, dashes, color=colour, label=source)
+    ax.plot(*medians.T, linestyle, color=colour, label=source)

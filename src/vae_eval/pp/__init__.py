@@ -1,4 +1,4 @@
-"""Preparation: set cells aside before training."""
+"""Preprocessing: hold out cells and select genes before training."""
 
 import lazy_loader
 

@@ -1,13 +1,14 @@
 """`pp.hold_out_perturbations`."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from vae_eval._call import one_call
-from vae_eval._on_disk import set_obs
+from vae_eval._docs import shared_params
+from vae_eval._on_disk import Data, set_obs
 from vae_eval.data.labels import encode
 from vae_eval.data.names import listing, obs_column, unknown_key
 from vae_eval.data.perturbations import Control, Targets, name_of, read_held_out, read_perturbations
@@ -16,22 +17,23 @@ from vae_eval.data.splits import SPLIT_COLUMN, assign_test
 _SCHEMES = ("singles", "doubles", "cell_type")
 
 
+@shared_params
 @one_call()
 def hold_out_perturbations(
-    adata: Any,
+    adata: Data,
     *,
     perturbation_key: str,
     control: Control = None,
     scheme: Literal["singles", "doubles", "cell_type"] = "singles",
     groupby: str | None = None,
-    held_out: Sequence[Any] | None = None,
+    held_out: Sequence[str | tuple[str, str]] | None = None,
     share: float = 0.3,
     test_size: float = 0.1,
     sep: str | None = None,
     key_added: str = SPLIT_COLUMN,
     rng: int | np.random.Generator | None = 0,
 ) -> None:
-    """Set whole conditions aside before training, so that the model can be asked to predict them.
+    """Hold out whole conditions before training, so that the model can be asked to predict them.
 
     Parameters
     ----------
@@ -46,15 +48,14 @@ def hold_out_perturbations(
     groupby
         The `obs` column of cell types, for the scheme `"cell_type"`.
     held_out
-        What to hold out, in place of a random choice: labels, or (perturbation, group) pairs with `groupby`.
+        What to hold out, in place of a random choice: labels or, with `groupby`, pairs such as `("IFN", "B")`.
     share
         The share of the targets, the combinations or each perturbation's groups to hold out.
     test_size
         The share of the remaining cells that become `test` cells.
     key_added
         The `obs` column to write.
-    rng
-        A seed or a NumPy generator.
+    {rng}
 
     Returns
     -------
@@ -62,10 +63,9 @@ def hold_out_perturbations(
 
     Examples
     --------
-    >>> ve.pp.hold_out_perturbations(adata, perturbation_key="perturbation", scheme="doubles")
-    >>> ve.pp.hold_out_perturbations(
-    ...     adata, perturbation_key="condition", scheme="cell_type", groupby="cell_type", held_out=[("stimulated", "B")]
-    ... )
+    >>> ve.pp.hold_out_perturbations(screen, perturbation_key="perturbation", scheme="doubles")
+    >>> sorted(screen.obs["split"].unique())
+    ['ood', 'test', 'train']
     """
     if scheme not in _SCHEMES:
         raise ValueError(str(unknown_key(scheme, "the schemes", _SCHEMES)))
@@ -74,17 +74,18 @@ def hold_out_perturbations(
     if not 0 < share < 1:
         raise ValueError(f"share must lie between 0 and 1, such as 0.3, not {share!r}.")
     rng = np.random.default_rng(rng)
-    where, column = f"obs[{perturbation_key!r}]", obs_column(adata, perturbation_key)
+    where = f"obs[{perturbation_key!r}]"
+    column = obs_column(adata, perturbation_key)
     # With one row for each label the rows are shifts, which need no control.
-    found = read_perturbations(column, adata.var_names, where, control, sep, needs_control=not column.is_unique)
+    perturbations = read_perturbations(column, adata.var_names, where, control, sep, needs_control=not column.is_unique)
     groups = None if groupby is None else encode(obs_column(adata, groupby), f"obs[{groupby!r}]", cell_types=True)
-    targets, in_group, codes = found.conditions(groups)
+    targets, in_group, codes = perturbations.conditions(groups)
     names = pd.Index([name_of(members) for members in targets], object)
 
     if held_out is not None:
-        chosen = read_held_out(held_out, found.naming, targets, in_group, groups)
+        chosen = read_held_out(held_out, perturbations.naming, targets, in_group, groups)
     elif groups is not None:
-        with_controls = np.isin(in_group, groups.codes[found.is_control])
+        with_controls = np.isin(in_group, groups.codes[perturbations.is_control])
         chosen = _choose(names + "|" + groups.names[in_group], with_controls, share, rng, pd.factorize(names)[0])
     else:
         chosen = _choose(names, _candidates(targets, scheme), share, rng)

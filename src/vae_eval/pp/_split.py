@@ -1,21 +1,22 @@
 """`pp.split`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from vae_eval._call import one_call
-from vae_eval._on_disk import set_obs
+from vae_eval._docs import shared_params
+from vae_eval._on_disk import Data, set_obs
 from vae_eval.data.labels import encode
 from vae_eval.data.names import obs_column
 from vae_eval.data.splits import SPLIT_COLUMN, assign_test
 
 
+@shared_params
 @one_call()
 def split(
-    adata: Any,
+    adata: Data,
     *,
     test_size: float = 0.2,
     stratify: str | Sequence[str] | None = None,
@@ -23,7 +24,7 @@ def split(
     key_added: str = SPLIT_COLUMN,
     rng: int | np.random.Generator | None = 0,
 ) -> None:
-    """Set cells aside before training, so that the model can be judged on cells that it has not seen.
+    """Hold out cells before training, so that the model can be judged on cells that it has not seen.
 
     Parameters
     ----------
@@ -34,11 +35,10 @@ def split(
     stratify
         One or more `obs` columns, such as the cell type, whose levels each give that share.
     group_key
-        An `obs` column, such as the donor, whose groups stay whole. A group's stratum is its commonest one.
+        An `obs` column, such as the donor, whose groups stay whole. A group's stratum is its most frequent one.
     key_added
         The `obs` column to write.
-    rng
-        A seed or a NumPy generator.
+    {rng}
 
     Returns
     -------
@@ -51,27 +51,28 @@ def split(
     """
 
     def codes(key: str) -> np.ndarray:
-        return encode(obs_column(adata, key), f"values of obs[{key!r}]").codes[free]
+        return encode(obs_column(adata, key), f"values of obs[{key!r}]").codes[in_distribution]
 
-    free = np.ones(adata.n_obs, bool)
+    in_distribution = np.ones(adata.n_obs, bool)
     if key_added in adata.obs:
-        free = (obs_column(adata, key_added).astype(object) != "ood").to_numpy()
-    generator, strata = np.random.default_rng(rng), np.zeros(free.sum(), int)
+        in_distribution = (obs_column(adata, key_added).astype(object) != "ood").to_numpy()
+    generator = np.random.default_rng(rng)
+    strata = np.zeros(in_distribution.sum(), int)
     for key in [stratify] if isinstance(stratify, str) else stratify or ():
         strata = np.unique(np.column_stack([strata, codes(key)]), axis=0, return_inverse=True)[1].ravel()
     if group_key is None:
-        test = assign_test(adata.obs_names[free], test_size, generator, strata)
+        test = assign_test(adata.obs_names[in_distribution], test_size, generator, strata)
     else:
-        groups = encode(obs_column(adata, group_key)[free], f"values of obs[{group_key!r}]")
+        groups = encode(obs_column(adata, group_key)[in_distribution], f"values of obs[{group_key!r}]")
         if (groups.codes < 0).any():
             raise ValueError(
                 f"obs[{group_key!r}] is missing for {(groups.codes < 0).sum():,} cells. Fill it or drop them."
             )
-        commonest = pd.crosstab(groups.codes, strata).to_numpy().argmax(axis=1)
-        test = assign_test(pd.Index(groups.names), test_size, generator, commonest)[groups.codes]
+        group_strata = pd.crosstab(groups.codes, strata).to_numpy().argmax(axis=1)
+        test = assign_test(pd.Index(groups.names), test_size, generator, group_strata)[groups.codes]
     if not test.any():
         unit = "cells" if group_key is None else f"groups in obs[{group_key!r}]"
         raise ValueError(f"Nothing can be held out: that takes two {unit} in one stratum. Drop stratify or group_key.")
     roles = np.full(adata.n_obs, "ood", dtype=object)
-    roles[free] = np.where(test, "test", "train")
+    roles[in_distribution] = np.where(test, "test", "train")
     set_obs(adata, key_added, pd.Categorical(roles))

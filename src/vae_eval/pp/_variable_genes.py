@@ -23,7 +23,8 @@ def variable_genes(
 ) -> pd.Index:
     """Choose the 2,000 most variable genes to train on, without looking at held-out cells.
 
-    Genes are ranked by their dispersion among genes of like mean, as for the PCA baseline. The data stay as they were.
+    Genes are ranked by their dispersion among genes of similar mean, as for the PCA baseline.
+    The data are not modified.
 
     Parameters
     ----------
@@ -42,12 +43,12 @@ def variable_genes(
 
     Examples
     --------
-    >>> ve.pp.split(adata)
-    >>> model = ve.models.CVAE.train(adata[:, ve.pp.variable_genes(adata)])
+    >>> subset = adata[:, ve.pp.variable_genes(adata)].copy()
     """
     if not isinstance(adata, anndata.AnnData):
         raise TypeError(f"Genes are chosen in one AnnData, not in a {type(adata).__name__}. Pass the RNA counts.")
-    matrix, rows = Matrix.of(adata, layer), np.arange(adata.n_obs)
+    matrix = Matrix.of(adata, layer)
+    rows = np.arange(adata.n_obs)
     if (roles := read_split(adata, split_key, strict=True)) is not None:
         rows = rows[roles == "train"]
     if len(rows) < 2:
@@ -55,7 +56,8 @@ def variable_genes(
     chosen = np.zeros(adata.n_vars, bool)
     chosen[with_variable_genes(Normalised(matrix, "counts"), rows).genes] = True
     if perturbation_key is not None:
-        column, where = obs_column(adata, perturbation_key), f"obs[{perturbation_key!r}]"
+        column = obs_column(adata, perturbation_key)
+        where = f"obs[{perturbation_key!r}]"
         targets = read_perturbations(column, adata.var_names, where, control, None).targets
         chosen |= adata.var_names.isin(set().union(*targets))
     return adata.var_names[chosen]

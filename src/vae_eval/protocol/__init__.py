@@ -10,10 +10,12 @@ __all__ = ["thresholds"]
 def thresholds() -> pd.DataFrame:
     """Return the table of checks, with each default threshold and the reason for it.
 
-    The index holds the names that `thresholds=` takes.
+    Returns
+    -------
+    A row for each check, indexed by the names that `thresholds=` takes.
 
     Examples
     --------
-    >>> ve.protocol.thresholds().loc["generalisation"]
+    >>> reason = ve.protocol.thresholds().loc["generalisation", "why"]
     """
     return pd.DataFrame([vars(rule) for rule in RULES.values()]).set_index("name")

@@ -1,15 +1,18 @@
-"""A page from stored results and plots. Every `import vae_eval` runs this file, so it imports next to nothing."""
+"""A page from stored results and plots. Every `import vae_eval` runs this file, so keep its imports light."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vae_eval._on_disk import Data
 
 __all__ = ["report"]
 
 
-def report(adata: Any, path: str | os.PathLike[str], *, key: str | None = None) -> None:
+def report(adata: "Data", path: str | os.PathLike[str], *, key: str | None = None) -> None:
     """Write a stored result as one self-contained HTML page, or as strict JSON.
 
-    The file appears whole or not at all, and replaces any file at `path`.
+    The file is written atomically, and replaces any file at `path`.
 
     Parameters
     ----------
@@ -22,7 +25,7 @@ def report(adata: Any, path: str | os.PathLike[str], *, key: str | None = None) 
 
     Examples
     --------
-    >>> ve.tl.gates(adata, model)
+    >>> verdict = ve.tl.gates(adata, model, preset="smoke")
     >>> ve.report(adata, "verdict.html")
     """
     from vae_eval.report.writing import write

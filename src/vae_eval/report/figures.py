@@ -1,14 +1,15 @@
-"""The plots that a stored result can give, as images inside the page."""
+"""The plots of a stored result, as images inside the page."""
 
 import base64
 import io
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 
 from vae_eval import pl
+from vae_eval._on_disk import Data
 from vae_eval.data.names import UnknownKeyError
 
 _DPI = 160
@@ -18,17 +19,17 @@ CAPTIONS = {
     "compare": "The candidates side by side",
     "training": "Training curves",
     "mean_variance": "Generated against real cells, gene by gene",
-    "probe": "Cell types as read from the latent, beside PCA",
+    "probe": "Cell types predicted from the latent and from PCA",
     "mixing": "How well the batches mix",
     "perturbations": "Each held-out perturbation, beside the baselines",
     "shift": "Predicted against measured shifts",
-    "interactions": "Doubles against the sum of their singles",
+    "interactions": "Double perturbations against the sum of their singles",
     "align": "How well the modalities align",
 }
 
 
 class Image(NamedTuple):
-    """A drawn plot: a PNG as a data URL, and its width at life size in CSS pixels."""
+    """A drawn plot: a PNG as a data URL, and its width in CSS pixels."""
 
     plot: str
     caption: str
@@ -36,8 +37,8 @@ class Image(NamedTuple):
     width: int
 
 
-def images(adata: Any, key: str) -> Iterator[Image]:
-    """Draw every plot for which the result under `key` has what it takes."""
+def images(adata: Data, key: str) -> Iterator[Image]:
+    """Draw every plot that the result under `key` has the tables for."""
     for plot, caption in CAPTIONS.items():
         with plt.ioff(), plt.style.context("default"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such labels in the browser's fonts

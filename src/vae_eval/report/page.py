@@ -1,12 +1,13 @@
 """A result as one HTML page."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 import pandas as pd
 
 from vae_eval import get
+from vae_eval._on_disk import Data
 from vae_eval.report.figures import images
 from vae_eval.results import Result, Verdict, display
 
@@ -14,7 +15,7 @@ _MOST_ROWS = 250
 _MOST_COLUMNS = 40
 _TITLES = {
     "training": "Training",
-    "intrinsic": "The model on its own terms",
+    "intrinsic": "Likelihood and generated cells",
     "probe": "Cell types (probe)",
     "cluster": "Clustering",
     "mixing": "Batch mixing",
@@ -24,7 +25,7 @@ _TITLES = {
     "compare": "Comparison",
 }
 _SHOWN_ELSEWHERE = ("outcome", "gates", "checks", "flags", "history")
-_UNFOLDED = ("table", "per_class", "per_batch", "per_label", "per_perturbation", "per_direction")
+_EXPANDED = ("table", "per_class", "per_batch", "per_label", "per_perturbation", "per_direction")
 
 
 class _Table(NamedTuple):
@@ -33,7 +34,7 @@ class _Table(NamedTuple):
     rows: list[list[str]]
     numeric: list[bool]
     remark: str
-    unfolded: bool
+    expanded: bool
 
 
 class _Part(NamedTuple):
@@ -43,7 +44,7 @@ class _Part(NamedTuple):
     tables: list[_Table]
 
 
-def as_html(adata: Any, key: str) -> str:
+def as_html(adata: Data, key: str) -> str:
     """Render the result under `key`, with its plots."""
     result = get.result(adata, key)
     environment = jinja2.Environment(
@@ -60,10 +61,10 @@ def as_html(adata: Any, key: str) -> str:
         verdict=result if isinstance(result, Verdict) else None,
         finding=result.notes.get("summary"),
         provenance=result.provenance,
-        mark=display.mark,
+        display=display,
         images=list(images(adata, key)),
         parts=[_part(name, part) for name, part in named.items() if part.tool != "gates"],
-        remarks=[note for _, note in display.verdict_page(result)[-1].rows] if result.tool == "gates" else [],
+        remarks=[note for _, note in display.notes_section(result).rows] if result.tool == "gates" else [],
         record={"Arguments": list(_flat(result.params)), "Run": list(_flat(result.provenance))},
     )
 
@@ -72,42 +73,38 @@ def _part(name: str, result: Result) -> _Part:
     tables = [_table(name, table) for name, table in result.tables.items() if name not in _SHOWN_ELSEWHERE]
     return _Part(
         _TITLES.get(name, name),
-        display.scores_page(result)[0],
+        display.scores_section(result),
         list(dict.fromkeys(result.notes.values())),
         [table for table in tables if table.rows],
     )
 
 
-def _table(name: str, whole: pd.DataFrame) -> _Table:
-    if whole.columns.name is None and "held_out" in whole:  # these rows decide, so they must survive the cut
-        whole = whole.sort_values("held_out", ascending=False, kind="stable")
-    shown = whole.iloc[:_MOST_ROWS, :_MOST_COLUMNS]
+def _table(name: str, table: pd.DataFrame) -> _Table:
+    if table.columns.name is None and "held_out" in table:  # these rows decide the verdict, so show them first
+        table = table.sort_values("held_out", ascending=False, kind="stable")
+    shown = table.iloc[:_MOST_ROWS, :_MOST_COLUMNS]
     remark = ""
-    if shown.shape != whole.shape:
+    if shown.shape != table.shape:
         remark = (
-            f"Cut to {len(shown):,} of {len(whole):,} rows and {shown.shape[1]} of {whole.shape[1]:,} columns. "
+            f"Cut to {len(shown):,} of {len(table):,} rows and {shown.shape[1]} of {table.shape[1]:,} columns. "
             "The JSON report holds all."
         )
     shown = shown.reset_index(drop=shown.index.names == [None], allow_duplicates=True)
     header = [str(column) for column in shown.columns]
-    if whole.columns.name is not None:
-        header[0] += f" ↓ {whole.columns.name} →"
-    rows = [[_text(value) for value in row] for row in shown.itertuples(index=False)]
-    return _Table(name, header, rows, [kind.kind in "iuf" for kind in shown.dtypes], remark, name in _UNFOLDED)
+    if table.columns.name is not None:
+        header[0] += f" ↓ {table.columns.name} →"
+    rows = [list(map(display.cell_text, row)) for row in shown.itertuples(index=False)]
+    return _Table(name, header, rows, [kind.kind in "iuf" for kind in shown.dtypes], remark, name in _EXPANDED)
 
 
-def _text(value: Any) -> str:
-    return display.number(value) if isinstance(value, float) else str(value)
-
-
-def _flat(record: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """List what is set, a line per name, with nested values on that line."""
+def _flat(record: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    """Yield the name and text of each value that is set."""
     for name, value in record.items():
         if text := _inline(value):
             yield name, text
 
 
-def _inline(value: Any) -> str:
+def _inline(value: object) -> str:
     if isinstance(value, Mapping):
         return ", ".join(
             f"{name}: ({text})" if isinstance(value[name], Mapping) else f"{name}: {text}"

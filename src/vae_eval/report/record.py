@@ -19,12 +19,13 @@ _encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 
 def as_json(result: Result, key: str) -> Iterator[str]:
     """Write a result and its parts, piece by piece. What is not a finite number becomes `null`."""
-    yield from _pieces({"format": FORMAT, "key": key, **_describe(result)})
+    yield from _iterencode({"format": FORMAT, "key": key, **_describe(result)})
     yield "\n"
 
 
 def _describe(result: Result) -> dict[str, Any]:
-    tables, verdict = dict(result.tables), {}
+    tables = dict(result.tables)
+    verdict = {}
     if isinstance(result, Verdict):
         verdict = tables.pop("outcome").iloc[0].to_dict() | {name: tables.pop(name) for name in _VERDICT_TABLES}
     estimates = result.estimates.items()
@@ -41,34 +42,34 @@ def _describe(result: Result) -> dict[str, Any]:
     }
 
 
-def _pieces(value: Any) -> Iterator[str]:
+def _iterencode(value: object) -> Iterator[str]:
     if isinstance(value, pd.DataFrame):
-        yield from _rows(value)
+        yield from _encode_table(value)
     elif isinstance(value, Mapping):
         yield "{"
-        for place, (name, entry) in enumerate(value.items()):
-            yield f"{', ' * bool(place)}{_encode(name)}: "
-            yield from _pieces(entry)
+        for i, (name, entry) in enumerate(value.items()):
+            yield f"{', ' * bool(i)}{_encode(name)}: "
+            yield from _iterencode(entry)
         yield "}"
     elif isinstance(value, list):
-        yield f"[{', '.join(''.join(_pieces(entry)) for entry in value)}]"
+        yield f"[{', '.join(''.join(_iterencode(entry)) for entry in value)}]"
     else:
         yield "null" if isinstance(value, float) and not math.isfinite(value) else _encode(value)
 
 
-def _rows(table: pd.DataFrame) -> Iterator[str]:
-    """List the rows. Users' labels never become keys: a table with a column per label gets a row per entry."""
+def _encode_table(table: pd.DataFrame) -> Iterator[str]:
+    """Encode the rows. Users' labels never become keys: a table with a column per label gets a row per entry."""
     flat, _ = store.flatten(table)
     row = "{" + ", ".join(f"{_encode(name)}: %s" for name in flat.columns) + "}"
     yield "["
     for start in range(0, len(flat), _ROWS_AT_ONCE):
-        columns = [_texts(column) for _, column in flat.iloc[start : start + _ROWS_AT_ONCE].items()]
+        columns = [_encode_column(column) for _, column in flat.iloc[start : start + _ROWS_AT_ONCE].items()]
         yield ", " * bool(start) + ", ".join(map(row.__mod__, zip(*columns, strict=True)))
     yield "]"
 
 
-def _texts(column: pd.Series) -> list[str]:
-    """Encode a column at once, which is several times as fast as a dict for each row."""
+def _encode_column(column: pd.Series) -> list[str]:
+    """Encode a column at once. With a dict per row a large report takes 1.5 times as long, and `to_json` rounds."""
     if column.dtype.kind == "f":
         values = column.to_numpy(object)
         values[~np.isfinite(column.to_numpy())] = None

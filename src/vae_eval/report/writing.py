@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from vae_eval import get
+from vae_eval._on_disk import Data
 from vae_eval.data.io.files import check_destination, replacing
 from vae_eval.data.names import UnknownKeyError
 from vae_eval.report.record import as_json
@@ -12,7 +12,7 @@ from vae_eval.report.record import as_json
 SUFFIXES = (".html", ".htm", ".json")
 
 
-def write(adata: Any, path: str | os.PathLike[str], key: str | None) -> None:
+def write(adata: Data, path: str | os.PathLike[str], key: str | None) -> None:
     """Write the report that :func:`vae_eval.report` describes."""
     if not hasattr(adata, "uns"):
         raise TypeError(f"Pass the AnnData or MuData that the tool was run on, not a {type(adata).__name__}.")
@@ -29,7 +29,7 @@ def write(adata: Any, path: str | os.PathLike[str], key: str | None) -> None:
         file.writelines(pieces)
 
 
-def default_key(adata: Any) -> str:
+def default_key(adata: Data) -> str:
     """Name the latest verdict or, where there is none, the latest result."""
     stored = get.results(adata)
     if stored.empty:

@@ -3,7 +3,12 @@
 import html
 import math
 import textwrap
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pandas as pd
+
+if TYPE_CHECKING:
+    from vae_eval.results.objects import Result, Verdict
 
 REFERENCES = {
     "pca": "PCA",
@@ -41,13 +46,18 @@ def number(value: float) -> str:
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}" if abs(value) >= 1 else f"{value:.3f}"
 
 
+def cell_text(value: object) -> str:
+    """Write one entry of a table."""
+    return number(value) if isinstance(value, float) else str(value)
+
+
 def mark(status: str, decides: bool) -> str:
-    """Word a check's status. A check that only informs warns instead of failing."""
+    """Return the label for a check's status. A check that does not decide gives a warning instead of failing."""
     return "warning" if status == "fail" and not decides else _MARKS[status]
 
 
-def scores_page(result: Any) -> Page:
-    """Lay out the main scores beside their references, then the notes."""
+def scores_section(result: "Result") -> Section:
+    """Lay out the main scores beside their references."""
     estimates = result.estimates
     references = [prefix for prefix in REFERENCES if any(f"{prefix}_{name}" in estimates for name in result.better)]
     rows = []
@@ -57,39 +67,50 @@ def scores_page(result: Any) -> Page:
         beside = [estimates.get(f"{prefix}_{name}") for prefix in references]
         rows.append([name, number(value), interval, *(number(e.value) if e else "" for e in beside), better])
     header = ["score", "value", "95% interval", *(REFERENCES[prefix] for prefix in references), "better if"]
-    page = [Section(f"vae-eval {result.tool}", rows, header)]
+    return Section(f"vae-eval {result.tool}", rows, header)
+
+
+def scores_page(result: "Result") -> Page:
+    """Lay out the main scores, any comparison, and the notes."""
+    page = [scores_section(result)]
     if "table" in result.tables:
         page.append(_candidates(result.tables["table"]))
-    return [*page, _notes(result), Section(f"Tables: {', '.join(result.tables) or 'none'}", [])]
+    return [*page, notes_section(result), Section(f"Tables: {', '.join(result.tables) or 'none'}", [])]
 
 
-def _candidates(table: Any) -> Section:
-    """Give each candidate a column. Of too many for that, give each a row, with the first score alone."""
+def _candidates(table: pd.DataFrame) -> Section:
+    """Give each candidate a column or, if there are many, a row with only the first score."""
     heading = ""
     if len(table) <= _MOST_COLUMNS:
         table = table.T.reset_index(names="score", allow_duplicates=True)
     else:
-        heading, table = "Every score is in `table`.", table.loc[:, :"standing"].reset_index()
-    cells = [[number(v) if isinstance(v, float) else str(v) for v in row] for row in table.to_numpy(object)]
+        heading = "Every score is in `table`."
+        table = table.loc[:, :"standing"].reset_index()
+    cells = [list(map(cell_text, row)) for row in table.to_numpy(object)]
     return Section(heading, cells, [str(column) for column in table.columns])
 
 
-def verdict_page(verdict: Any) -> Page:
+def verdict_page(verdict: "Verdict") -> Page:
     """Lay out the verdict and the next step, the red flags, and then each gate's checks."""
     page = [Section(f"Verdict: {verdict.status.upper()}", [["Why", verdict.summary], ["Next", verdict.next_step]])]
     for flag in verdict.flags.itertuples():
         rows = [["Seen", flag.evidence], ["Cause", flag.cause], ["Do", flag.action]]
         page.append(Section(f"Red flag: {flag.flag}", rows))
     for gate in verdict.gates.itertuples():
-        checks = verdict.checks[verdict.checks["gate"] == gate.gate].drop_duplicates(["status", "reason"])
-        rows = [[mark(check.status, check.decides), check.reason] for check in checks.itertuples()]
+        rows = [[mark(check.status, check.decides), check.reason] for check in gate_checks(verdict, gate.gate)]
         page.append(Section(f"Gate {gate.gate}. {gate.question} {gate.status.upper()}", rows))
-    return [*page, _notes(verdict)]
+    return [*page, notes_section(verdict)]
 
 
-def _notes(result: Any) -> Section:
+def gate_checks(verdict: "Verdict", gate: int) -> list[Any]:
+    """List the rows of one gate's checks, without those that repeat a reason."""
+    return list(verdict.checks[verdict.checks["gate"] == gate].drop_duplicates(["status", "reason"]).itertuples())
+
+
+def notes_section(result: "Result") -> Section:
+    """Lay out the distinct notes."""
     notes = result.notes
-    if "checks" in result.tables:  # a verdict's checks have said why the scores that matter are undefined
+    if "checks" in result.tables:  # a verdict's checks already explain its undefined scores
         notes = {name: note for name, note in notes.items() if name not in result.estimates}
     rows = [["-", note] for note in dict.fromkeys(notes.values())]
     return Section("Notes" if rows else "", rows)

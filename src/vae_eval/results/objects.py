@@ -38,7 +38,7 @@ class Result:
     provenance
         Seed, sample sizes, fingerprints of the model and the data, and package versions.
     parts
-        The results that this one rests on, by name.
+        The results that this one is based on, by name.
     """
 
     tool: str
@@ -76,7 +76,7 @@ class Result:
         self.better |= {name: score.better for name, score in scores.items() if name in self.estimates}
 
     def undefined(self, names: Iterable[str], reason: str) -> None:
-        """Record that these scores cannot be computed honestly, and why."""
+        """Set these scores to NaN, and record why."""
         for name in names:
             self.estimates[name] = Estimate(math.nan)
             self.notes[name] = reason

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import pandas as pd
 
-from vae_eval._on_disk import loaded, set_uns
+from vae_eval._on_disk import Data, loaded, set_uns
 from vae_eval.results.objects import Estimate, Result, Verdict
 
 FORMAT = 1
@@ -26,19 +26,19 @@ def check_key(key: object) -> None:
         raise ValueError(f"key_added={key!r} cannot be saved in h5ad or zarr. Use a plain name without slashes.")
 
 
-def write(adata: Any, result: R, key: str | None = None) -> R:
+def write(adata: Data, result: R, key: str | None = None) -> R:
     """Store a result as the latest, and return it as it will be read back."""
     check_key(key)
     stored = entries(adata)
     sequence = 1 + max((int(entry["sequence"]) for entry in stored.values()), default=0)
     entry = {**_pack(result), "format": FORMAT, "sequence": sequence}
-    kept = unpack(entry)
+    unpacked = unpack(entry)
     # A whole new dict: writing into the old one would change the parent of a view.
     set_uns(adata, UNS_KEY, {**stored, key or result.tool: entry})
-    return cast(R, kept)
+    return cast(R, unpacked)
 
 
-def entries(adata: Any) -> dict[str, Any]:
+def entries(adata: Data) -> dict[str, Any]:
     """Return the stored entries by key, the latest first."""
     stored = loaded(adata.uns.get(UNS_KEY, {}))
     if not isinstance(stored, Mapping) or not all(isinstance(e, Mapping) and "format" in e for e in stored.values()):
@@ -60,7 +60,7 @@ def unpack(entry: Mapping[str, Any]) -> Result:
         notes=record["notes"],
         tables={name: _unpack_table(entry["tables"][name], layout) for name, layout in record["tables"].items()},
         provenance=record["provenance"],
-        parts={name: unpack(entry["parts"][str(place)]) for place, name in enumerate(record["parts"])},
+        parts={name: unpack(entry["parts"][str(i)]) for i, name in enumerate(record["parts"])},
     )
 
 
@@ -79,17 +79,17 @@ def _pack(result: Result) -> dict[str, Any]:
         "tool": result.tool,
         "scores": scores.set_axis(pd.Index(scores.index, dtype=object)),
         "tables": {name: table for name, (table, _) in tables.items()},
-        "parts": {str(place): _pack(part) for place, part in enumerate(result.parts.values())},
-        "record": json.dumps(record, default=_plain),
+        "parts": {str(i): _pack(part) for i, part in enumerate(result.parts.values())},
+        "record": json.dumps(record, default=_json_default),
     }
 
 
-def _plain(value: Any) -> Any:
+def _json_default(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def flatten(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """Make a named index columns, and columns under a named axis (users' labels) rows. Also return the layout."""
+    """Reset a named index, and melt columns under a named axis (users' labels). Also return the layout."""
     layout: dict[str, Any] = {"index": [name for name in table.index.names if name is not None]}
     if table.columns.name is not None:
         layout |= {"axis": table.columns.name, "columns": [str(column) for column in table.columns]}
@@ -108,8 +108,8 @@ def _pack_table(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
     return pd.DataFrame({name: _storable(column) for name, column in flat.items()}), layout
 
 
-def _storable(column: pd.Series) -> Any:
-    """Keep numbers, and turn all else into categorical text, which survives every format with its gaps."""
+def _storable(column: pd.Series) -> np.ndarray | pd.Categorical:
+    """Keep numbers, and turn all else into categorical text, which every format can store with missing values."""
     column = column.infer_objects() if column.dtype == object else column
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return column.to_numpy(copy=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from vae_eval._call import one_call
+from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
 from vae_eval.evaluate.alignment import evaluation
 from vae_eval.evaluate.alignment.pairing import Options
@@ -13,6 +14,7 @@ from vae_eval.metrics.stats.sampling import SampleSize, scored_size
 from vae_eval.results import Result
 
 
+@shared_params
 @one_call()
 def align(
     mdata: Data,
@@ -33,7 +35,7 @@ def align(
     key_added: str | None = None,
     rng: Seed = 0,
 ) -> Result:
-    """Measure how close each cell lies to its own partner in the other modality.
+    """Measure how close each cell lies to its match in the other modality.
 
     Parameters
     ----------
@@ -43,19 +45,19 @@ def align(
         A trained MULTIVI or TOTALVI, or a model of several modalities from :func:`vae_eval.models.wrap`.
     use_rep
         In place of a model, a key in each modality's `obsm`, or a key by modality. On a plain AnnData, a pair of keys.
-        Each embedding must have been computed from its own modality alone.
+        Each embedding must have been computed from that modality alone.
     modalities
         The modalities to compare, pair by pair. By default all.
     label_key
-        Cell types, for label transfer and the scores within types. By default the most customary column.
+        Cell types, for label transfer and the scores within types. By default a column with a usual name.
     split_key
-        The `obs` column that marks `train` and `test` cells. By default the model's own record, or else
+        The `obs` column that marks `train` and `test` cells. By default the model's record, or else
         `obs["split"]`. Only held-out cells are scored; without any split, all are.
     recall_ks
-        The numbers of nearest cells among which to look for the partner.
+        The numbers of nearest cells among which to look for the match.
     predictions
         By modality, its values as predicted from another one: an AnnData or a DataFrame, on the scale of
-        that modality's `X`. They replace the model's own predictions.
+        that modality's `X`. They replace the model's predictions.
     metric
         `"euclidean"` or `"cosine"`.
     k_mixing, k_entropy, k_transfer
@@ -64,12 +66,10 @@ def align(
         Whether to fit and score the linear baseline, CCA, which reads each modality's values.
     sample_size
         How many cells are scored, each against all cells. `"auto"` scores all of up to 250,000 pairs, and a sample
-        of 20,000 beyond; `"all"` scores every cell, of up to 2,000,000 pairs. A sample is topped up with cells of
-        small types and weighted, and its intervals cover what `"all"` would give.
-    key_added
-        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
-    rng
-        A seed or a NumPy generator.
+        of 20,000 beyond; `"all"` scores every cell, of up to 2,000,000 pairs. A sample has extra cells of
+        small types and is weighted, and its intervals cover what `"all"` would give.
+    {key_added}
+    {rng}
 
     Returns
     -------
@@ -82,9 +82,9 @@ def align(
 
     Examples
     --------
-    >>> mdata = ve.datasets.simulate_multimodal()
     >>> result = ve.tl.align(mdata, use_rep="X_latent", label_key="cell_type")
-    >>> result.per_direction["foscttm"]
+    >>> print(result.scores["foscttm"] < result.scores["chance_foscttm"])
+    True
     """
     if model is None and use_rep is None and predictions is None:
         raise TypeError("Pass a trained model, each modality's embedding as use_rep, or predictions.")

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from vae_eval._call import one_call
+from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
 from vae_eval.evaluate.labels import cluster as evaluation
 from vae_eval.evaluate.labels.cells import require_labels
@@ -11,6 +12,7 @@ from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.results import Result
 
 
+@shared_params
 @one_call()
 def cluster(
     adata: Data,
@@ -22,25 +24,20 @@ def cluster(
     key_added: str | None = None,
     rng: Seed = 0,
 ) -> Result:
-    """Measure how well clusters of the latent match the labels, against the same on PCA.
+    """Measure how well clusters of the latent match the labels, compared with clusters of PCA.
 
     Parameters
     ----------
     adata
-        An AnnData or MuData. The PCA is made from what the model reads, or else from `X`.
-    model
-        A trained scvi-tools model, or one from :func:`vae_eval.models.wrap`.
-    label_key
-        The `obs` column of cell types. By default the model's, or the most customary column.
-    use_rep
-        An `obsm` key, or `"X"`, to cluster in place of a model.
+        An AnnData or MuData. The PCA is computed from the model's input, or else from `X`.
+    {model}
+    {label_key}
+    {use_rep}
     method
         `"leiden"` takes, for each embedding, the resolution whose clusters best match the labels.
         `"kmeans"` makes as many clusters as there are labels.
-    key_added
-        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
-    rng
-        A seed or a NumPy generator.
+    {key_added}
+    {rng}
 
     Returns
     -------
@@ -50,7 +47,7 @@ def cluster(
 
     Examples
     --------
-    >>> ve.tl.cluster(adata, use_rep="X_scVI", label_key="cell_type").scores["ari"]
+    >>> ari = ve.tl.cluster(adata, model, label_key="cell_type").scores["ari"]
     """
     setup = resolve(adata, model, use_rep=use_rep, label_key=label_key, key_added=key_added, rng=rng)
     return store_result(setup, evaluation.cluster(require_labels(setup), method=method))

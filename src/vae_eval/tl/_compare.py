@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from vae_eval._call import one_call
+from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
 from vae_eval.evaluate.comparison import compare as evaluation
 from vae_eval.evaluate.comparison.candidates import resolve_candidates
@@ -11,6 +12,7 @@ from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.results import Result
 
 
+@shared_params
 @one_call()
 def compare(
     adata: Data,
@@ -31,14 +33,12 @@ def compare(
         An AnnData or MuData that every model can read.
     candidates
         By name: a trained model, an `obsm` key (or `"X"`), or the result of an earlier run or its key.
-    label_key, batch_key
-        The `obs` columns of cell types and of batches. By default the models', or the most customary columns.
+    {label_key}
+    {batch_key}
     split_key, group_key
         As in :func:`vae_eval.tl.probe`. Likelihoods are taken on the cells that all the models held out.
-    key_added
-        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
-    rng
-        A seed or a NumPy generator.
+    {key_added}
+    {rng}
 
     Returns
     -------
@@ -48,11 +48,11 @@ def compare(
 
     Examples
     --------
-    >>> result = ve.tl.compare(adata, {"scVI": model, "Harmony": "X_harmony", "PCA": "X_pca"}, batch_key="batch")
-    >>> result.table[["macro_f1", "standing"]]
+    >>> result = ve.tl.compare(adata, {{"CVAE": model, "counts": "X"}}, batch_key="batch")
+    >>> ranking = result.table[["macro_f1", "standing"]]
     """
     setup = resolve(adata, split_key=split_key, key_added=key_added, rng=rng)
     for key in filter(None, (label_key, batch_key, group_key)):
-        setup.cache.labels(key)  # refused now, if at all, and not after the models' passes
+        setup.cache.labels(key)  # raise on a bad column before any model runs
     setup, resolved = resolve_candidates(setup, candidates, label_key=label_key, batch_key=batch_key)
     return store_result(setup, evaluation.compare(setup, resolved, group_key=group_key))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from vae_eval._call import one_call
+from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
 from vae_eval.evaluate import gates as evaluation
 from vae_eval.evaluate.setup.arguments import Seed, resolve
@@ -13,6 +14,7 @@ from vae_eval.protocol.judge import Judge
 from vae_eval.results import Verdict
 
 
+@shared_params
 @one_call()
 def gates(
     adata: Data,
@@ -35,40 +37,34 @@ def gates(
 ) -> Verdict:
     """Decide whether to trust a model: what passed, what failed, why, and what to do.
 
-    Gate 0 asks whether the run can be trusted, Gate 1 whether the model is good on its own terms, and Gate 2
-    whether its latent space is more useful than a simple baseline.
+    Gate 0 asks whether the run can be trusted, Gate 1 whether the model reconstructs and generates cells well, and
+    Gate 2 whether its latent space is more useful than a simple baseline.
 
     Parameters
     ----------
     adata
         An AnnData or MuData with the values that the model was trained on, and some cells that it was not.
-    model
-        A trained scvi-tools model, a :class:`vae_eval.models.CVAE`, or one from :func:`vae_eval.models.wrap`.
-    label_key, batch_key
-        The `obs` columns of cell types and batches. By default those that the model was set up with, else the
-        columns with the most customary names. The verdict says which were used.
-    split_key
-        The `obs` column that marks `train` and `test` cells. By default the model's own record decides.
-        Cells that the model was trained on never count as held out.
+    {model}
+    {label_key}
+    {batch_key}
+    {split_key}
     perturbation_key, control, held_out, groupby, sep, extrapolates
         Also judge predicted responses to perturbations, as in :func:`vae_eval.tl.perturb_response`.
     preset
         `"smoke"` computes everything on few cells and cannot give a pass. `"default"` caps each costly check
         at the sample that it needs. `"full"` uses every cell, but at most 10,000 for generated cells
-        and 50,000 for clustering and for fitting the model with no latent.
+        and 50,000 for clustering and for fitting the null model.
     thresholds
         Thresholds to change, by the names in :func:`vae_eval.protocol.thresholds`.
     stop_early
         Whether a failed gate stops the run.
-    key_added
-        Where to store the verdict in `uns["vae_eval"]`, in place of the tool's name.
-    rng
-        A seed or a NumPy generator.
+    {key_added}
+    {rng}
 
     Returns
     -------
     The verdict, also stored in `adata.uns["vae_eval"]`. Print it to read it. It has a `status`, tables of `checks`
-    and `flags`, the results that it rests on as `parts`, and their `scores` under names such as `probe.macro_f1`.
+    and `flags`, the underlying results as `parts`, and their `scores` under names such as `probe.macro_f1`.
 
     Examples
     --------

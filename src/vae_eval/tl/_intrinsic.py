@@ -1,6 +1,7 @@
 """`tl.intrinsic`."""
 
 from vae_eval._call import one_call
+from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
 from vae_eval.evaluate.intrinsic import evaluation
 from vae_eval.evaluate.setup.arguments import Seed, resolve
@@ -8,6 +9,7 @@ from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.results import Result
 
 
+@shared_params
 @one_call()
 def intrinsic(
     adata: Data,
@@ -19,25 +21,19 @@ def intrinsic(
     key_added: str | None = None,
     rng: Seed = 0,
 ) -> Result:
-    """Measure how good a model is on its own terms: likelihood, use of the latent, and generated cells.
+    """Measure a model's likelihood, its use of the latent, and how well generated cells cover the real ones.
 
     Parameters
     ----------
     adata
         The data, with the values that the model was trained on.
-    model
-        A trained scvi-tools model, or one from :func:`vae_eval.models.wrap`.
-    split_key
-        The `obs` column that marks `train` and `test` cells. By default the model's own record decides.
-        Cells that the model was trained on never count as held out.
-    label_key
-        Cell types, to check that each is generated. By default the model's, or the most customary column.
+    {model}
+    {split_key}
+    {label_key}
     n_importance_samples
         Latent draws per cell for `iwae`; 100 by default.
-    key_added
-        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
-    rng
-        A seed or a NumPy generator.
+    {key_added}
+    {rng}
 
     Returns
     -------
@@ -49,7 +45,8 @@ def intrinsic(
     Examples
     --------
     >>> result = ve.tl.intrinsic(adata, model)
-    >>> result.scores["iwae"]
+    >>> print(result.scores["nll_test"] < result.scores["nll_null"])
+    True
     """
     setup = resolve(adata, model, label_key=label_key, split_key=split_key, key_added=key_added, rng=rng)
     return store_result(setup, evaluation.intrinsic(setup, n_samples=n_importance_samples))

@@ -1,6 +1,7 @@
 """`tl.mixing`."""
 
 from vae_eval._call import one_call
+from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data, set_obs
 from vae_eval.evaluate.integration import mixing as evaluation
 from vae_eval.evaluate.setup.arguments import Seed, resolve
@@ -9,6 +10,7 @@ from vae_eval.metrics.stats.sampling import SampleSize
 from vae_eval.results import Result
 
 
+@shared_params
 @one_call()
 def mixing(
     adata: Data,
@@ -23,20 +25,17 @@ def mixing(
     key_added: str | None = None,
     rng: Seed = 0,
 ) -> Result:
-    """Measure how well batches mix, overall and within cell types, beside PCA and beside shuffled batches.
+    """Measure how well batches mix, overall and within cell types, compared with PCA and shuffled batches.
 
     Parameters
     ----------
     adata
         The data. They need not be counts.
-    model
-        A trained model, whose latent means are scored.
+    {model}
     batch_key
         The `obs` column whose groups should mix: batches, or any condition. By default the model's, or `"batch"`.
-    label_key
-        Cell types or other fixed subpopulations. By default the model's, or the most customary column.
-    use_rep
-        An `obsm` key, or `"X"`, to score in place of a model. Use the full latent, not a UMAP of it.
+    {label_key}
+    {use_rep}
     k
         The neighbours of each cell, itself not counted, for kBET and the local silhouette.
     alpha
@@ -44,10 +43,8 @@ def mixing(
     sample_size
         How many cells are scored against all cells. `"auto"` is exact up to 250,000 cells and takes a weighted
         sample of about 20,000 beyond. `"all"` is always exact.
-    key_added
-        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
-    rng
-        A seed or a NumPy generator.
+    {key_added}
+    {rng}
 
     Returns
     -------
@@ -62,8 +59,8 @@ def mixing(
     Examples
     --------
     >>> result = ve.tl.mixing(adata, model, batch_key="batch", label_key="cell_type")
-    >>> result.per_label
-    >>> sc.pl.umap(adata, color="mixing_lisi")
+    >>> "mixing_lisi" in adata.obs
+    True
     """
     setup = resolve(
         adata, model, use_rep=use_rep, label_key=label_key, batch_key=batch_key, key_added=key_added, rng=rng

@@ -1,6 +1,7 @@
 """`tl.probe`."""
 
 from vae_eval._call import one_call
+from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
 from vae_eval.evaluate.labels import probe as evaluation
 from vae_eval.evaluate.labels.cells import require_labels
@@ -9,6 +10,7 @@ from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.results import Result
 
 
+@shared_params
 @one_call()
 def probe(
     adata: Data,
@@ -21,28 +23,24 @@ def probe(
     key_added: str | None = None,
     rng: Seed = 0,
 ) -> Result:
-    """Measure how well a logistic regression reads the labels from the latent, against the same on PCA.
+    """Measure how well a logistic regression predicts the labels from the latent, compared with PCA.
+
+    Unlabelled cells and classes of fewer than 5 cells are left out and counted.
 
     Parameters
     ----------
     adata
-        An AnnData or MuData. The PCA is made from what the model reads, or else from `X`.
-    model
-        A trained scvi-tools model, or one from :func:`vae_eval.models.wrap`.
-    label_key
-        The `obs` column to predict. By default the model's, or the most customary column of cell types.
-        Unlabelled cells and classes of fewer than 5 cells are left out and counted.
-    use_rep
-        An `obsm` key, or `"X"`, to probe in place of a model.
+        An AnnData or MuData. The PCA is computed from the model's input, or else from `X`.
+    {model}
+    {label_key}
+    {use_rep}
     split_key
         An `obs` column: the probe learns from its `train` cells and is scored on its `test` cells.
         By default it is cross-validated. Cells marked `ood` are never used.
     group_key
-        An `obs` column, such as the donor. No cell is predicted from cells of its own group.
-    key_added
-        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
-    rng
-        A seed or a NumPy generator.
+        An `obs` column, such as the donor. No cell is predicted from cells of the same group.
+    {key_added}
+    {rng}
 
     Returns
     -------
@@ -52,8 +50,8 @@ def probe(
 
     Examples
     --------
-    >>> result = ve.tl.probe(adata, model, label_key="cell_type", group_key="donor")
-    >>> result.intervals.loc["macro_f1_gain"]
+    >>> result = ve.tl.probe(adata, model, label_key="cell_type", group_key="batch")
+    >>> gain, low, high = result.intervals.loc["macro_f1_gain"]
     """
     setup = resolve(
         adata, model, use_rep=use_rep, label_key=label_key, split_key=split_key, key_added=key_added, rng=rng

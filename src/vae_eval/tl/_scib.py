@@ -1,6 +1,7 @@
 """`tl.scib`."""
 
 from vae_eval._call import one_call
+from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
 from vae_eval.evaluate.integration import scib as evaluation
 from vae_eval.evaluate.setup.arguments import Seed, resolve
@@ -9,6 +10,7 @@ from vae_eval.metrics.stats.sampling import SampleSize
 from vae_eval.results import Result
 
 
+@shared_params
 @one_call()
 def scib(
     adata: Data,
@@ -28,12 +30,10 @@ def scib(
     ----------
     adata
         The data.
-    model
-        A trained model, whose latent means are scored.
-    batch_key, label_key
-        The `obs` columns of batches and cell types. By default the model's, or the most customary ones.
-    use_rep
-        An `obsm` key, or `"X"`, to score in place of a model.
+    {model}
+    {batch_key}
+    {label_key}
+    {use_rep}
     unintegrated_rep
         An `obsm` key, or `"X"`, with the cells before integration, for `pcr_comparison`. By default 50 principal
         components of all genes, after log-normalising if they are counts.
@@ -41,10 +41,8 @@ def scib(
         How many cells are scored against all. `"auto"` is every cell up to 250,000, and beyond that 20,000, with
         more of any small label or batch. A sample gives intervals for the exact scores. `"all"` is always exact,
         and is refused past two million cells.
-    key_added
-        Where to store the result in `uns["vae_eval"]`, in place of the tool's name.
-    rng
-        A seed or a NumPy generator.
+    {key_added}
+    {rng}
 
     Returns
     -------
@@ -56,8 +54,7 @@ def scib(
 
     Examples
     --------
-    >>> result = ve.tl.scib(adata, use_rep="X_scVI", batch_key="batch", label_key="cell_type")
-    >>> result.scores["total"]
+    >>> total = ve.tl.scib(adata, model, batch_key="batch", label_key="cell_type").scores["total"]
     """
     setup = resolve(
         adata, model, use_rep=use_rep, label_key=label_key, batch_key=batch_key, key_added=key_added, rng=rng
