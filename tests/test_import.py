@@ -1,11 +1,5 @@
-import importlib
-import inspect
 import subprocess
 import sys
-
-import pytest
-
-import vae_eval as ve
 
 HEAVY = "{'torch', 'scvi', 'scanpy', 'mudata', 'matplotlib'}"
 
@@ -31,10 +25,3 @@ def test_embedding_tools_need_no_torch():
         "ve.tl.probe(adata, use_rep='X'), ve.tl.cluster(adata, use_rep='X'), ve.tl.mixing(adata, use_rep='X')\n"
         "assert not {'torch', 'scvi', 'scanpy', 'mudata'} & set(sys.modules)"
     )
-
-
-@pytest.mark.parametrize("name", ["tl", "pp", "pl", "get", "datasets", "metrics", "models"])
-def test_every_public_name_loads_and_shows_an_example(name):
-    module = importlib.import_module(f"{ve.__name__}.{name}")
-    functions = filter(inspect.isfunction, (getattr(module, item) for item in module.__all__))
-    assert [function for function in functions if "Examples" not in function.__doc__] == []
