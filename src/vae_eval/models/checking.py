@@ -49,8 +49,10 @@ def check(model: Any, adata: Any) -> None:
 
     Examples
     --------
-    >>> model = ve.models.wrap(net.encode, net.decode, var_names=adata.var_names)
-    >>> ve.models.check(model, adata)
+    >>> from torch.distributions import Normal, Poisson
+    >>> encode = lambda x, covariates: Normal(x[:, :2].log1p(), 1.0)
+    >>> decode = lambda z, covariates, library: Poisson(library * z.sigmoid().repeat(1, 50) / 100)
+    >>> ve.models.check(ve.models.wrap(encode, decode, var_names=adata.var_names), adata)
     """
     if not isinstance(model, Wrapped):
         raise TypeError(f"check takes a model from ve.models.wrap, not {type(model).__name__}.")

@@ -72,10 +72,17 @@ def wrap(
         With several modalities, `fuse(posteriors, present)` returns the joint q(z | all x), from each modality's
         posterior and its mask of measured cells. By default, normal posteriors are weighted by their precision.
 
+    Returns
+    -------
+    The model, to pass to any tool.
+
     Examples
     --------
-    >>> model = ve.models.wrap(net.encode, net.decode, var_names=adata.var_names, train_cells=train.obs_names)
-    >>> ve.tl.gates(adata, model)
+    >>> from torch.distributions import Normal, Poisson
+    >>> encode = lambda x, covariates: Normal(x[:, :2].log1p(), 1.0)
+    >>> decode = lambda z, covariates, library: Poisson(library * z.sigmoid().repeat(1, 50) / 100)
+    >>> train_cells = adata.obs_names[adata.obs["split"] == "train"]
+    >>> model = ve.models.wrap(encode, decode, var_names=adata.var_names, train_cells=train_cells)
     """
     if isinstance(encode, Mapping):
         parts = _parts_by_modality(encode, decode, var_names, layer)
