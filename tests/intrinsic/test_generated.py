@@ -1,3 +1,7 @@
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -81,3 +85,48 @@ def test_intervals_cover_the_truth():
     shares = [intervals.of_share(rng.binomial(80, 0.9) / 80, 80) for _ in range(2000)]
     assert 0.93 < np.mean([found.low < 0 < found.high for found in means]) < 0.97
     assert 0.93 < np.mean([found.low < 0.9 < found.high for found in shares]) < 0.97
+
+
+def test_the_discriminant_follows_the_pooled_covariance_and_not_the_nearest_mean():
+    rng = np.random.default_rng(0)
+    codes = np.repeat([3, 7], 200)
+    points = rng.normal(size=(400, 2)) * [10, 0.1] + np.where(codes[:, None] == 7, [5, 1], 0)
+    np.testing.assert_array_equal(generated.discriminant(points, codes)(np.array([[5, 0.1], [0, 0.9]])), [3, 7])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("rows", "codes", "expected"),
+    [
+        ([0], [4], [4]),
+        ([0, 1, 2], [4, 4, 4], [4]),
+        ([0, 1, 2], [4, 5, 6], [4]),
+        ([0, 1, 1], [4, 5, 5], [5]),
+        (range(60), np.arange(60) // 20, [0, 1, 2]),
+        (range(60), np.minimum(np.arange(60) // 20 * 2, 4) + (np.arange(60) == 59), [0, 2, 4, 5]),
+    ],
+    ids=["one cell", "one class", "a class per cell", "no variance within", "three classes", "a class of one"],
+)
+def test_the_discriminant_takes_degenerate_labels_without_a_warning(rows, codes, expected):
+    points = np.random.default_rng(0).normal(size=(60, 3)) + 20 * np.eye(3).repeat(20, axis=0)
+    points[59] *= 3
+    classify = generated.discriminant(points[list(rows)], np.array(codes))
+    np.testing.assert_array_equal(np.unique(classify(points)), expected)
+
+
+def test_discriminants_on_several_threads_leave_the_warning_filters():
+    points = np.random.default_rng(0).normal(size=(2000, 30)).astype(np.float32)
+
+    def classify(_):
+        return generated.discriminant(points[:200], np.arange(200) % 3)(points)
+
+    classify(None)
+    before = list(warnings.filters)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(classify, range(200)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert warnings.filters == before

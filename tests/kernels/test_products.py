@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from vae_eval.kernels.distances import pack
-from vae_eval.kernels.products import gram, sparse_times, times_packed
+from vae_eval.kernels.products import gram, times_packed
 
 SIZES = st.sampled_from([1, 2, 63, 64, 65, 130, 300])
 
@@ -24,10 +24,3 @@ def test_a_packed_product_equals_numpy(n_rows, n_inner, n_columns, density):
 def test_the_gram_matrix_equals_numpy(n_rows, n_columns, density):
     block = with_zeros(np.random.default_rng(0), (n_rows, n_columns), density)
     np.testing.assert_allclose(gram(sparse.csr_array(block)), block.T.astype(float) @ block, rtol=1e-5, atol=1e-4)
-
-
-@given(SIZES, SIZES, SIZES, st.floats(0, 1))
-def test_a_sparse_product_equals_numpy(n_rows, n_inner, n_columns, density):
-    rng = np.random.default_rng(0)
-    left, right = with_zeros(rng, (n_rows, n_inner), density), rng.normal(size=(n_inner, n_columns))
-    np.testing.assert_allclose(sparse_times(sparse.csr_array(left), right), left @ right, atol=1e-4)

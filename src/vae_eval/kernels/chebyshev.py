@@ -40,7 +40,8 @@ def _row_product(typing: Any, indices: Any, values: Any, start: Any, stop: Any, 
         columns, weights, rows, result = (
             context.make_array(signature.args[i])(context, builder, args[i]).data for i in (0, 1, 4, 5)
         )
-        rows, zeros = builder.bitcast(rows, _VECTOR.as_pointer()), ir.Constant(_VECTOR, None)
+        rows = builder.bitcast(rows, _VECTOR.as_pointer())
+        zeros = ir.Constant(_VECTOR, None)
         sums = [cgutils.alloca_once_value(builder, zeros) for _ in range(2)]
         with cgutils.for_range(builder, args[3], args[2]) as loop:
             column = builder.zext(builder.load(builder.gep(columns, [loop.index])), ir.IntType(64))

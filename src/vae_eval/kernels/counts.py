@@ -5,15 +5,12 @@ library's `exp` and `log`, so they are written out here, to single precision.
 """
 
 import math
-from typing import Any
 
 import numpy as np
-from numba import njit, types
-from numba.extending import intrinsic
+from numba import njit
 
 # No assumption of finiteness: a NaN from the model must reach the result.
 _FAST = {"contract", "reassoc", "arcp", "nsz"}
-_intrinsic: Any = intrinsic  # its callers omit the typing context
 _inline = njit(inline="always", error_model="numpy")
 # Reassociation is kept out of the elementary functions, whose accuracy depends on the order of their steps.
 _elementwise = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
@@ -26,22 +23,8 @@ _LARGEST_EXPONENT = f32(80)
 _SHORT_PRODUCT = 12
 
 
-@_intrinsic
-def _bits(typing_context: Any, value: Any) -> Any:
-    return types.int32(types.float32), lambda c, builder, s, args: builder.bitcast(
-        args[0], c.get_value_type(types.int32)
-    )
-
-
-@_intrinsic
-def _float(typing_context: Any, bits: Any) -> Any:
-    return types.float32(types.int32), lambda c, builder, s, args: builder.bitcast(
-        args[0], c.get_value_type(types.float32)
-    )
-
-
 @_inline
-def _exp(x: Any) -> Any:
+def _exp(x: np.float32) -> np.float32:
     x = -_LARGEST_EXPONENT if x < -_LARGEST_EXPONENT else x
     x = _LARGEST_EXPONENT if x > _LARGEST_EXPONENT else x
     shifted = x * f32(1 / math.log(2)) + f32(1.5 * 2**23)  # rounds to a whole number, held in the low bits
@@ -49,15 +32,15 @@ def _exp(x: Any) -> Any:
     r = x - n * f32(355 / 512) - n * f32(math.log(2) - 355 / 512)
     tail = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
     series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * tail)))
-    return series * _float(np.int32(np.int32(_bits(shifted) << 23) + np.int32(127 << 23)))
+    return series * np.int32(np.int32(f32(shifted).view(np.int32) << 23) + np.int32(127 << 23)).view(f32)
 
 
 @_inline
-def _log1p(x: Any) -> Any:
+def _log1p(x: np.float32) -> np.float32:
     # 1 + x = 2^n m with m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
-    u = f32(1) + x
-    n = np.int32(np.int32(_bits(u) - np.int32(0x3F3504F3)) >> 23)
-    excess = x if n == 0 else _float(np.int32(_bits(u) - np.int32(n << 23))) - f32(1)
+    bits = f32(f32(1) + x).view(np.int32)
+    n = np.int32(np.int32(bits - np.int32(0x3F3504F3)) >> 23)
+    excess = x if n == 0 else np.int32(bits - np.int32(n << 23)).view(f32) - f32(1)
     s = excess / (excess + f32(2))
     t = s * s
     series = f32(2) + t * (f32(2 / 3) + t * (f32(2 / 5) + t * (f32(2 / 7) + t * f32(2 / 9))))
@@ -65,7 +48,7 @@ def _log1p(x: Any) -> Any:
 
 
 @_reduction
-def _total(values: np.ndarray) -> Any:
+def _total(values: np.ndarray) -> np.float32:
     total = f32(0)
     for g in range(len(values)):
         total += values[g]
@@ -73,23 +56,25 @@ def _total(values: np.ndarray) -> Any:
 
 
 @_reduction
-def _largest(values: np.ndarray) -> Any:
+def _largest(values: np.ndarray) -> np.float32:
     # Integer maxima vectorise; flipping the magnitude of negative floats makes their bits sort as they do.
     largest = np.int32(-(2**31))
     for g in range(len(values)):
-        bits = _bits(values[g])
+        bits = f32(values[g]).view(np.int32)
         largest = max(largest, np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF)))
-    return _float(np.int32(largest ^ ((largest >> 31) & 0x7FFFFFFF)))
+    return np.int32(largest ^ ((largest >> 31) & 0x7FFFFFFF)).view(f32)
 
 
 @_elementwise
-def _exponentiate(logits: np.ndarray, shift: Any, out: np.ndarray) -> None:
+def _exponentiate(logits: np.ndarray, shift: np.float32, out: np.ndarray) -> None:
     for g in range(len(out)):
         out[g] = _exp(logits[g] - shift)
 
 
 @_elementwise
-def _log_zero(means: np.ndarray, scale: Any, theta: np.ndarray, inverse_theta: np.ndarray, out: np.ndarray) -> None:
+def _log_zero(
+    means: np.ndarray, scale: np.float32, theta: np.ndarray, inverse_theta: np.ndarray, out: np.ndarray
+) -> None:
     for g in range(len(out)):
         out[g] = -theta[g] * _log1p(means[g] * scale * inverse_theta[g])
 
@@ -106,7 +91,7 @@ def _inflate(counts: np.ndarray, log_zero: np.ndarray, zero_logits: np.ndarray, 
 
 @_reduction
 def _score(
-    counts: np.ndarray, logits: np.ndarray, shift: Any, log_zero: np.ndarray, inverse_theta: np.ndarray
+    counts: np.ndarray, logits: np.ndarray, shift: np.float32, log_zero: np.ndarray, inverse_theta: np.ndarray
 ) -> float:
     total = 0.0
     for g in range(len(counts)):
@@ -155,9 +140,13 @@ def log_likelihood(
     result = np.empty(len(logits))
     means, log_zero, inflated = np.empty(n_genes, f32), np.empty(n_genes, f32), np.empty(n_genes, f32)
     inverse_theta = np.zeros(n_genes, f32)
-    poisson, current, constant = len(theta) == 0, -1, 0.0
+    poisson = len(theta) == 0
+    current = -1
+    constant = 0.0
     for row in range(len(logits)):
-        x, own, which = counts[row // n_samples], logits[row, :n_genes], 0 if poisson else theta_rows[row]
+        x = counts[row // n_samples]
+        row_logits = logits[row, :n_genes]
+        which = 0 if poisson else theta_rows[row]
         if which != current or row % n_samples == 0:
             constant = _constant(x, means[:0] if poisson else theta[which])
         if which != current and not poisson:
@@ -165,8 +154,8 @@ def log_likelihood(
                 inverse_theta[g] = f32(1) / theta[which, g]
         current = which
 
-        shift = _largest(own) if len(library) else f32(0)
-        _exponentiate(own, shift, means)
+        shift = _largest(row_logits) if len(library) else f32(0)
+        _exponentiate(row_logits, shift, means)
         scale = library[row] / _total(means) if len(library) else f32(1)
         if poisson:
             for g in range(n_genes):
@@ -176,7 +165,7 @@ def log_likelihood(
         if len(zero_logits):
             _inflate(x, log_zero, zero_logits[row], inflated)
         offset = shift - math.log(max(np.float64(scale), 1e-300))
-        result[row] = constant + _score(x, own, offset, log_zero, inverse_theta)
+        result[row] = constant + _score(x, row_logits, offset, log_zero, inverse_theta)
         result[row] += _total(inflated if len(zero_logits) else log_zero)
     return result
 
@@ -201,7 +190,9 @@ def quantiles(uniforms: np.ndarray, means: np.ndarray, theta: np.ndarray, theta_
                 counts[row, g] = mean
             elif uniforms[row, g] > zero[g]:
                 spread = 0.0 if poisson else 1 / np.float64(theta[theta_rows[row], g])
-                mass, left, count = np.float64(zero[g]), np.float64(uniforms[row, g]) - zero[g], 0
+                mass = np.float64(zero[g])
+                left = np.float64(uniforms[row, g]) - zero[g]
+                count = 0
                 while left > 0 and (mass > 1e-9 or count < mean):
                     mass *= mean * (1 + count * spread) / ((1 + mean * spread) * (count + 1))
                     left, count = left - mass, count + 1

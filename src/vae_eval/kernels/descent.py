@@ -31,18 +31,22 @@ def refined(points: np.ndarray, order: np.ndarray, indices: np.ndarray, distance
 def _explore(
     points: np.ndarray, rows: np.ndarray, through: np.ndarray, onward: np.ndarray, best: np.ndarray, gaps: np.ndarray
 ) -> None:
-    last, squares = best.shape[1] - 1, np.empty(onward.shape[1], np.float32)
+    last = best.shape[1] - 1
+    squares = np.empty(onward.shape[1], np.float32)
     for row in rows:
         for step in range(through.shape[1]):
             via = through[row, step]
             # A short loop that reads each point first lets their loads from memory overlap.
             for column in range(len(squares)):
-                other, square = np.uint32(onward[via, column]), np.float32(0)
+                other = np.uint32(onward[via, column])
+                square = np.float32(0)
                 for dim in range(0, points.shape[1], _LINE):
                     square += (points[row, dim] - points[other, dim]) ** 2
                 squares[column] = square
             for column in range(len(squares)):
-                other, square, limit = np.uint32(onward[via, column]), np.float32(0), gaps[row, last] ** 2
+                other = np.uint32(onward[via, column])
+                square = np.float32(0)
+                limit = gaps[row, last] ** 2
                 if squares[column] < limit and other != row:
                     for dim in range(points.shape[1]):
                         square += (points[row, dim] - points[other, dim]) ** 2

@@ -6,7 +6,7 @@ precision, equal points are exactly 0 apart, and a pair gives the same float32 i
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba import njit
@@ -46,9 +46,9 @@ def standard_order(points: np.ndarray) -> np.ndarray:
 def aligned(*shape: int) -> np.ndarray:
     """Return float32 zeros that start on a cache line, where vectors load fastest."""
     size = math.prod(shape)
-    room = np.zeros(size + 16, np.float32)
-    start = -room.ctypes.data % 64 // 4
-    return room[start : start + size].reshape(shape)
+    buffer = np.zeros(size + 16, np.float32)
+    start = -buffer.ctypes.data % 64 // 4
+    return buffer[start : start + size].reshape(shape)
 
 
 def pack(points: np.ndarray) -> np.ndarray:
@@ -64,7 +64,8 @@ def pack(points: np.ndarray) -> np.ndarray:
 @njit(nogil=True, cache=True)
 def fill(rows: np.ndarray, panels: np.ndarray, tile: np.ndarray) -> None:
     """Write the squared distances from float32 `rows` to packed points into the top left of `tile`."""
-    last, width = len(rows) - 1, tile.shape[1]
+    last = len(rows) - 1
+    width = tile.shape[1]
     for panel in range(len(panels)):
         for row in range(0, len(rows), 4):
             four = (row, min(row + 1, last), min(row + 2, last), min(row + 3, last))
@@ -95,22 +96,23 @@ def paired(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     rows, columns = _checked(rows, columns)
     if len(rows) != len(columns):
         raise ValueError(f"Pairs need as many points on each side, not {len(rows)} and {len(columns)}.")
-    panels, found = pack(columns), np.empty(len(rows), np.float32)
+    panels = pack(columns)
+    squares = np.empty(len(rows), np.float32)
     for panel, span in enumerate(threads.spans(len(rows), PANEL)):
-        found[span] = to_packed(rows[span], panels[panel : panel + 1]).diagonal()
-    return found
+        squares[span] = to_packed(rows[span], panels[panel : panel + 1]).diagonal()
+    return squares
 
 
 def sweep(
     rows: np.ndarray,
     columns: np.ndarray,
-    fold: Callable[[np.ndarray, slice, slice, S], Any],
+    fold: Callable[[np.ndarray, slice, slice, S], None],
     start: Callable[[], S],
     description: str | None = None,
 ) -> list[S]:
     """Call `fold(tile, row_span, column_span, state)` on every tile of squared distances, on all threads.
 
-    The rows are cut into at most 32 bands, whatever the number of threads. Each band has a `state` of its own
+    The rows are cut into at most 32 bands, whatever the number of threads. Each band has a separate `state`
     from `start()`, and the states are returned in order. One thread owns a band, so `fold` may write to
     shared arrays at `row_span`; what it gathers by column belongs in the state.
     A tile is C-contiguous float32 of the spans' shape. `fold` may overwrite it, and must not keep it.
@@ -119,12 +121,13 @@ def sweep(
     panels = pack(columns)
 
     def work(band: slice) -> S:
-        state, room = start(), aligned(_TILE_ROWS * _TILE_COLUMNS)
+        state = start()
+        buffer = aligned(_TILE_ROWS * _TILE_COLUMNS)
         for across in threads.spans(len(columns), _TILE_COLUMNS):
             some = panels[across.start // PANEL : math.ceil(across.stop / PANEL)]
             for first in range(band.start, band.stop, _TILE_ROWS):
                 down = slice(first, min(first + _TILE_ROWS, band.stop))
-                tile = room[: (down.stop - first) * len(some) * PANEL].reshape(down.stop - first, -1)
+                tile = buffer[: (down.stop - first) * len(some) * PANEL].reshape(down.stop - first, -1)
                 fill(rows[down], some, tile)
                 fold(np.ascontiguousarray(tile[:, : across.stop - across.start]), down, across, state)
         return state

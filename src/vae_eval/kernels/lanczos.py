@@ -16,21 +16,21 @@ def extend(
     start: int,
     stop: int,
     diagonal: np.ndarray,
-    beside: np.ndarray,
-    room: np.ndarray,
+    off_diagonal: np.ndarray,
+    buffer: np.ndarray,
 ) -> None:
     """Fill rows `start + 1` to `stop` of an orthonormal float32 `basis`, and the tridiagonal matrix on it.
 
     The matrix is CSR with unsigned indices. Rows before `start` are kept out, and there is at least one.
-    `room` has rows twice as long: two of scratch, and one of noise at the level of rounding, which keeps the basis
+    `buffer` has rows twice as long: two of scratch, and one of noise at the level of rounding, which keeps the basis
     growing when it has closed on an invariant subspace.
     """
     n = basis.shape[1]
     for step in range(start, stop):
-        here, new = basis[step], basis[step + 1]
-        older, newer = room[0], room[1]
+        current, new = basis[step], basis[step + 1]
+        older, newer = buffer[0], buffer[1]
         for i in range(n):
-            older[i], newer[i] = 0, here[i]
+            older[i], newer[i] = 0, current[i]
         for power in range(degree):
             factor = np.float32(2 if power else 1)
             for i in range(n):
@@ -39,11 +39,11 @@ def extend(
                     total += values[entry] * newer[indices[entry]]
                 older[i] = factor * total - older[i]
             older, newer = newer, older
-        noise = room[2, step:]
+        noise = buffer[2, step:]
         for i in range(n):
             new[i] = newer[i] + noise[i]
         _remove(new, basis[step - 1])
-        diagonal[step] = _remove(new, here)
+        diagonal[step] = _remove(new, current)
         length = np.sqrt(_dot(new, new))
         for _ in range(3):
             for row in range(step + 1):
@@ -51,7 +51,7 @@ def extend(
             before, length = length, np.sqrt(_dot(new, new))
             if length > 0.7 * before:
                 break
-        beside[step] = length
+        off_diagonal[step] = length
         for i in range(n):
             new[i] *= 1 / length
 

@@ -14,9 +14,10 @@ def add_seeds(
 ) -> None:
     """Follow the first of `seeds` with more, each the best of a few points drawn by their squared distance.
 
-    `draws` has a row of uniform numbers for each. `rows` and `tile` are room for as many points and their distances.
+    `draws` has a row of uniform numbers for each. `rows` and `tile` are buffers for as many points and their distances.
     """
-    n, ladder = len(points), np.empty(len(points))
+    n = len(points)
+    cumulative = np.empty(len(points))
     costs = np.empty(n, np.float32)
     fill(seeds[:1], panels, tile)
     for point in range(n):
@@ -25,12 +26,12 @@ def add_seeds(
         total = 0.0
         for point in range(n):
             total += costs[point]
-            ladder[point] = total
+            cumulative[point] = total
         for row in range(len(rows)):
             low, high = 0, n - 1
             while low < high:
                 middle = (low + high) // 2
-                low, high = (middle + 1, high) if ladder[middle] < draws[step, row] * total else (low, middle)
+                low, high = (middle + 1, high) if cumulative[middle] < draws[step, row] * total else (low, middle)
             for dim in range(points.shape[1]):
                 rows[row, dim] = points[low, dim]
         fill(rows, panels, tile)
@@ -54,36 +55,39 @@ def reassign(
     clusters: np.ndarray,
     margins: np.ndarray,
     sums: np.ndarray,
-    room: np.ndarray,
+    buffer: np.ndarray,
 ) -> int:
     """Move each point to its nearest centre, keep `sums` in step, and return how many moved.
 
     A point's margin is how much farther any other centre is, at least. It is looked at again only when the `drifts`
     of its cluster, one per step, have used that up (Hamerly 2010). A point in no cluster yet has -1 and no margin.
-    The last column of `sums` counts the points. `room` has a row of `PANEL` for each dimension and centre.
+    The last column of `sums` counts the points. `buffer` has a row of `PANEL` for each dimension and centre.
     """
-    n_dims, moved, filled = points.shape[1], 0, 0
-    panel, tile = room[:n_dims].reshape(1, n_dims, PANEL), room[n_dims:]
-    doubtful, closest = np.empty(PANEL, np.int64), np.empty(PANEL, np.int32)
+    n_dims = points.shape[1]
+    moved = 0
+    filled = 0
+    panel, tile = buffer[:n_dims].reshape(1, n_dims, PANEL), buffer[n_dims:]
+    stale, closest = np.empty(PANEL, np.int64), np.empty(PANEL, np.int32)
     first, second = np.empty(PANEL, np.float32), np.empty(PANEL, np.float32)
     for candidate in range(len(points)):
         margins[candidate] -= drifts[clusters[candidate]]
-        doubtful[filled] = candidate
+        stale[filled] = candidate
         filled += margins[candidate] <= 0
         if filled < PANEL and candidate < len(points) - 1:
             continue
         for lane in range(filled):
-            row = np.uint64(doubtful[lane])
+            row = np.uint64(stale[lane])
             for dim in range(n_dims):
                 panel[0, dim, lane] = points[row, dim]
         fill(centres, panel, tile)
         _two_least(tile, closest, first, second)
         for lane in range(filled):
-            point = doubtful[lane]
+            point = stale[lane]
             old, new = clusters[point], closest[lane]
             margins[point] = _SLACK * np.sqrt(second[lane]) - np.sqrt(first[lane])
             if new != old:
-                clusters[point], moved = new, moved + 1
+                clusters[point] = new
+                moved = moved + 1
                 sums[new, n_dims] += 1
                 sums[old, n_dims] -= old >= 0
                 for dim in range(n_dims):
@@ -99,10 +103,11 @@ def _two_least(tile: np.ndarray, closest: np.ndarray, first: np.ndarray, second:
     for lane in range(len(first)):
         closest[lane], first[lane], second[lane] = 0, np.inf, np.inf
     for row in range(len(tile)):
-        costs, code = tile[row], np.int32(row)
+        costs = tile[row]
+        code = np.int32(row)
         for lane in range(len(first)):
-            cost, least, next_least, leader = costs[lane], first[lane], second[lane], closest[lane]
-            loser = least if cost < least else cost
-            closest[lane] = code if cost < least else leader
+            cost, least, next_least, best_code = costs[lane], first[lane], second[lane], closest[lane]
+            larger = least if cost < least else cost
+            closest[lane] = code if cost < least else best_code
             first[lane] = cost if cost < least else least
-            second[lane] = loser if loser < next_least else next_least
+            second[lane] = larger if larger < next_least else next_least

@@ -5,7 +5,7 @@ those that the triangle inequality rules out, or that were found to be far when 
 A candidate is one integer, its squared distance's bits above its index, so that comparing two also settles ties.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import njit
@@ -45,8 +45,8 @@ def nearest(points: np.ndarray, k: int, queries: np.ndarray | None = None) -> Ne
     if queries.shape[1:] != points.shape[1:]:
         raise ValueError(f"Points of shapes {queries.shape} and {points.shape} do not lie in one space.")
     _check_count(k, len(points))
-    targets, asking = map(_Panels, single_precision(points, queries))
-    return _find(targets, asking, np.full(len(queries), -1), k, len(points))
+    targets, sources = map(_Panels, single_precision(points, queries))
+    return _find(targets, sources, np.full(len(queries), -1), k, len(points))
 
 
 def nearest_others(points: np.ndarray, k: int, rows: np.ndarray) -> Neighbors:
@@ -68,7 +68,8 @@ def roughly_nearest(points: np.ndarray, k: int, candidates: int) -> Neighbors:
 
 def compact_order(points: np.ndarray) -> np.ndarray:
     """Order float32 points so that each run of `PANEL` lies close together, by halving them again and again."""
-    order, keys = np.arange(len(points)), np.empty(len(points), np.int64)
+    order = np.arange(len(points))
+    keys = np.empty(len(points), np.int64)
     heights, ends = np.empty(len(points), np.float32), np.empty((4, points.shape[1]), np.float32)
     pending = [(0, len(points))]
     while pending:
@@ -84,35 +85,36 @@ def _check_count(k: int, available: int) -> None:
         raise ValueError(f"Cannot find {k} neighbours among {available} other points. Ask for fewer.")
 
 
-def _find(targets: "_Panels", asking: "_Panels", own: np.ndarray, k: int, candidates: int) -> Neighbors:
-    """Search the panels that hold the nearest `candidates`. `own` is each query's index among the targets, or -1."""
-    indices, distances = (np.empty((len(own), k), kind) for kind in (np.int32, np.float32))
-    centres, n_panels = pack(targets.centres), len(targets.centres)
+def _find(targets: "_Panels", queries: "_Panels", self_index: np.ndarray, k: int, candidates: int) -> Neighbors:
+    """Search the panels that hold the nearest `candidates`. `self_index` is a query's row in the targets, or -1."""
+    indices, distances = (np.empty((len(self_index), k), kind) for kind in (np.int32, np.float32))
+    centres = pack(targets.centres)
+    n_panels = len(targets.centres)
     n_visits = min(n_panels, -(-candidates // PANEL) + 1)
-    mutual = asking is targets and n_visits == n_panels <= _MOST_MUTUAL_PANELS
+    mutual = queries is targets and n_visits == n_panels <= _MOST_MUTUAL_PANELS
     # Threads race on these bounds, but a stale 0 is a bound too.
-    apart = np.zeros((n_panels, n_panels), np.float32) if mutual else None
+    panel_bounds = np.zeros((n_panels, n_panels), np.float32) if mutual else None
 
     def work(blocks: slice) -> None:
         to_centres, scratch = aligned(n_visits, PANEL), aligned(4, LANES)
         kept, floors = np.empty((PANEL, 2 * k + PANEL + 8), np.int64), np.empty(n_panels, np.float32)
-        for block, gaps in enumerate(to_packed(asking.centres[blocks], centres)[:, :n_panels], blocks.start):
+        for block, gaps in enumerate(to_packed(queries.centres[blocks], centres)[:, :n_panels], blocks.start):
             span = slice(block * PANEL, (block + 1) * PANEL)
-            places = asking.order[span]
-            route = np.argpartition(gaps, n_visits - 1)[:n_visits] if n_visits < n_panels else np.arange(n_panels)
-            route = route[np.argsort(gaps[route])]
-            route[max(_ROUTED_PANELS, n_panels // 16) :].sort()  # far panels load fastest in their stored order
-            fill(targets.centres.take(route, axis=0), asking.panels[block : block + 1], to_centres)
-            floors[:] = 0 if apart is None else apart[block]
+            rows = queries.order[span]
+            visit_order = np.argpartition(gaps, n_visits - 1)[:n_visits] if n_visits < n_panels else np.arange(n_panels)
+            visit_order = visit_order[np.argsort(gaps[visit_order])]
+            visit_order[max(_ROUTED_PANELS, n_panels // 16) :].sort()  # far panels load fastest in their stored order
+            fill(targets.centres.take(visit_order, axis=0), queries.panels[block : block + 1], to_centres)
+            floors[:] = 0 if panel_bounds is None else panel_bounds[block]
             panels = targets.panels, targets.order, targets.radii
-            _search(asking.points[span], own[places], *panels, route, to_centres, floors, k, kept, scratch)
-            if apart is not None:
-                apart[block:, block] = floors[block:]
-            best = np.sort(kept[: len(places), :k], axis=1)
-            indices[places] = best & _INDEX
-            distances[places] = np.sqrt((best >> 32).astype(np.int32).view(np.float32))
+            _search(queries.points[span], self_index[rows], *panels, visit_order, to_centres, floors, k, kept, scratch)
+            if panel_bounds is not None:
+                panel_bounds[block:, block] = floors[block:]
+            best = np.sort(kept[: len(rows), :k], axis=1)
+            indices[rows] = best & _INDEX
+            distances[rows] = np.sqrt((best >> 32).astype(np.int32).view(np.float32))
 
-    threads.run(work, threads.spans(len(asking.centres), _BLOCKS_PER_TASK), "Finding neighbours")
+    threads.run(work, threads.spans(len(queries.centres), _BLOCKS_PER_TASK), "Finding neighbours")
     return Neighbors(indices, distances)
 
 
@@ -143,7 +145,8 @@ def _halve(
     stride = max(1, n // _SPLIT_SAMPLE)
     for dim in range(n_dims):
         ends[0, dim], ends[1, dim] = points[order[0], dim], points[order[n - 1], dim]
-    below, lowest = 0, np.float32(0)
+    below = 0
+    lowest = np.float32(0)
     for step in range(4):
         final = step == 3
         for dim in range(n_dims):
@@ -151,10 +154,13 @@ def _halve(
             ends[2, dim] = ends[3, dim] = 0
         below = above = 0
         for i in range(0, n, 1 if final else stride):
-            height, row = np.float32(0), order[i]
+            height = np.float32(0)
+            row = order[i]
             for dim in range(n_dims):
                 height += (points[row, dim] - ends[0, dim]) * ends[1, dim]
-            heights[i], lowest, side = height, min(lowest, height), int(height > 0)
+            heights[i] = height
+            lowest = min(lowest, height)
+            side = int(height > 0)
             below, above = below + 1 - side, above + side
             for dim in range(0 if final else n_dims):
                 ends[2 + side, dim] += points[row, dim]
@@ -173,7 +179,7 @@ def _halve(
 
 
 @njit(nogil=True, cache=True)
-def _select(keys: np.ndarray, start: Any, stop: Any, place: int) -> None:
+def _select(keys: np.ndarray, start: int | np.int64, stop: int | np.int64, place: int) -> None:
     """Put the distinct key that belongs at `place` there, with the smaller ones before it. No branch on the data."""
     while stop - start > 1:
         last, middle = stop - 1, (start + stop) >> 1
@@ -186,22 +192,22 @@ def _select(keys: np.ndarray, start: Any, stop: Any, place: int) -> None:
             keys[i] = keys[split]
             keys[split] = key
             split += np.uint64(key < pivot)
-        found = np.int64(split)
-        keys[last] = keys[found]
-        keys[found] = pivot
-        if found == place:
+        rank = np.int64(split)
+        keys[last] = keys[rank]
+        keys[rank] = pivot
+        if rank == place:
             return
-        start, stop = (found + 1, stop) if found < place else (start, found)
+        start, stop = (rank + 1, stop) if rank < place else (start, rank)
 
 
 @njit(nogil=True, cache=True)
 def _search(
     queries: np.ndarray,
-    own: np.ndarray,
+    self_index: np.ndarray,
     panels: np.ndarray,
     order: np.ndarray,
     radii: np.ndarray,
-    route: np.ndarray,
+    visit_order: np.ndarray,
     to_centres: np.ndarray,
     floors: np.ndarray,
     k: int,
@@ -210,25 +216,29 @@ def _search(
 ) -> None:
     """Leave each query's `k` best candidates, unsorted, at the start of its row of `kept`.
 
-    `to_centres` follows the route. `floors` bounds from below the squared distances between these queries and each
+    `to_centres` follows `visit_order`. `floors` bounds from below the squared distances between these queries and each
     panel, and is raised where all of them were computed.
     """
-    n, room = len(queries), kept.shape[1]
+    n = len(queries)
+    capacity = kept.shape[1]
     flat, bits, floor_bits = kept.reshape(-1), scratch.view(np.int32), floors.view(np.int32)
-    books, limits = np.empty((4, PANEL + 4), np.int64), np.empty((2, PANEL), np.float32)
-    counts, worst, active, hits = books[0], books[1], books[2], books[3]
+    counters, limits = np.empty((4, PANEL + 4), np.int64), np.empty((2, PANEL), np.float32)
+    counts, worst, active, hits = counters[0], counters[1], counters[2], counters[3]
     limit, reach, limit_bits = limits[0], limits[1], limits.view(np.int32)
     for query in range(n):
         counts[query], worst[query], limit[query], reach[query] = 0, _NO_CANDIDATE, 3e38, np.inf
-    for visit in range(len(route)):
-        panel = route[visit]
-        radius, floor, n_active = radii[panel], floors[panel], 0
+    for visit in range(len(visit_order)):
+        panel = visit_order[visit]
+        radius = radii[panel]
+        floor = floors[panel]
+        n_active = 0
         for query in range(n):
             near = to_centres[visit, query] <= np.float32(_SLACK) * (radius + reach[query]) ** 2
             n_active += near & (floor <= limit[query])
         if n_active == 0:
             continue
-        n_active, least = 0, splat(np.inf)
+        n_active = 0
+        least = splat(np.inf)
         for query in range(n):
             active[np.uint64(n_active)] = query
             near = to_centres[visit, query] <= np.float32(_SLACK) * (radius + reach[query]) ** 2
@@ -248,17 +258,19 @@ def _search(
                 store(scratch, 2 * LANES, c)
                 store(scratch, 3 * LANES, d)
                 for row in range(min(4, n_active - first)):
-                    query, found = active[first + row], hits[row]
-                    start = query * room
-                    end, itself, bar = start + counts[query], own[query], worst[query]
-                    while found:
-                        place = lowest_bit(found)
-                        found &= found - 1
+                    query, mask = active[first + row], hits[row]
+                    start = query * capacity
+                    end = start + counts[query]
+                    skipped = self_index[query]
+                    threshold = worst[query]
+                    while mask:
+                        place = lowest_bit(mask)
+                        mask &= mask - 1
                         index = order[np.uint64(panel * PANEL + lane + place)]
                         key = np.int64(bits[row, np.uint64(place)]) << 32 | index
                         flat[np.uint64(end)] = key
-                        end += (index != itself) & (key < bar)
-                    if end - start >= room - PANEL:
+                        end += (index != skipped) & (key < threshold)
+                    if end - start >= capacity - PANEL:
                         _select(flat, start, end, start + k - 1)
                         end = start + k
                         worst[query] = flat[end - 1]
@@ -272,4 +284,4 @@ def _search(
                 smallest = min(smallest, bits[0, lane])
             floor_bits[panel] = smallest
     for query in range(n):
-        _select(flat, query * room, query * room + counts[query], query * room + k - 1)
+        _select(flat, query * capacity, query * capacity + counts[query], query * capacity + k - 1)

@@ -1,39 +1,32 @@
 """Matrix products that skip the zeros of their left factor, as in counts or a layer of rectified units."""
 
-from typing import Any
-
 import numpy as np
 from numba import njit
+from scipy import sparse
 
 from vae_eval.kernels import threads
-from vae_eval.kernels.distances import PANEL, aligned, pack
+from vae_eval.kernels.distances import PANEL, aligned
 from vae_eval.kernels.lanes import LANES, add_scaled, load, splat, store
 
 _CHUNK = 128  # rows of the right factor, such that a panel of them stays in the first cache
-_MOST_THREADS = 4  # each sorts every chunk for itself
+_MAX_THREADS = 4  # each sorts every chunk for itself
 
 
 @njit(nogil=True, cache=True, inline="always")
 def _accumulate(
-    start: int,
-    stop: int,
-    places: np.ndarray,
-    values: np.ndarray,
-    panel: np.ndarray,
-    out: np.ndarray,
-    at: int,
-    add: bool,
+    start: int, stop: int, offsets: np.ndarray, values: np.ndarray, panel: np.ndarray, out: np.ndarray, at: int
 ) -> None:
-    """Weigh the rows `places[start:stop]` of a panel by `values`, and write or add their sum to `out` from `at` on."""
+    """Weigh the rows of a panel at `offsets[start:stop]` by `values`, and add their sum to `out` from `at` on."""
     for lane in range(0, PANEL, LANES):
-        even, odd = load(out, at + lane) if add else splat(np.float32(0)), splat(np.float32(0))
-        i, last = np.uint64(start), np.uint64(stop)
-        while i + np.uint64(1) < last:  # two sums, so that neither waits for its own last step
-            even = add_scaled(even, load(panel, places[i] + lane), values[i])
-            odd = add_scaled(odd, load(panel, places[i + np.uint64(1)] + lane), values[i + np.uint64(1)])
+        even, odd = load(out, at + lane), splat(np.float32(0))
+        i = np.uint64(start)
+        last = np.uint64(stop)
+        while i + np.uint64(1) < last:  # two sums, so that neither waits for its previous step
+            even = add_scaled(even, load(panel, offsets[i] + lane), values[i])
+            odd = add_scaled(odd, load(panel, offsets[i + np.uint64(1)] + lane), values[i + np.uint64(1)])
             i += np.uint64(2)
         if i < last:
-            even = add_scaled(even, load(panel, places[i] + lane), values[i])
+            even = add_scaled(even, load(panel, offsets[i] + lane), values[i])
         store(out, at + lane, add_scaled(even, odd, np.float32(1)))
 
 
@@ -41,15 +34,15 @@ def _accumulate(
 def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
     """Multiply float32 `rows` by the transpose of what `distances.pack` laid out. The padding's columns are junk."""
     n_groups, last = (len(rows) + 3) // 4, len(rows) - 1
-    places, values = (
-        np.empty(n_groups * rows.shape[1] + 1, np.uint32),
-        np.empty((n_groups * rows.shape[1] + 1, 4), np.float32),
-    )
-    ends, n = np.zeros(n_groups + 1, np.uint64), 0
-    # Rows go four at a time, which share their loads. A cell's latent samples have their zeros in much the same places.
+    offsets = np.empty(n_groups * rows.shape[1] + 1, np.uint32)
+    values = np.empty((len(offsets), 4), np.float32)
+    ends = np.zeros(n_groups + 1, np.uint64)
+    n = 0
+    # Rows go four at a time, which share their loads. A cell's latent samples have similar patterns of zeros.
     for group in range(n_groups):
         for column in range(rows.shape[1]):
-            places[n], used = column * PANEL, False
+            offsets[n] = column * PANEL
+            used = False
             for i in range(4):
                 values[n, i] = rows[min(4 * group + i, last), column]
                 used |= values[n, i] != 0
@@ -63,7 +56,7 @@ def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
             for lane in range(0, PANEL, LANES):
                 a = b = c = d = splat(np.float32(0))
                 for j in range(ends[group], ends[group + 1]):
-                    loaded = load(weights, places[j] + lane)
+                    loaded = load(weights, offsets[j] + lane)
                     a, b = add_scaled(a, loaded, values[j, 0]), add_scaled(b, loaded, values[j, 1])
                     c, d = add_scaled(c, loaded, values[j, 2]), add_scaled(d, loaded, values[j, 3])
                 at = 4 * group * width + panel * PANEL + lane
@@ -74,49 +67,36 @@ def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
     return out[: len(rows)]
 
 
-def sparse_times(block: Any, factor: np.ndarray) -> np.ndarray:
-    """Return `block @ factor` of a CSR block, in single precision."""
-    indptr, indices = block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False)
-    product = _sparse_times(indptr, indices, block.data.astype(np.float32, copy=False), pack(factor.T))
-    return product[:, : factor.shape[1]]
-
-
-@njit(nogil=True, cache=True)
-def _sparse_times(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, panels: np.ndarray) -> np.ndarray:
-    out = np.empty((len(indptr) - 1, len(panels) * PANEL), np.float32)
-    places = np.empty(np.diff(indptr).max() if len(out) else 0, np.uint32)
-    for row in range(len(out)):
-        columns, values = indices[indptr[row] : indptr[row + 1]], data[indptr[row] : indptr[row + 1]]
-        for i in range(len(columns)):
-            places[i] = columns[i] * PANEL
-        for panel in range(len(panels)):
-            _accumulate(0, len(columns), places, values, panels[panel], out, row * out.shape[1] + panel * PANEL, False)
-    return out
-
-
-def gram(block: Any) -> np.ndarray:
+def gram(block: sparse.csr_array) -> np.ndarray:
     """Return `block.T @ block` of a CSR block, dense and in single precision."""
     n_columns = block.shape[1]
     n_panels = -(-n_columns // PANEL)
     indptr, indices = block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False)
     data = block.data.astype(np.float32, copy=False)
-    sums, step = aligned(n_panels, n_panels * PANEL, PANEL), min(threads.n_threads(), _MOST_THREADS)
+    sums = aligned(n_panels, n_panels * PANEL, PANEL)
+    step = min(threads.n_threads(), _MAX_THREADS)
     threads.run(
-        lambda own: _add_gram(indptr, indices, data, aligned(n_panels, _CHUNK, PANEL), sums, own, step), range(step)
+        lambda i: _add_gram(indptr, indices, data, aligned(n_panels, _CHUNK, PANEL), sums, i, step), range(step)
     )
     return _symmetric(sums, n_columns)
 
 
 @njit(nogil=True, cache=True)
 def _add_gram(
-    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, panels: np.ndarray, sums: np.ndarray, own: int, step: int
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    panels: np.ndarray,
+    sums: np.ndarray,
+    part: int,
+    step: int,
 ) -> None:
     """Add to `sums[panel, i, j]` the product of columns i and `panel * PANEL + j`, in the upper triangle.
 
-    Only every `step`-th panel is summed, from `own` on.
+    Only every `step`-th panel is summed, from `part` on.
     """
     width = sums.shape[1]
-    places, values = np.empty(_CHUNK * width, np.uint32), np.empty(_CHUNK * width, np.float32)
+    offsets, values = np.empty(_CHUNK * width, np.uint32), np.empty(_CHUNK * width, np.float32)
     ends = np.empty(width + 2, np.int64)
     for first in range(0, len(indptr) - 1, _CHUNK):
         last = min(first + _CHUNK, len(indptr) - 1)
@@ -129,13 +109,13 @@ def _add_gram(
             for i in range(np.uint64(indptr[first + row]), np.uint64(indptr[first + row + 1])):
                 column = np.uint32(indices[i])
                 place = np.uint64(ends[column + 1])
-                places[place], values[place] = row * PANEL, data[i]
+                offsets[place], values[place] = row * PANEL, data[i]
                 ends[column + 1] += 1
                 panels[column // PANEL, row, column % PANEL] += data[i]
-        for panel in range(own, len(panels), step):
+        for panel in range(part, len(panels), step):
             right, out = panels[panel], sums[panel]
             for left in range((panel + 1) * PANEL):
-                _accumulate(ends[left], ends[left + 1], places, values, right, out, left * PANEL, True)
+                _accumulate(ends[left], ends[left + 1], offsets, values, right, out, left * PANEL)
 
 
 @njit(nogil=True, cache=True)

@@ -15,22 +15,24 @@ def rank_counts(first: np.ndarray, second: np.ndarray, groups: np.ndarray) -> np
     order = np.argsort(groups, kind="stable")
     first, second = (points[order] for points in single_precision(first, second))
     starts, stops = (np.searchsorted(groups[order], groups[order], side) for side in ("left", "right"))
-    limits, counts = paired(first, second), np.zeros((2, 2, 2, len(order)), np.int32)
+    limits = paired(first, second)
+    counts = np.zeros((2, 2, 2, len(order)), np.int32)
 
     def fold(tile: np.ndarray, rows: slice, columns: slice, by_column: np.ndarray) -> None:
         _count(tile, rows.start, columns.start, limits, starts, stops, counts[0], by_column)
 
     for by_column in sweep(first, second, fold, lambda: np.zeros_like(counts[1]), "Ranking partners"):
         counts[1] += by_column
-    found = np.empty_like(counts)
-    found[..., order] = _totals(counts)
-    return found
+    unsorted = np.empty_like(counts)
+    unsorted[..., order] = _totals(counts)
+    return unsorted
 
 
 def sampled_rank_counts(first: np.ndarray, second: np.ndarray, groups: np.ndarray, asked: np.ndarray) -> np.ndarray:
     """Return what `rank_counts` gives for the `asked` points, in time that grows with their number × all points."""
     first, second = single_precision(first, second)
-    order, limits = np.argsort(groups, kind="stable"), paired(first[asked], second[asked])
+    order = np.argsort(groups, kind="stable")
+    limits = paired(first[asked], second[asked])
     starts, stops = (np.searchsorted(groups[order], groups[asked], side) for side in ("left", "right"))
 
     def one_way(source: np.ndarray, target: np.ndarray) -> np.ndarray:
@@ -63,20 +65,23 @@ def _count(
     by_column: np.ndarray | None,
 ) -> None:
     """Add a tile to counts of (other groups, own group) × (below the limit, not above it) × points."""
-    width, shift = tile.shape[1], np.uint64(left)
+    width = tile.shape[1]
+    shift = np.uint64(left)
     for i in range(len(tile)):
         row = top + i
         limit = limits[row]
         cuts = (0, min(max(starts[row] - left, 0), width), min(max(stops[row] - left, 0), width), width)
         for run in range(3):  # before, within and after the row's group
-            own, below, within = run & 1, np.int32(0), np.int32(0)
+            same_group = run & 1
+            below = np.int32(0)
+            within = np.int32(0)
             for j in range(np.uint64(cuts[run]), np.uint64(cuts[run + 1])):
                 distance, column = tile[i, j], shift + j
                 below = np.int32(below + (distance < limit))
                 within = np.int32(within + (distance <= limit))
                 if by_column is not None:
                     column_limit = limits[column]
-                    by_column[own, 0, column] += np.int32(distance < column_limit)
-                    by_column[own, 1, column] += np.int32(distance <= column_limit)
-            by_row[own, 0, row] += below
-            by_row[own, 1, row] += within
+                    by_column[same_group, 0, column] += np.int32(distance < column_limit)
+                    by_column[same_group, 1, column] += np.int32(distance <= column_limit)
+            by_row[same_group, 0, row] += below
+            by_row[same_group, 1, row] += within

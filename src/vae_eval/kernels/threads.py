@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from vae_eval._call import n_threads, thread_pools, using_threads
 from vae_eval._progress import track
@@ -45,6 +45,6 @@ def run(work: Callable[[T], R], items: Sequence[T], description: str | None = No
             pool.shutdown(cancel_futures=True)
 
 
-def serial_blas() -> AbstractContextManager[Any]:
+def serial_blas() -> AbstractContextManager[object]:
     """Keep BLAS to one thread. Between small products its idle threads spin, and slow ours and torch's."""
     return thread_pools().select(user_api="blas").limit(limits=1)

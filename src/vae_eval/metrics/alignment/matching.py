@@ -1,12 +1,14 @@
 """How well two embeddings of the same cells agree. Row i of `first` is always the same cell as row i of `second`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import entr, gammaln
 
 from vae_eval._call import one_call
+from vae_eval._docs import doc_params
 from vae_eval.kernels.distances import single_precision
 from vae_eval.kernels.neighbors import nearest, nearest_others
 from vae_eval.kernels.ranks import rank_counts, sampled_rank_counts
@@ -18,6 +20,11 @@ Metric = Literal["euclidean", "cosine"]
 _FUSED, _COINCIDENT = 1e-5, 1e-3
 _RANGE_CELLS = 1_000
 _UNDERFLOW = 1e-19  # a difference whose square is lost in single precision
+
+_documented = doc_params(
+    embeddings="first, second\n    Two embeddings in one space, cells × dimensions, with the same cell in each row.",
+    metric='metric\n    The distance: `"euclidean"` or `"cosine"`.',
+)
 
 
 @dataclass(frozen=True)
@@ -47,48 +54,75 @@ class Ranks:
         """Return the mean recall at each of `ks` over both directions, with a weight for each cell."""
         # A cell's chance is spread evenly over the places that it ties for.
         first, last = self.closer.ravel(), (self.closer + self.tied + 1).ravel()
-        steps, size = np.tile(weights, 2) / (last - first), max(last.max(), ks.max()) + 1
+        steps = np.tile(weights, 2) / (last - first)
+        size = max(last.max(), ks.max()) + 1
         by_place = np.cumsum(np.bincount(first, steps, size) - np.bincount(last, steps, size))
         return np.clip(np.cumsum(by_place)[ks - 1] / (2 * weights.sum()), 0, 1)
 
 
 @one_call()
-def foscttm(first: Any, second: Any, *, metric: Metric = "euclidean") -> float:
-    """Return the fraction of samples closer than the true match, as the mean of both directions.
+@_documented
+def foscttm(first: ArrayLike, second: ArrayLike, *, metric: Metric = "euclidean") -> float:
+    """Compute the fraction of samples closer than the true match (FOSCTTM), as the mean of both directions.
 
-    0 is perfect and 0.5 is chance. Ties count half.
+    Parameters
+    ----------
+    {embeddings}
+    {metric}
+
+    Returns
+    -------
+    A share that is 0 at best and 0.5 by chance. Ties count half.
+
+    References
+    ----------
+    Liu et al. (2019). Jointly embedding multiple single-cell omics measurements. WABI, 10:1–10:13.
 
     Examples
     --------
-    >>> ve.metrics.foscttm([[0], [1], [4], [9]], [[1], [-1], [7], [8]])
-    0.20833333333333331
+    >>> round(ve.metrics.foscttm([[0], [1], [4], [9]], [[1], [-1], [7], [8]]), 2)
+    0.21
     """
     return float(_exact_ranks(first, second, metric).foscttm.mean())
 
 
 @one_call()
-def recall_at_k(first: Any, second: Any, k: int, *, metric: Metric = "euclidean") -> float:
-    """Return the share of cells whose partner is among their `k` nearest, as the mean of both directions.
+@_documented
+def recall_at_k(first: ArrayLike, second: ArrayLike, k: int, *, metric: Metric = "euclidean") -> float:
+    """Compute the share of cells whose partner is among their `k` nearest, as the mean of both directions.
 
-    Chance is `k` over the number of cells, and the score is NaN where that reaches 1.
+    Parameters
+    ----------
+    {embeddings}
+    k
+        The number of nearest cells in the other embedding.
+    {metric}
+
+    Returns
+    -------
+    A share that is 1 at best, and `k` over the number of cells by chance. NaN where chance reaches 1.
+
+    References
+    ----------
+    Hodosh, Young and Hockenmaier (2013). Framing image description as a ranking task. JAIR 47, 853–899.
 
     Examples
     --------
-    >>> ve.metrics.recall_at_k([[0], [1], [4], [9]], [[1], [-1], [7], [8]], 1)
+    >>> round(ve.metrics.recall_at_k([[0], [1], [4], [9]], [[1], [-1], [7], [8]], 1), 3)
     0.375
     """
     check_counts(k=k)
     return float(_exact_ranks(first, second, metric).recall(k).mean())
 
 
-def check_counts(**counts: Any) -> None:
+def check_counts(**counts: object) -> None:
     """Refuse numbers of neighbours that are not whole and positive."""
     for name, k in counts.items():
         if isinstance(k, bool) or not isinstance(k, int | np.integer) or k < 1:
             raise ValueError(f"{name} counts neighbours, so it takes whole numbers of 1 or more, not {k!r}.")
 
 
-def coordinates(first: Any, second: Any, metric: Metric = "euclidean") -> list[np.ndarray]:
+def coordinates(first: ArrayLike, second: ArrayLike, metric: Metric = "euclidean") -> list[np.ndarray]:
     """Check two embeddings, and return float32 points whose Euclidean distances rank as `metric` does."""
     if metric not in ("euclidean", "cosine"):
         raise ValueError(f"metric must be 'euclidean' or 'cosine', not {metric!r}.")
@@ -128,13 +162,15 @@ def partner_ranks(
     With `asked`, ascending rows, only these cells' partners are ranked, though still among all.
     """
     groups = np.zeros(len(first), np.int32) if labels is None else labels
+    same_label = rivals_within(groups)
     if asked is None or len(asked) == len(first):
-        counts, own_rivals = rank_counts(first, second, groups), rivals_within(groups)
+        counts = rank_counts(first, second, groups)
     else:
-        counts, own_rivals = sampled_rank_counts(first, second, groups, asked), rivals_within(groups)[asked]
+        counts = sampled_rank_counts(first, second, groups, asked)
+        same_label = same_label[asked]
     return (
-        Ranks(counts[:, 0, 0], counts[:, 0, 1], np.full(len(own_rivals), len(first) - 1)),
-        Ranks(counts[:, 1, 0], counts[:, 1, 1], own_rivals),
+        Ranks(counts[:, 0, 0], counts[:, 0, 1], np.full(len(same_label), len(first) - 1)),
+        Ranks(counts[:, 1, 0], counts[:, 1, 1], same_label),
     )
 
 
@@ -149,9 +185,10 @@ def foreign_neighbors(first: np.ndarray, second: np.ndarray, k: int, asked: np.n
     A neighbour is its cell's row if it is from the other embedding, and -1 if it is from the same.
     """
     # Interleaved, so that ties, which go to the lower index, favour neither modality.
-    pooled, sides = np.stack([first, second], axis=1).reshape(2 * len(first), -1), np.arange(2, dtype=np.int32)
-    found = nearest_others(pooled, k, (2 * asked[:, None] + sides).ravel())[0].reshape(len(asked), 2, k)
-    return np.where((found & 1) != sides[:, None], found >> 1, -1).transpose(1, 0, 2)
+    pooled = np.stack([first, second], axis=1).reshape(2 * len(first), -1)
+    sides = np.arange(2, dtype=np.int32)
+    neighbors = nearest_others(pooled, k, (2 * asked[:, None] + sides).ravel()).indices.reshape(len(asked), 2, k)
+    return np.where((neighbors & 1) != sides[:, None], neighbors >> 1, -1).transpose(1, 0, 2)
 
 
 def mixing_entropy(share: np.ndarray) -> np.ndarray:
@@ -179,7 +216,8 @@ def transfer_labels(
     `nearby` may list some of each target's nearest source cells, nearest first and with -1 in any gaps, as
     `foreign_neighbors` does. Where these are enough to vote, no search is needed.
     """
-    votes, settled = np.empty((len(target), k), labels.dtype), np.zeros(len(target), bool)
+    votes = np.empty((len(target), k), labels.dtype)
+    settled = np.zeros(len(target), bool)
     if nearby is not None:
         offered = np.append(labels, -1)[nearby]
         counted = np.cumsum(offered >= 0, axis=1, dtype=np.int32)
@@ -187,14 +225,14 @@ def transfer_labels(
         votes[settled] = offered[(offered >= 0) & (counted <= k) & settled[:, None]].reshape(-1, k)
     if not settled.all():
         known = slice(None) if labels.min() >= 0 else labels >= 0
-        votes[~settled] = labels[known][nearest(source[known], k, target[~settled])[0]]
+        votes[~settled] = labels[known][nearest(source[known], k, target[~settled]).indices]
     votes.sort(axis=1)
     places = np.arange(k, dtype=np.int32)
     run_starts = np.maximum.accumulate(np.where(np.diff(votes, axis=1, prepend=-1) != 0, places, 0), axis=1)
     return votes[np.arange(len(votes)), (places - run_starts).argmax(axis=1)]
 
 
-def _exact_ranks(first: Any, second: Any, metric: Metric) -> Ranks:
+def _exact_ranks(first: ArrayLike, second: ArrayLike, metric: Metric) -> Ranks:
     first = np.asarray(first)
     scored_size(len(np.atleast_1d(first)), "all")
     return partner_ranks(*coordinates(first, second, metric))[0]

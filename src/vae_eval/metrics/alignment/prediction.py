@@ -18,13 +18,13 @@ class Agreement:
         self._origin = np.zeros((2, n_features))
         self._errors: list[np.ndarray] = []
 
-    def add(self, observed: np.ndarray, predicted: np.ndarray, places: np.ndarray) -> None:
-        """Take in dense cells × features. `places` numbers the cells in a random order, for the intervals."""
+    def add(self, observed: np.ndarray, predicted: np.ndarray, positions: np.ndarray) -> None:
+        """Take in dense cells × features. `positions` numbers the cells in a random order, for the intervals."""
         if not self._errors:
             self._origin[:] = observed[0], predicted[0]
         observed, predicted = (np.require(block, np.float32, ["C", "W"]) for block in (observed, predicted))
-        self._errors.append(_accumulate(observed, predicted, self._origin, places % _FOLDS, self._sums))
-        self._sizes += np.bincount(places % _FOLDS, minlength=_FOLDS)
+        self._errors.append(_accumulate(observed, predicted, self._origin, positions % _FOLDS, self._sums))
+        self._sizes += np.bincount(positions % _FOLDS, minlength=_FOLDS)
 
     @property
     def cell_errors(self) -> np.ndarray:
@@ -47,8 +47,10 @@ class Agreement:
         whole, varies = self._correlate(sums, n)
         if not varies.any():
             return Estimate(np.nan)
-        rests = [self._correlate(sums - part, n - size) for part, size in zip(self._sums, self._sizes, strict=True)]
-        left_out = [np.nan_to_num(r[kept]).mean() for r, kept in rests if kept.any()]
+        remainders = [
+            self._correlate(sums - part, n - size) for part, size in zip(self._sums, self._sizes, strict=True)
+        ]
+        left_out = [np.nan_to_num(r[kept]).mean() for r, kept in remainders if kept.any()]
         return intervals.of_jackknife(np.nan_to_num(whole[varies]).mean(), np.array(left_out))
 
     def _correlate(self, sums: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
@@ -80,7 +82,8 @@ def _accumulate(
     n_cells, n_features = observed.shape
     errors = np.empty(n_cells)
     for cell in range(n_cells):
-        fold, total = folds[cell], 0.0
+        fold = folds[cell]
+        total = 0.0
         for j in range(n_features):
             y, p = observed[cell, j] - origin[0, j], predicted[cell, j] - origin[1, j]
             error = (np.float64(observed[cell, j]) - predicted[cell, j]) ** 2

@@ -20,13 +20,15 @@ from vae_eval.metrics.stats.sampling import complete_sample, stratified
 NEIGHBOURS = 49
 SMALLEST_K = 10
 
-_ALPHA, _LARGEST_K, _COVERED = 0.05, 70, 0.75
+_ALPHA = 0.05
+_LARGEST_K = 70
+_MIN_CONNECTED_SHARE = 0.75
 _DIFFUSION_DIMS = 100
 _NEAREST_LANDMARKS = 15
 
 
 @dataclass(frozen=True)
-class _Map:
+class _LabelMap:
     """The cells of a label that are tested on `k` neighbours, and the coordinates of the last of them, or of all."""
 
     code: int
@@ -59,13 +61,13 @@ class LabelKbet:
         landmarks: int = sys.maxsize,
     ) -> None:
         self._cells, self._batches, self._landmarks = cells, batches, landmarks
-        self._indices, self._distances = (part[:, :NEIGHBOURS] for part in graph)
-        self._places = np.empty(len(cells), np.int32)
+        self._indices, self._distances = graph.first(NEIGHBOURS)
+        self._positions = np.empty(len(cells), np.int32)
         self.passing, self.errors = np.zeros((len(cells.members), 2)), np.zeros(len(cells.members))
         self.rejected, self.weights = np.ones(len(cells)), np.ones(len(cells))
         large = min(len(cells) / (2 * threads.n_threads()), 2 * landmarks)
 
-        def start(code: int) -> _Map | None:
+        def start(code: int) -> _LabelMap | None:
             """Test a small label on this thread. Hand back a large one's map, whose search can use all threads."""
             label = self._map(code)
             if label is None or len(label.rows) > large:
@@ -76,48 +78,53 @@ class LabelKbet:
         for label in filter(None, threads.run(start, np.argsort(-cells.labels.sizes).tolist(), "kBET")):
             self._test(label)
 
-    def _map(self, code: int) -> _Map | None:
+    def _map(self, code: int) -> _LabelMap | None:
         """Map a label, unless it cannot be tested or fails as a whole."""
-        rows, points, batches = self._cells.members[code], self._cells.points, self._cells.batches.codes
-        present = int(np.count_nonzero(np.bincount(batches[rows])))
-        k = min(_LARGEST_K, max(SMALLEST_K, len(rows) // (4 * present)))
-        if present < 2 or len(rows) <= k + 1:  # a neighbourhood of the whole label could not fail
+        rows = self._cells.members[code]
+        points = self._cells.points
+        batches = self._cells.batches.codes
+        n_batches = int(np.count_nonzero(np.bincount(batches[rows])))
+        k = min(_LARGEST_K, max(SMALLEST_K, len(rows) // (4 * n_batches)))
+        if n_batches < 2 or len(rows) <= k + 1:  # a neighbourhood of the whole label could not fail
             self.passing[code] = math.nan
             return None
         whole = len(rows) / 2 <= self._landmarks
         rows = rows[standard_order(points[rows])] if whole else rows
-        self._places[rows], linked = np.arange(len(rows)), self._indices[rows]
-        own, linked = self._cells.labels.codes[linked] == code, self._places[linked]
+        self._positions[rows] = np.arange(len(rows))
+        linked = self._indices[rows]
+        same_label = self._cells.labels.codes[linked] == code
+        linked = self._positions[linked]
         if whole:
-            graph = fuzzy_union(directed_graph(linked, memberships(self._distances[rows]) * own))
+            graph = fuzzy_union(directed_graph(linked, memberships(self._distances[rows]) * same_label))
         else:
-            graph = directed_graph(linked, own)
-        del linked, own
-        n_parts, parts = connected_components(graph, connection="strong" if whole else "weak")
-        if n_parts > 1:
-            large = np.flatnonzero(np.bincount(parts)[parts] >= 3 * k)
-            # In the second case the other batches lie apart, in the small parts.
-            if len(large) < _COVERED * len(rows) or np.ptp(batches[rows[large]]) == 0:
+            graph = directed_graph(linked, same_label)
+        del linked, same_label
+        n_components, components = connected_components(graph, connection="strong" if whole else "weak")
+        if n_components > 1:
+            large = np.flatnonzero(np.bincount(components)[components] >= 3 * k)
+            # In the second case the other batches lie apart, in the small components.
+            if len(large) < _MIN_CONNECTED_SHARE * len(rows) or np.ptp(batches[rows[large]]) == 0:
                 return None
             rows = rows[large]
             if whole:
-                graph, parts = graph[large][:, large], np.unique(parts[large], return_inverse=True)[1]
+                graph, components = graph[large][:, large], np.unique(components[large], return_inverse=True)[1]
         if not whole:
             graph = fuzzy_graph(*nearest(points[rows[-self._landmarks :]], NEIGHBOURS))
-            parts = connected_components(graph, connection="strong")[1]
-        return _Map(code, rows, k, diffusion_map(graph, parts, _DIFFUSION_DIMS))
+            components = connected_components(graph, connection="strong")[1]
+        return _LabelMap(code, rows, k, diffusion_map(graph, components, _DIFFUSION_DIMS))
 
-    def _test(self, label: _Map) -> None:
-        rows, coordinates, tested = label.rows, label.coordinates, complete_sample(len(label.rows))
+    def _test(self, label: _LabelMap) -> None:
+        rows, coordinates = label.rows, label.coordinates
+        tested = complete_sample(len(rows))
         batches = self._batches(rows)
         if len(coordinates) < len(rows):
             points = self._cells.points[rows]
             coordinates = interpolated(coordinates, *nearest(points[-len(coordinates) :], _NEAREST_LANDMARKS, points))
             tested = stratified(len(rows), self._landmarks // 2, batches[:1])
-        around = np.column_stack([tested.rows, nearest_others(coordinates, label.k, tested.rows)[0]])
-        real, shuffled = (kbet_rejections(around, codes, _ALPHA) for codes in batches)
+        neighbors = np.column_stack([tested.rows, nearest_others(coordinates, label.k, tested.rows).indices])
+        observed, shuffled = (kbet_rejections(neighbors, codes, _ALPHA) for codes in batches)
         self.weights[rows] = 0
-        self.rejected[rows[tested.rows]], self.weights[rows[tested.rows]] = real, tested.weights
-        failing, influence = tested.mean(real)
+        self.rejected[rows[tested.rows]], self.weights[rows[tested.rows]] = observed, tested.weights
+        failing, influence = tested.mean(observed)
         self.passing[label.code] = 1 - failing, 1 - tested.mean(shuffled)[0]
         self.errors[label.code] = tested.error(influence)

@@ -19,7 +19,8 @@ from vae_eval.metrics.labels.agreement import ari, nmi
 from vae_eval.metrics.labels.kmeans import typical_kmeans
 from vae_eval.metrics.linalg.graph import directed_graph
 from vae_eval.metrics.stats.groups import group_means
-from vae_eval.metrics.stats.sampling import complete_sample
+from vae_eval.metrics.stats.intervals import Z_95, around
+from vae_eval.metrics.stats.sampling import Sample, complete_sample, quantiles
 from vae_eval.results import Estimate, Result
 from vae_eval.results.scores import SCIB, SCIB_BATCH, SCIB_BIO
 
@@ -28,9 +29,10 @@ BATCH = tuple(SCIB_BATCH)
 CONNECTIVITY_NEIGHBOURS = 14
 
 _BIO_WEIGHT = 0.6
-_KBET_POWERFUL = 2 * (label_kbet.SMALLEST_K + 1)
+_KBET_MIN_CELLS = 2 * (label_kbet.SMALLEST_K + 1)
 _FAR_ORIGIN = 10
-_SAMPLE_PARTS, _STUDENT = 10, 2.262  # the 97.5% point with 9 degrees of freedom
+_SAMPLE_PARTS = 10
+_T_95 = 2.262  # Student's 97.5% point with 9 degrees of freedom
 
 
 def scib_scores(suite: "Suite", result: Result) -> None:
@@ -56,14 +58,20 @@ class Suite:
 
     Along the way they fill `per_label`, `per_batch`, `notes` and `shuffled`: the batch scores with the batches
     shuffled, within labels for a score that is taken within labels. `unintegrated` is the cells before integration,
-    or why there are none.
+    or why there are none. Silhouettes and LISI are taken on `sample`, by default all cells.
     """
 
     def __init__(
-        self, cells: EmbeddedCells, rng: np.random.Generator, unintegrated: np.ndarray | str, notes: dict[str, str]
+        self,
+        cells: EmbeddedCells,
+        rng: np.random.Generator,
+        unintegrated: np.ndarray | str,
+        notes: dict[str, str],
+        sample: Sample | None = None,
     ) -> None:
         self.cells, self.unintegrated, self.notes = cells, unintegrated, notes
-        self.sample = complete_sample(len(cells))
+        self.sample = sample or complete_sample(len(cells))
+        self._codes = cells.labels.codes[self.sample.rows]
         self.clustering_rng, shuffling_rng = rng.spawn(2)
         self.permutation_keys = shuffling_rng.random((1, len(cells)))
         self.per_label: dict[str, np.ndarray] = {}
@@ -124,15 +132,15 @@ class Suite:
         """Average over labels the share of cells whose diffusion neighbourhood in the label passes kBET."""
         self.cells.require(batches=True, labels=1)
         value = self._over_labels("kbet_per_label", self._kbet.passing, "a single batch, or under 12 cells")
-        self._doubt_kbet()
+        self._check_kbet_power()
         return value
 
     def graph_connectivity(self) -> Estimate:
-        """Average over labels the share of cells in the largest strongly connected part of the label's own graph."""
+        """Average over labels the share of a label's cells in its largest strongly connected component."""
         self.cells.require(labels=1)
         if len(self.cells) <= CONNECTIVITY_NEIGHBOURS + 1:
             raise Undefined(f"With {len(self.cells)} cells, every cell is linked to every other.")
-        return Estimate(self.per_label.setdefault("graph_connectivity", self._parts[:, 0]).mean())
+        return Estimate(self.per_label.setdefault("graph_connectivity", self._components[:, 0]).mean())
 
     def pcr_comparison(self) -> Estimate:
         """Return the part of the batches' share of the variance that integration removed."""
@@ -153,17 +161,19 @@ class Suite:
         return self.cells.neighbors_of(self.sample.rows, min(neighborhoods.LISI_NEIGHBOURS, len(self.cells) - 1))
 
     @functools.cached_property
-    def _close(self) -> Neighbors:
+    def _connectivity_graph(self) -> Neighbors:
         """The graph of all cells on which connectivity is taken."""
         return self._graph.first(CONNECTIVITY_NEIGHBOURS)
 
     @functools.cached_property
-    def _parts(self) -> np.ndarray:
-        """Per label: the shares of its cells in its largest and second largest strongly connected parts."""
-        indices, codes = self._close[0], self.cells.labels.codes
-        parts = connected_components(directed_graph(indices, codes[indices] == codes[:, None]), connection="strong")[1]
-        sizes = (np.append(0, np.unique(parts[rows], return_counts=True)[1]) for rows in self.cells.members)
-        return np.array([np.sort(own)[:-3:-1] / own.sum() for own in sizes])
+    def _components(self) -> np.ndarray:
+        """Per label: the shares of its cells in its largest and second largest strongly connected components."""
+        indices = self._connectivity_graph.indices
+        codes = self.cells.labels.codes
+        graph = directed_graph(indices, codes[indices] == codes[:, None])
+        components = connected_components(graph, connection="strong")[1]
+        by_label = (np.append(0, np.unique(components[rows], return_counts=True)[1]) for rows in self.cells.members)
+        return np.array([np.sort(sizes)[:-3:-1] / sizes.sum() for sizes in by_label])
 
     @functools.cached_property
     def _kbet(self) -> LabelKbet:
@@ -193,21 +203,30 @@ class Suite:
         return typical_kmeans(self.cells.points, self.cells.labels.codes, self.clustering_rng)
 
     def _label_means(self, values: np.ndarray) -> np.ndarray:
-        codes = self.cells.labels.codes[self.sample.rows]
-        return group_means(codes, values, self.sample.weights, len(self.cells.members))
+        return group_means(self._codes, values, self.sample.weights, len(self.cells.members))
 
     def _over_cells(self, values: np.ndarray, shares: np.ndarray) -> Estimate:
         """Average the sample's values within labels, and then over labels in these proportions."""
-        return Estimate(np.average(self._label_means(values), weights=shares))
+        means = self._label_means(values)
+        weights = self.sample.weights
+        value = np.average(means, weights=shares)
+        if self.sample.is_complete:
+            return Estimate(value)
+        per_cell = (shares / shares.sum() / np.bincount(self._codes, weights))[self._codes]
+        return around(value, self.sample.error((values - means[self._codes]) * per_cell * weights))
 
     def _median(self, values: np.ndarray) -> Estimate:
-        return Estimate(np.median(values))
+        """Take the sample's weighted median, with Woodruff's (1952) interval if it is incomplete."""
+        weights = self.sample.weights
+        margin = Z_95 * self.sample.error(weights / weights.sum() / 2)
+        levels = [0.5] if self.sample.is_complete else [0.5, 0.5 - margin, 0.5 + margin]
+        return Estimate(*quantiles(values, weights, levels))
 
-    def _doubt_kbet(self) -> None:
+    def _check_kbet_power(self) -> None:
         """Note small labels and small batches that flatter `kbet_per_label`, and refuse it if all labels are small."""
         scored = ~np.isnan(self.per_label["kbet_per_label"])
-        weak = scored & (self.cells.labels.sizes < _KBET_POWERFUL)
-        why = f"under {_KBET_POWERFUL} cells, where a neighbourhood holds most of the label and can hardly fail"
+        weak = scored & (self.cells.labels.sizes < _KBET_MIN_CELLS)
+        why = f"under {_KBET_MIN_CELLS} cells, where a neighbourhood holds most of the label and can hardly fail"
         if weak.sum() == scored.sum():
             del self.per_label["kbet_per_label"], self.shuffled["kbet_per_label"]
             raise Undefined(f"kbet_per_label is undefined, since every label in several batches has {why}.")
@@ -225,14 +244,15 @@ class Suite:
         """Return the batches of these cells, as they are and shuffled among them."""
         return self.cells.batch_permutations(rows, self.permutation_keys)
 
-    def _over_labels(self, name: str, scores: np.ndarray, unfit: str) -> Estimate:
-        """Average a score, and its shuffled twin, over the labels that have one."""
-        self.per_label[name], skipped = scores[:, 0], np.isnan(scores[:, 0])
+    def _over_labels(self, name: str, scores: np.ndarray, skip_reason: str) -> Estimate:
+        """Average a score, and its value with shuffled batches, over the labels that have one."""
+        self.per_label[name] = scores[:, 0]
+        skipped = np.isnan(scores[:, 0])
         if skipped.all():
-            raise Undefined(f"{name} is undefined, since every label has {unfit}.")
+            raise Undefined(f"{name} is undefined, since every label has {skip_reason}.")
         if skipped.any():
             self.notes[f"{name}_skipped"] = (
-                f"{name} skipped {skipped.sum()} of {len(skipped)} labels, which have {unfit}: "
+                f"{name} skipped {skipped.sum()} of {len(skipped)} labels, which have {skip_reason}: "
                 f"{listing(self.cells.labels.names[skipped])}."
             )
         value, self.shuffled[name] = scores[~skipped].mean(axis=0)
@@ -245,7 +265,8 @@ def allow_for_sampled_axes(cells: EmbeddedCells, unintegrated: np.ndarray, n_fit
     The batches' share of the variance is allowed to be off by as much as it differs in those cells alone, which
     shows their overfitting, and by its sampling error there.
     """
-    value, codes = result.scores["pcr_comparison"], cells.batches.codes
+    value = result.scores["pcr_comparison"]
+    codes = cells.batches.codes
     if math.isnan(value):
         return
     low, high = 0.0, 1.0
@@ -253,8 +274,8 @@ def allow_for_sampled_axes(cells: EmbeddedCells, unintegrated: np.ndarray, n_fit
         before, after = _explained(unintegrated, codes), _explained(cells.points, codes)
         parts = [_explained(unintegrated[p], codes[p]) for p in np.array_split(np.arange(n_fitted), _SAMPLE_PARTS)]
         error = np.std(parts, ddof=1) * math.sqrt((1 - n_fitted / len(cells)) / _SAMPLE_PARTS)
-        reach = abs(_explained(unintegrated[:n_fitted], codes[:n_fitted]) - before) + _STUDENT * error
-        low, high = (max(0.0, 1 - after / max(before + side * reach, 1e-12)) for side in (-1, 1))
+        margin = abs(_explained(unintegrated[:n_fitted], codes[:n_fitted]) - before) + _T_95 * error
+        low, high = (max(0.0, 1 - after / max(before + side * margin, 1e-12)) for side in (-1, 1))
     result.estimates["pcr_comparison"] = Estimate(value, low, high)
     _aggregate(cells, result)
     result.show(SCIB)
@@ -264,22 +285,24 @@ def _aggregate(cells: EmbeddedCells, result: Result) -> None:
     """Record the three means. Where parts have intervals, the means of their ends allow for any correlation."""
     table = result.intervals
     for name, parts in (("bio_conservation", BIO), ("batch_correction", BATCH), ("total", (*BIO, *BATCH))):
-        own = table.to_numpy()[table.index.get_indexer(pd.Index(parts))]
-        lacking = [part for part, value in zip(parts, own[:, 0], strict=True) if math.isnan(value)]
-        own = own[:, :1] if np.isnan(own[:, 1]).all() else np.where(np.isnan(own), own[:, :1], own)
+        values = table.to_numpy()[table.index.get_indexer(pd.Index(parts))]
+        missing = [part for part, value in zip(parts, values[:, 0], strict=True) if math.isnan(value)]
+        values = values[:, :1] if np.isnan(values[:, 1]).all() else np.where(np.isnan(values), values[:, :1], values)
         weights = [_BIO_WEIGHT if part in BIO else 1 - _BIO_WEIGHT for part in parts]
         why = (
             cells.skip_reason
-            or f"{name} is undefined without {listing(lacking)}: a mean of the rest would not compare."
+            or f"{name} is undefined without {listing(missing)}: a mean of the rest would not compare."
         )
-        result.record(name, Estimate(*np.average(own, axis=0, weights=weights)), or_else=why)
+        result.record(name, Estimate(*np.average(values, axis=0, weights=weights)), or_else=why)
 
 
 def _explained(points: np.ndarray, codes: np.ndarray) -> float:
     """Return the share of variance between classes, which is the variance-weighted R² of all principal components."""
-    centre, sums, total = points.mean(axis=0, dtype=np.float64), 0.0, 0.0
+    centre = points.mean(axis=0, dtype=np.float64)
+    sums = total = 0.0
     classes = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)))
     for span in threads.spans(len(points), max(1, 2**20 // points.shape[1])):
         centred = points[span] - centre
-        sums, total = sums + classes[:, span] @ centred, total + np.vdot(centred, centred)
+        sums += classes[:, span] @ centred
+        total += np.vdot(centred, centred)
     return float(np.sum(np.square(sums) / np.maximum(np.bincount(codes), 1)[:, None]) / total)

@@ -10,7 +10,7 @@ from vae_eval.kernels.sums import distance_sums
 from vae_eval.metrics.integration.neighborhoods import silhouette_of
 
 _SPAN = 256 * PANEL
-_OWN_SPAN = 32 * PANEL
+_WITHIN_SPAN = 32 * PANEL
 _SLACK = 1.001
 _MAX_COVARIANCE_DIMS = 256
 
@@ -21,41 +21,51 @@ def silhouettes(points: np.ndarray, members: list[np.ndarray], rows: np.ndarray)
     Only the nearest other group counts. A group's moments bound a point's mean distance to it, so most groups
     are ruled out without visiting their members.
     """
-    sizes, codes = np.array([len(own) for own in members]), np.empty(len(points), np.intp)
+    sizes = np.array([len(group) for group in members])
+    codes = np.empty(len(points), np.intp)
     codes[np.concatenate(members)] = np.repeat(np.arange(len(sizes)), sizes)
     (points,) = single_precision(points)
     points = points - points.mean(axis=0, dtype=np.float64).astype(np.float32)
-    groups = threads.run(lambda own: _Group(points[own]), members)
+    groups = threads.run(lambda group: _Group(points[group]), members)
     order = np.argsort(codes[rows], kind="stable")
-    asking, codes = points[rows[order]], codes[rows[order]]
-    panels, starts = pack(asking), np.searchsorted(codes, np.arange(len(sizes) + 1))
-    own, other = np.empty(len(rows)), np.empty(len(rows))
+    queries, codes = points[rows[order]], codes[rows[order]]
+    panels = pack(queries)
+    starts = np.searchsorted(codes, np.arange(len(sizes) + 1))
+    within, between = np.empty(len(rows)), np.empty(len(rows))
 
-    def within(span: slice) -> None:
+    def sum_within(span: slice) -> None:
         group = groups[codes[span.start]].points
-        own[span] = distance_sums(asking[span], group) / max(1, len(group) - 1)
+        within[span] = distance_sums(queries[span], group) / max(1, len(group) - 1)
 
-    def across(span: slice) -> None:
-        some, here = panels[span.start // PANEL : -(-span.stop // PANEL)], codes[span]
-        least = np.full(len(here), np.inf)
+    def sum_between(span: slice) -> None:
+        span_panels, span_codes = panels[span.start // PANEL : -(-span.stop // PANEL)], codes[span]
+        upper_bound = np.full(len(span_codes), np.inf)
         for code, group in enumerate(groups):
-            np.minimum(least, group.bounds(some, len(here))[1], out=least, where=here != code)
-        found = np.full(len(here), np.inf)
+            np.minimum(
+                upper_bound, group.bounds(span_panels, len(span_codes))[1], out=upper_bound, where=span_codes != code
+            )
+        closest = np.full(len(span_codes), np.inf)
         for code, group in enumerate(groups):
-            near = np.flatnonzero((group.bounds(some, len(here))[0] <= least * _SLACK) & (here != code))
+            near = np.flatnonzero(
+                (group.bounds(span_panels, len(span_codes))[0] <= upper_bound * _SLACK) & (span_codes != code)
+            )
             if len(near):
-                found[near] = np.minimum(found[near], distance_sums(asking[span][near], group.points) / sizes[code])
-        other[span] = found
+                closest[near] = np.minimum(
+                    closest[near], distance_sums(queries[span][near], group.points) / sizes[code]
+                )
+        between[span] = closest
 
     pieces = [
-        slice(i, min(i + _OWN_SPAN, stop)) for start, stop in pairwise(starts) for i in range(start, stop, _OWN_SPAN)
+        slice(i, min(i + _WITHIN_SPAN, stop))
+        for start, stop in pairwise(starts)
+        for i in range(start, stop, _WITHIN_SPAN)
     ]
-    threads.run(within, pieces, "Silhouettes within labels")
+    threads.run(sum_within, pieces, "Silhouettes within labels")
     height = min(_SPAN, PANEL * max(32, len(sizes)))
-    threads.run(across, threads.spans(len(rows), height), "Silhouettes across labels")
-    found = np.empty(len(rows))
-    found[order] = np.where(sizes[codes] > 1, silhouette_of(own, other), 0)
-    return found
+    threads.run(sum_between, threads.spans(len(rows), height), "Silhouettes across labels")
+    values = np.empty(len(rows))
+    values[order] = np.where(sizes[codes] > 1, silhouette_of(within, between), 0)
+    return values
 
 
 def cosine_silhouettes(directions: np.ndarray, codes: np.ndarray) -> np.ndarray:
@@ -65,12 +75,13 @@ def cosine_silhouettes(directions: np.ndarray, codes: np.ndarray) -> np.ndarray:
     from the class's sum and sum of squares. Centring first keeps small angles from cancelling.
     """
     centred = directions - directions.mean(axis=0)
-    squares, sizes = np.einsum("ij,ij->i", centred, centred), np.bincount(codes)[codes]
+    squares = np.einsum("ij,ij->i", centred, centred)
+    sizes = np.bincount(codes)[codes]
     sums = np.column_stack([np.bincount(codes, column) for column in centred.T])
-    to_own = sizes * squares + np.bincount(codes, squares)[codes] - 2 * np.einsum("ij,ij->i", centred, sums[codes])
+    to_same = sizes * squares + np.bincount(codes, squares)[codes] - 2 * np.einsum("ij,ij->i", centred, sums[codes])
     to_all = len(codes) * squares + squares.sum()
-    own, other = to_own / np.maximum(1, sizes - 1), (to_all - to_own) / (len(codes) - sizes)
-    return np.where(sizes > 1, silhouette_of(np.maximum(own, 0), np.maximum(other, 0)), 0)
+    within, between = to_same / np.maximum(1, sizes - 1), (to_all - to_same) / (len(codes) - sizes)
+    return np.where(sizes > 1, silhouette_of(np.maximum(within, 0), np.maximum(between, 0)), 0)
 
 
 class _Group:
@@ -79,11 +90,12 @@ class _Group:
     def __init__(self, points: np.ndarray) -> None:
         self.points = points
         centre = points.mean(axis=0, dtype=np.float64, keepdims=True)
-        self.centre, offsets = centre.astype(np.float32), points - centre
+        self.centre = centre.astype(np.float32)
+        offsets = points - centre
         squares = np.einsum("ij,ij->i", offsets, offsets)
-        self.variance, self.unevenness = squares.mean(), squares.std()
+        self.variance, self.squares_std = squares.mean(), squares.std()
         worthwhile = points.shape[1] <= min(len(points), _MAX_COVARIANCE_DIMS)
-        self.widest = np.linalg.eigvalsh(offsets.T @ offsets)[-1] / len(points) if worthwhile else self.variance
+        self.top_eigenvalue = np.linalg.eigvalsh(offsets.T @ offsets)[-1] / len(points) if worthwhile else self.variance
 
     def bounds(self, panels: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
         """Bound the mean distance from each of `n` packed points.
@@ -92,6 +104,6 @@ class _Group:
         """
         to_centre = to_packed(self.centre, panels)[0, :n].astype(np.float64)
         mean = to_centre + self.variance
-        deviation = self.unevenness + 2 * np.sqrt(to_centre * self.widest)
+        deviation = self.squares_std + 2 * np.sqrt(to_centre * self.top_eigenvalue)
         lower = mean / (1 + (deviation / np.maximum(mean, 1e-100)) ** 2)
         return np.sqrt(np.maximum(lower, to_centre)), np.sqrt(mean)

@@ -13,7 +13,8 @@ def fall(curve: np.ndarray) -> float:
 
 def late_slope(curve: np.ndarray) -> float:
     """Return the slope over the last fifth as a share of the mean slope, or 0 if the last fifth is level."""
-    steps, late, whole = *_last_fifth(curve), curve[0] - _end(curve)
+    steps, late = _last_fifth(curve)
+    whole = curve[0] - _end(curve)
     if whole <= 0 or late <= _LEVEL * abs(_end(curve)):
         return 0.0
     return float(late / steps / (whole / (len(curve) - 1)))

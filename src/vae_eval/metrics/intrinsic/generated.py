@@ -1,11 +1,13 @@
 """Distances between a sample of real points and a sample of generated ones."""
 
+import threading
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from vae_eval._call import one_call
+from vae_eval._docs import doc_params
 from vae_eval.kernels import distances
 from vae_eval.kernels.neighbors import nearest
 
@@ -13,29 +15,66 @@ NEIGHBOURS = 5
 
 _BANDWIDTH_POINTS = 1000
 
+# scikit-learn's input check swaps the process's warning filters, and two threads at once would leave them changed.
+_sklearn_in_use = threading.Lock()
+
+_documented = doc_params(
+    samples="real, generated\n    Two samples in one space, such as principal components: points × dimensions.",
+    example=">>> real = np.random.default_rng(0).normal(size=(200, 2))",
+)
+
 
 @one_call()
-def frechet(real: Any, generated: Any) -> float:
-    """Return the Fréchet distance ‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2 (Σ₁Σ₂)^½) between two samples. Lower is better.
+@_documented
+def frechet(real: ArrayLike, generated: ArrayLike) -> float:
+    """Compute the Fréchet distance ‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2 (Σ₁Σ₂)^½) between two samples.
+
+    Parameters
+    ----------
+    {samples}
+
+    Returns
+    -------
+    A distance of 0 or more, and lower is better.
+
+    References
+    ----------
+    Heusel et al. (2017). GANs trained by a two time-scale update rule converge to a local Nash equilibrium. NeurIPS.
 
     Examples
     --------
-    >>> ve.metrics.frechet(real_pcs, generated_pcs)
+    {example}
+    >>> round(ve.metrics.frechet(real, real + 1), 2)
+    2.0
     """
     real, generated = _samples(real, generated, 2)
     return float(frechet_jackknife(real, generated, 1)[0])
 
 
 @one_call()
-def mmd(real: Any, generated: Any, *, bandwidth: float | None = None) -> float:
-    """Return the unbiased squared maximum mean discrepancy. Lower is better, and it can be a little below 0.
+@_documented
+def mmd(real: ArrayLike, generated: ArrayLike, *, bandwidth: float | None = None) -> float:
+    """Compute the unbiased squared maximum mean discrepancy, with the kernel exp(−d² / (2 h²)).
 
-    The kernel is exp(−d² / (2 h²)). By default the bandwidth h is the median distance between real points
-    (among 1,000 evenly spaced rows if there are more).
+    Parameters
+    ----------
+    {samples}
+    bandwidth
+        The bandwidth h. By default the median distance between real points, of which at most 1,000 are taken.
+
+    Returns
+    -------
+    A score from a little below 0 to 2, and lower is better.
+
+    References
+    ----------
+    Gretton et al. (2012). A kernel two-sample test. JMLR 13, 723–773.
 
     Examples
     --------
-    >>> ve.metrics.mmd(real_pcs, generated_pcs)
+    {example}
+    >>> round(ve.metrics.mmd(real, real + 1), 2)
+    0.21
     """
     real, generated = _samples(real, generated, 2)
     bandwidth = median_distance(real) if bandwidth is None else bandwidth
@@ -45,19 +84,36 @@ def mmd(real: Any, generated: Any, *, bandwidth: float | None = None) -> float:
 
 
 @one_call()
-def precision_recall(real: Any, generated: Any, *, k: int = NEIGHBOURS) -> dict[str, float]:
-    """Return `precision`, `recall` and `coverage`, from 0 to 1. Higher is better.
+@_documented
+def precision_recall(real: ArrayLike, generated: ArrayLike, *, k: int = NEIGHBOURS) -> dict[str, float]:
+    """Compute the precision, recall and coverage of generated points, from balls around each sample's points.
 
-    A point's ball reaches its `k`-th neighbour in its own sample. Precision is the share of generated points in
-    some real point's ball, recall swaps the roles, and coverage is the share of real points with a generated
-    point in their own ball.
+    Parameters
+    ----------
+    {samples}
+    k
+        A point's ball reaches its `k`-th neighbour in the same sample.
+
+    Returns
+    -------
+    Three shares by name, and higher is better. `precision` is that of generated points in some real point's ball,
+    `recall` swaps the roles, and `coverage` is that of real points whose ball holds a generated point.
+
+    References
+    ----------
+    Kynkäänniemi et al. (2019). Improved precision and recall metric for assessing generative models. NeurIPS.
+
+    Naeem et al. (2020). Reliable fidelity and diversity metrics for generative models. ICML.
 
     Examples
     --------
-    >>> ve.metrics.precision_recall(real_pcs, generated_pcs)["recall"]
+    {example}
+    >>> scores = ve.metrics.precision_recall(real, real / 3)
+    >>> round(scores["precision"], 2), round(scores["recall"], 2)
+    (1.0, 0.59)
     """
     real, generated = _samples(real, generated, k + 1)
-    return {name: float(found.mean()) for name, found in in_balls(real, generated, k).items()}
+    return {name: float(inside.mean()) for name, inside in in_balls(real, generated, k).items()}
 
 
 def median_distance(points: np.ndarray) -> float:
@@ -88,8 +144,8 @@ def mmd_jackknife(real: np.ndarray, generated: np.ndarray, bandwidth: float, n_g
         sums = sum(distances.sweep(rows, columns, fold, lambda: np.zeros((n_groups, n_groups))))
         kept = _kept(n_groups)
         n_rows, n_columns = kept @ down.sum(axis=0), kept @ across.sum(axis=0)
-        own = n_rows * (rows is columns)  # each point with itself
-        return (((kept @ sums) * kept).sum(axis=1) - own) / (n_rows * n_columns - own)
+        diagonal = n_rows * (rows is columns)  # each point with itself
+        return (((kept @ sums) * kept).sum(axis=1) - diagonal) / (n_rows * n_columns - diagonal)
 
     return mean_kernel(real, real) + mean_kernel(generated, generated) - 2 * mean_kernel(real, generated)
 
@@ -97,35 +153,42 @@ def mmd_jackknife(real: np.ndarray, generated: np.ndarray, bandwidth: float, n_g
 def in_balls(real: np.ndarray, generated: np.ndarray, k: int) -> dict[str, np.ndarray]:
     """Mark the points that count towards `precision` (generated ones), `recall` and `coverage` (real ones)."""
     real, generated = distances.single_precision(real, generated)
-    real_reach, generated_reach = (distances.paired(x, x[nearest(x, k)[0][:, -1]]) for x in (real, generated))
+    real_radii, generated_radii = (distances.paired(x, x[nearest(x, k).indices[:, -1]]) for x in (real, generated))
     recalled, covered = np.zeros((2, len(real)), bool)
 
     def fold(tile: np.ndarray, rows: slice, columns: slice, precise: np.ndarray) -> None:
-        inside = tile <= real_reach[rows, None]
+        inside = tile <= real_radii[rows, None]
         precise[columns] |= inside.any(axis=0)
         covered[rows] |= inside.any(axis=1)
-        recalled[rows] |= (tile <= generated_reach[columns]).any(axis=1)
+        recalled[rows] |= (tile <= generated_radii[columns]).any(axis=1)
 
     precise = np.any(distances.sweep(real, generated, fold, lambda: np.zeros(len(generated), bool)), axis=0)
     return {"precision": precise, "recall": recalled, "coverage": covered}
 
 
 def discriminant(points: np.ndarray, codes: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Fit Fisher's linear classifier. Unlike a vote of neighbours, it is not swayed by points being too noisy."""
-    classes, member, sizes = np.unique(codes, return_inverse=True, return_counts=True)
-    centres = np.stack([np.bincount(member, column) for column in points.T], axis=1) / sizes[:, None]
-    residuals = points - centres[member]
-    weights = np.linalg.pinv(residuals.T @ residuals / len(points), hermitian=True) @ centres.T
-    offsets = np.log(sizes) - np.einsum("cd,dc->c", centres, weights) / 2
-    return lambda others: classes[(others @ weights + offsets).argmax(axis=1)]
+    """Fit a linear discriminant and return its classifier. Unlike a vote of neighbours, it is robust to added noise."""
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+    classes, sizes = np.unique(codes, return_counts=True)
+    if not 1 < len(classes) < len(np.unique(points, axis=0)):  # one class, or no variance within classes
+        return lambda others: np.full(len(others), classes[sizes.argmax()])
+    with _sklearn_in_use:
+        model = LinearDiscriminantAnalysis().fit(points.astype(np.float64), codes)
+
+    def classify(others: np.ndarray) -> np.ndarray:
+        with _sklearn_in_use:
+            return model.predict(others)
+
+    return classify
 
 
-def _samples(real: Any, generated: Any, least: int) -> list[np.ndarray]:
+def _samples(real: ArrayLike, generated: ArrayLike, min_points: int) -> list[np.ndarray]:
     samples = [np.asarray(points, dtype=np.float64) for points in (real, generated)]
     if any(points.ndim != 2 for points in samples) or samples[0].shape[1] != samples[1].shape[1]:
         raise ValueError(f"Both samples must be points × the same dimensions, not {[p.shape for p in samples]}.")
-    if min(map(len, samples)) < least:
-        raise ValueError(f"Each sample needs at least {least} points, and one has {min(map(len, samples))}.")
+    if min(map(len, samples)) < min_points:
+        raise ValueError(f"Each sample needs at least {min_points} points, and one has {min(map(len, samples))}.")
     if not all(np.isfinite(points).all() for points in samples):
         raise ValueError("The samples hold NaN or infinite values. Remove those points.")
     return [np.array(points) for points in samples]

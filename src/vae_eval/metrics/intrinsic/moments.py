@@ -1,10 +1,10 @@
 """Compare real and generated cells gene by gene."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from vae_eval.data.storage.matrix import Block
 from vae_eval.metrics.linalg.pca import moments
 
 _TREND_BINS = 10
@@ -19,7 +19,7 @@ class GeneSummary:
     zeros: np.ndarray
 
     @classmethod
-    def of(cls, block: Any) -> "GeneSummary":
+    def of(cls, block: Block) -> "GeneSummary":
         """Summarise a dense or CSR block."""
         mean, deviation = moments(block)
         return cls(mean, deviation**2, 1 - np.asarray((block != 0).sum(axis=0)).ravel() / block.shape[0])

@@ -2,7 +2,6 @@
 
 import random
 import threading
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -46,13 +45,15 @@ def best_leiden(
 class _Network:
     """A graph in igraph's form. Loops are dropped, but still count in their node's strength."""
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: sparse.csr_array) -> None:
         import igraph
 
         upper = sparse.triu(graph, 1, "coo")
         strengths = graph.sum(axis=1, dtype=np.float64)
         self.graph = igraph.GraphBase(graph.shape[0], zip(upper.row.tolist(), upper.col.tolist(), strict=True))
-        self.weights, self.strengths, self.total = upper.data.tolist(), strengths.tolist(), strengths.sum()
+        self.weights = upper.data.tolist()
+        self.strengths = strengths.tolist()
+        self.total = strengths.sum()
 
     def leiden(self, resolution: float, start: np.ndarray | None = None, n_iterations: int = 1) -> np.ndarray:
         """Maximise modularity, which is the constant Potts model with nodes weighted by their strength."""

@@ -12,10 +12,10 @@ from vae_eval.kernels.lloyd import add_seeds, reassign
 from vae_eval.metrics.labels.agreement import nmi
 
 _STARTS, _TYPICAL_STARTS = 10, 24
-_LIKE_NMI = 0.05
+_NMI_BANDWIDTH = 0.05
 _START_POINTS, _START_POINTS_PER_CLUSTER = 5_000, 50
 _MAX_STEPS = 300
-_SETTLED_SHARE = 1e-4
+_CONVERGED_SHARE = 1e-4
 _BLOCK = 2**16
 
 
@@ -31,20 +31,20 @@ def kmeans(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.
     does not depend on the order of the rows. Clusters can stay empty where there are too few distinct points.
     """
 
-    def tightest(runs: list[_Run], sample: np.ndarray, _: np.ndarray) -> _Run:
+    def lowest_inertia(runs: list[_Run], sample: np.ndarray, _: np.ndarray) -> _Run:
         return min(runs, key=lambda run: np.square(sample - run.centres[run.clusters]).sum(dtype=np.float64))
 
-    return _cluster(points, n_clusters, rng, _STARTS, tightest)
+    return _cluster(points, n_clusters, rng, _STARTS, lowest_inertia)
 
 
 def typical_kmeans(points: np.ndarray, codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Make a cluster per class as a single start most often does: of many, the one whose NMI most others are near."""
+    """Cluster as a typical single k-means start does: of many starts, take the one at the mode of their NMI."""
 
-    def commonest(runs: list[_Run], _: np.ndarray, rows: np.ndarray) -> _Run:
+    def modal(runs: list[_Run], _: np.ndarray, rows: np.ndarray) -> _Run:
         scores = np.array([nmi(codes[rows], run.clusters) for run in runs])
-        return runs[np.exp(-(((scores - scores[:, None]) / _LIKE_NMI) ** 2)).sum(axis=1).argmax()]
+        return runs[np.exp(-(((scores - scores[:, None]) / _NMI_BANDWIDTH) ** 2)).sum(axis=1).argmax()]
 
-    return _cluster(points, int(codes.max()) + 1, rng, _TYPICAL_STARTS, commonest)
+    return _cluster(points, int(codes.max()) + 1, rng, _TYPICAL_STARTS, modal)
 
 
 def _cluster(
@@ -62,37 +62,40 @@ def _cluster(
     drawn = rng.choice(len(points), size, replace=False) if size < len(points) else slice(None)
     sample = points[drawn]
     panels = pack(sample)
-    runs = threads.run(lambda own: _lloyd(sample, _seeds(sample, panels, n_clusters, own)), rng.spawn(n_starts))
+    runs = threads.run(lambda child: _lloyd(sample, _seeds(sample, panels, n_clusters, child)), rng.spawn(n_starts))
     chosen = choose(runs, sample, order[drawn])
-    found = np.empty(len(points), np.int32)
-    found[order] = (_lloyd(points, chosen.centres) if size < len(points) else chosen).clusters
-    return found
+    clusters = np.empty(len(points), np.int32)
+    clusters[order] = (_lloyd(points, chosen.centres) if size < len(points) else chosen).clusters
+    return clusters
 
 
 def _seeds(points: np.ndarray, panels: np.ndarray, n_clusters: int, rng: np.random.Generator) -> np.ndarray:
     """Draw centres one by one, each the best of a few candidates weighted by their squared distance."""
-    seeds, tries = points[np.full(n_clusters, rng.integers(len(points)))], 2 + int(math.log(n_clusters))
-    room = aligned(tries, points.shape[1]), aligned(tries, len(panels) * PANEL)
-    add_seeds(points, panels, rng.random((n_clusters - 1, tries)), seeds, *room)
+    seeds = points[np.full(n_clusters, rng.integers(len(points)))]
+    n_trials = 2 + int(math.log(n_clusters))
+    buffers = aligned(n_trials, points.shape[1]), aligned(n_trials, len(panels) * PANEL)
+    add_seeds(points, panels, rng.random((n_clusters - 1, n_trials)), seeds, *buffers)
     return seeds
 
 
 def _lloyd(points: np.ndarray, centres: np.ndarray) -> _Run:
-    """Refine centres until next to no point moves."""
+    """Refine centres until almost no point moves."""
     clusters, margins = np.full(len(points), -1, np.int32), np.zeros(len(points), np.float32)
-    spans, drifts = threads.spans(len(points), _BLOCK), np.zeros(len(centres), np.float32)
+    drifts = np.zeros(len(centres), np.float32)
+    spans = threads.spans(len(points), _BLOCK)
     sums = np.zeros((len(spans), len(centres), points.shape[1] + 1))
-    rooms = aligned(len(spans), sum(centres.shape), PANEL)
+    buffers = aligned(len(spans), sum(centres.shape), PANEL)
 
     def step(block: int) -> int:
         span = spans[block]
-        return reassign(points[span], centres, drifts, clusters[span], margins[span], sums[block], rooms[block])
+        return reassign(points[span], centres, drifts, clusters[span], margins[span], sums[block], buffers[block])
 
     for _ in range(_MAX_STEPS):
         moved = sum(threads.run(step, range(len(spans)))) if len(spans) > 1 else step(0)
-        if moved <= _SETTLED_SHARE * len(points):
+        if moved <= _CONVERGED_SHARE * len(points):
             break
-        totals, before = sums.sum(axis=0), centres.copy()
+        totals = sums.sum(axis=0)
+        before = centres.copy()
         np.divide(totals[:, :-1], totals[:, -1:], out=centres, where=totals[:, -1:] > 0)
         before -= centres
         np.sqrt(np.einsum("ij,ij->i", before, before), out=drifts)

@@ -50,13 +50,14 @@ class Logistic:
 def fit_logistic(values: np.ndarray, codes: np.ndarray, start: Logistic | None = None) -> Logistic:
     """Fit a multinomial model to rows and their integer classes.
 
-    A fit to similar rows, as `start`, saves steps. The optimum is unique, so it leaves no trace in the result.
+    A fit to similar rows, as `start`, saves steps. The optimum is unique, so the result is the same.
     """
     classes, codes = np.unique(codes, return_inverse=True)
     inputs = np.ones((values.shape[1] + 1, len(values)))
     features = inputs[:-1]
     features[:] = values.T
-    mean, constant = features.mean(axis=1), features.min(axis=1) == features.max(axis=1)
+    mean = features.mean(axis=1)
+    constant = features.min(axis=1) == features.max(axis=1)
     features -= mean[:, None]
     deviation = np.where(constant, np.inf, np.sqrt(np.einsum("ij,ij->i", features, features) / len(values)))
     features /= deviation[:, None]
@@ -64,7 +65,8 @@ def fit_logistic(values: np.ndarray, codes: np.ndarray, start: Logistic | None =
     if start is not None and np.array_equal(start.classes, classes):
         weights, solve = start.weights, start.solve
     else:
-        weights, solve = np.zeros((len(classes), len(inputs))), None
+        weights = np.zeros((len(classes), len(inputs)))
+        solve = None
         weights[:, -1] = np.log(np.bincount(codes))
     return Logistic(classes, mean, deviation, *_minimise(loss, weights, solve))
 
@@ -83,8 +85,8 @@ class _Loss:
         gradient = weights * self.penalty - self.class_sums
         value = np.vdot(weights, weights * self.penalty / 2 - self.class_sums)
         for tile in self.tiles:
-            chances, log_total = _softmax(weights @ self.inputs[:, tile])
-            gradient += chances @ self.inputs[:, tile].T
+            probabilities, log_total = _softmax(weights @ self.inputs[:, tile])
+            gradient += probabilities @ self.inputs[:, tile].T
             value += log_total
         return float(value), gradient
 
@@ -94,12 +96,12 @@ class _Loss:
         if n_classes * width**2 > _MAX_BLOCK_HESSIAN_VALUES:
             return lambda gradient: gradient / self.inputs.shape[1]
         full = weights.size <= _MAX_FULL_HESSIAN
-        inputs, chances = self._doubtful_cells(weights, _HESSIAN_CELLS if full else 20 * _HESSIAN_CELLS)
+        inputs, probabilities = self._hessian_sample(weights, _HESSIAN_CELLS if full else 20 * _HESSIAN_CELLS)
         ridge = np.diag(np.maximum(self.penalty, 1e-2))
         if not full:
-            inverses = np.linalg.inv(_class_blocks(inputs, chances * (1 - chances)) + ridge)
+            inverses = np.linalg.inv(_class_blocks(inputs, probabilities * (1 - probabilities)) + ridge)
             return lambda gradient: _centred((inverses @ gradient[:, :, None])[:, :, 0])
-        products = (chances.T[:, :, None] * inputs[:, None, :]).reshape(len(inputs), -1)
+        products = (probabilities.T[:, :, None] * inputs[:, None, :]).reshape(len(inputs), -1)
         hessian = -(products.T @ products)
         blocks = (products.T @ inputs).reshape(n_classes, width, width) + ridge
         hessian.reshape(n_classes, width, n_classes, width)[np.arange(n_classes), :, np.arange(n_classes)] += blocks
@@ -108,29 +110,29 @@ class _Loss:
             linalg.cho_solve((root, False), gradient.ravel(), check_finite=False).reshape(gradient.shape)
         )
 
-    def _doubtful_cells(self, weights: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Sample cells by their part in the Hessian, and scale their inputs to stand for the rest."""
-        doubts = [1 - np.square(_softmax(weights @ self.inputs[:, tile])[0]).sum(axis=0) for tile in self.tiles]
-        parts = np.maximum(np.concatenate(doubts), 1e-12) * np.einsum("ij,ij->j", self.inputs, self.inputs)
-        inclusion = np.minimum(1, size * parts / parts.sum())
+    def _hessian_sample(self, weights: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Importance-sample cells for the Hessian. Return their rescaled inputs and their probabilities."""
+        impurities = [1 - np.square(_softmax(weights @ self.inputs[:, tile])[0]).sum(axis=0) for tile in self.tiles]
+        leverages = np.maximum(np.concatenate(impurities), 1e-12) * np.einsum("ij,ij->j", self.inputs, self.inputs)
+        inclusion = np.minimum(1, size * leverages / leverages.sum())
         chosen = np.flatnonzero(np.diff(np.floor(np.cumsum(inclusion)), prepend=0))
         inputs = self.inputs.T[chosen]
         return inputs / np.sqrt(inclusion[chosen, None]), _softmax(weights @ inputs.T)[0]
 
 
-def _class_blocks(inputs: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-    """Sum the cells' outer products for each class, weighted by its row of `spreads`. Single precision is ample."""
-    inputs, spreads = inputs.astype(np.float32), np.maximum(spreads, 1e-12).astype(np.float32)
-    n_classes, width = len(spreads), inputs.shape[1]
+def _class_blocks(inputs: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Sum the cells' outer products for each class, weighted by its row of `variances`. Single precision is ample."""
+    inputs, variances = inputs.astype(np.float32), np.maximum(variances, 1e-12).astype(np.float32)
+    n_classes, width = len(variances), inputs.shape[1]
     blocks = np.zeros((n_classes, width, width))
     if n_classes > width:  # the products are then worth forming once for all classes
         for tile in spans(len(inputs), max(256, 2**20 // width**2)):
             products = np.einsum("ij,ik->ijk", inputs[tile], inputs[tile])
-            blocks += np.tensordot(spreads[:, tile], products, 1)
+            blocks += np.tensordot(variances[:, tile], products, 1)
     else:
-        for block, spread in zip(blocks, spreads, strict=True):
-            cells = np.flatnonzero(spread > 0.1 * spread.mean())
-            scaled = inputs[cells] * np.sqrt(spread[cells, None])
+        for block, variance in zip(blocks, variances, strict=True):
+            cells = np.flatnonzero(variance > 0.1 * variance.mean())
+            scaled = inputs[cells] * np.sqrt(variance[cells, None])
             block += scaled.T @ scaled
     # Rounding must not make a block indefinite.
     return blocks + 1e-6 * np.einsum("cii->c", blocks)[:, None, None] * np.eye(width)
@@ -152,14 +154,16 @@ def _centred(step: np.ndarray) -> np.ndarray:
 
 
 def _minimise(loss: _Loss, weights: np.ndarray, solve: Solve | None) -> tuple[np.ndarray, Solve]:
-    """Run L-BFGS, renewing the Hessian often while it changes fast and then ever more seldom."""
+    """Run L-BFGS, recomputing the Hessian at doubling intervals."""
     value, gradient = loss(weights)
-    renewal = 0 if solve is None else 15
+    next_hessian = 0 if solve is None else 15
     solve = solve or loss.inverse_hessian(weights)
     history: list[tuple[np.ndarray, np.ndarray]] = []
     for step_number in range(_MAX_STEPS):
-        if step_number == max(renewal, 3):
-            solve, history, renewal = loss.inverse_hessian(weights), [], step_number + min(step_number, 100)
+        if step_number == max(next_hessian, 3):
+            solve = loss.inverse_hessian(weights)
+            history = []
+            next_hessian = step_number + min(step_number, 100)
         direction = _direction(gradient, history, solve)
         gain = -np.vdot(gradient, direction)
         if gain < _TOLERANCE:
@@ -170,20 +174,22 @@ def _minimise(loss: _Loss, weights: np.ndarray, solve: Solve | None) -> tuple[np
             if length < 1e-12:  # rounding hides what is left to gain
                 return weights, solve
         history = [*history[-_MEMORY + 1 :], (length * direction, trial[1] - gradient)]
-        weights, (value, gradient) = weights + length * direction, trial
+        weights = weights + length * direction
+        value, gradient = trial
     raise ValueError("The logistic regression did not converge. Reduce the embedding's dimensions, as by PCA.")
 
 
 def _direction(gradient: np.ndarray, history: list[tuple[np.ndarray, np.ndarray]], solve: Solve) -> np.ndarray:
     """Apply the two-loop recursion to steps and their changes of gradient."""
-    direction, shares = -gradient, []
+    direction = -gradient
+    alphas = []
     curvatures = [np.vdot(step, change) for step, change in history]
     for (step, change), curvature in zip(history[::-1], curvatures[::-1], strict=True):
-        shares.append(np.vdot(step, direction) / curvature)
-        direction -= shares[-1] * change
+        alphas.append(np.vdot(step, direction) / curvature)
+        direction -= alphas[-1] * change
     direction = solve(direction)
     if history:
         direction *= curvatures[-1] / np.vdot(history[-1][1], solve(history[-1][1]))
-    for (step, change), curvature, share in zip(history, curvatures, shares[::-1], strict=True):
-        direction += (share - np.vdot(change, direction) / curvature) * step
+    for (step, change), curvature, alpha in zip(history, curvatures, alphas[::-1], strict=True):
+        direction += (alpha - np.vdot(change, direction) / curvature) * step
     return direction

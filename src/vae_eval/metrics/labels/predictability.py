@@ -1,4 +1,4 @@
-"""How far one labelling gives another away."""
+"""How well one labelling predicts another."""
 
 import numpy as np
 from scipy import sparse
@@ -13,5 +13,5 @@ def predictability(labels: np.ndarray, groups: np.ndarray) -> float:
     if not known.any():
         return 0.0
     table = sparse.csr_array((np.ones(known.sum()), (groups[known], labels[known])))
-    blind = table.sum(axis=0).max()
-    return float((table.max(axis=1).sum() - blind) / max(1, known.sum() - blind))
+    majority = table.sum(axis=0).max()
+    return float((table.max(axis=1).sum() - majority) / max(1, known.sum() - majority))

@@ -19,16 +19,11 @@ class CCA:
 
     def project(self, first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
         """Return both views in the shared space, each variate scaled by its correlation so that noise counts little."""
-        views = zip((first, second), self.means, self.weights, strict=True)
-        return [
-            np.concatenate(
-                [
-                    ((view[rows] - mean) @ (weights * self.correlations)).astype(np.float32)
-                    for rows in spans(len(view), _ROWS)
-                ]
-            )
-            for view, mean, weights in views
-        ]
+        projected = []
+        for view, mean, weights in zip((first, second), self.means, self.weights, strict=True):
+            tiles = ((view[rows] - mean) @ (weights * self.correlations) for rows in spans(len(view), _ROWS))
+            projected.append(np.concatenate([tile.astype(np.float32) for tile in tiles]))
+        return projected
 
 
 def fit_cca(first: np.ndarray, second: np.ndarray, n_components: int) -> CCA:

@@ -22,12 +22,13 @@ _TOLERANCE = 1e-3
 def diffusion_map(graph: sparse.csr_array, components: np.ndarray, n_dims: int) -> np.ndarray:
     """Embed a symmetric graph so that distances are diffusion distances summed over all times.
 
-    `components` numbers its connected parts from 0. The coordinates are the eigenvectors of the density-normalised
+    `components` numbers its connected components from 0. The coordinates are the eigenvectors of the density-normalised
     transition matrix (Coifman and Lafon 2006) whose eigenvalues λ are largest in size, each times λ / (1 − λ).
-    Those with λ = 1, one per part, are left as they are.
+    Those with λ = 1, one per component, are left as they are.
     """
     n = graph.shape[0]
-    per_row, weights = np.diff(graph.indptr), graph.data.astype(np.float64)
+    per_row = np.diff(graph.indptr)
+    weights = graph.data.astype(np.float64)
     density = np.add.reduceat(weights, graph.indptr[:-1])
     kernel = sparse.csr_array((weights, graph.indices, graph.indptr), graph.shape)
     mass = np.sqrt(kernel @ (1 / density) / density)
@@ -45,19 +46,19 @@ def diffusion_map(graph: sparse.csr_array, components: np.ndarray, n_dims: int) 
     return np.ascontiguousarray(np.vstack([stationary, vectors]).T)
 
 
-def leading_eigenpairs(matrix: sparse.csr_array, known: np.ndarray, wanted: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the eigenvalues of largest size with their vectors as rows, apart from the `known` ones of value 1.
+def leading_eigenpairs(matrix: sparse.csr_array, deflated: np.ndarray, wanted: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the eigenvalues of largest size with their vectors as rows, apart from the `deflated` ones of value 1.
 
     The matrix is symmetric float32, with its spectrum in [−1, 1]. Where the wanted values crowd near 1, as in few
     dimensions, Lanczos's method runs on a polynomial of the matrix that spreads them, so its basis stays small.
     """
     n = matrix.shape[0]
-    if n <= max(_DENSE_UP_TO, 2 * (wanted + len(known))):
-        values, vectors = np.linalg.eigh(matrix.toarray() - known.T @ known)
+    if n <= max(_DENSE_UP_TO, 2 * (wanted + len(deflated))):
+        values, vectors = np.linalg.eigh(matrix.toarray() - deflated.T @ deflated)
         best = np.argsort(-np.abs(values))[:wanted]
         return values[best].astype(np.float64), vectors.T[best]
 
-    plain = _Lanczos(matrix, known, 1, 1.0)
+    plain = _Lanczos(matrix, deflated, 1, 1.0)
     nodes, rotation = plain.advance(_PILOT_STEPS)
     # Gauss quadrature: squared first components estimate the share of eigenvalues at each node.
     outside = np.cumsum(rotation[0] ** 2) * n
@@ -65,7 +66,9 @@ def leading_eigenpairs(matrix: sparse.csr_array, known: np.ndarray, wanted: int)
     steepness = math.acosh(1 / np.clip(edge, 1e-3, 1 - 1e-6))
     degree = (min(_MAX_DEGREE, int(math.acosh(_LARGEST_GAIN) / steepness)) - 1) | 1
     if degree > 1:
-        gains, vectors = (_Lanczos if n < _BLOCKS_FROM else _BlockLanczos)(matrix, known, degree, edge).converge(wanted)
+        gains, vectors = (_Lanczos if n < _BLOCKS_FROM else _BlockLanczos)(matrix, deflated, degree, edge).converge(
+            wanted
+        )
         if abs(gains[-1]) > 1:  # otherwise the edge was set too high, and the polynomial hid some of the values
             return np.sign(gains) * edge * np.cosh(np.arccosh(np.abs(gains)) / degree), vectors
     return plain.converge(wanted)
@@ -76,24 +79,27 @@ class _Lanczos:
 
     width, first_steps = 1, 2
 
-    def __init__(self, matrix: sparse.csr_array, known: np.ndarray, degree: int, edge: float) -> None:
-        n, rng = matrix.shape[0], np.random.default_rng(0)
+    def __init__(self, matrix: sparse.csr_array, deflated: np.ndarray, degree: int, edge: float) -> None:
+        n = matrix.shape[0]
+        rng = np.random.default_rng(0)
         self.matrix = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data / np.float32(edge)
-        self.degree, self.first, self.end = degree, len(known), len(known)
-        self.diagonal, self.beside, self.room = np.zeros(n), np.zeros(n), aligned(3, 2 * n)
-        self.room[2] = rng.standard_normal(2 * n) * 1e-8 / math.sqrt(n)
+        self.degree = degree
+        self.first = self.end = len(deflated)
+        self.diagonal, self.off_diagonal = np.zeros((2, n))
+        self.buffer = aligned(3, 2 * n)
+        self.buffer[2] = rng.standard_normal(2 * n) * 1e-8 / math.sqrt(n)
         start = rng.standard_normal(n, np.float32)
-        start -= known.T @ (known @ start)
-        self.basis = np.vstack([known, start / np.linalg.norm(start)])
+        start -= deflated.T @ (deflated @ start)
+        self.basis = np.vstack([deflated, start / np.linalg.norm(start)])
 
     def advance(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Take more steps, and return the Ritz values, largest in size first, with their vectors in the basis."""
         stop = min(self.end + steps, self.basis.shape[1])
-        self.make_room(stop)
-        extend(*self.matrix, self.degree, self.basis, self.end, stop, self.diagonal, self.beside, self.room)
+        self.reserve(stop)
+        extend(*self.matrix, self.degree, self.basis, self.end, stop, self.diagonal, self.off_diagonal, self.buffer)
         self.end = stop
         return _largest_first(
-            *linalg.eigh_tridiagonal(self.diagonal[self.first : stop], self.beside[self.first : stop - 1])
+            *linalg.eigh_tridiagonal(self.diagonal[self.first : stop], self.off_diagonal[self.first : stop - 1])
         )
 
     def converge(self, wanted: int) -> tuple[np.ndarray, np.ndarray]:
@@ -102,19 +108,19 @@ class _Lanczos:
         while True:
             values, rotation = self.advance(steps)
             values, rotation = values[:wanted], rotation[:, :wanted]
-            unsettled = np.sum(self.residuals(rotation) > _TOLERANCE * abs(values[-1]))
-            if not unsettled or self.exhausted:
+            unconverged = np.sum(self.residuals(rotation) > _TOLERANCE * abs(values[-1]))
+            if not unconverged or self.exhausted:
                 return values, rotation.T.astype(np.float32) @ self.basis[self.first : self.end]
-            steps = 20 + int(0.8 * (self.end - self.first) * min(1, unsettled / max(1, wanted - unsettled)))
+            steps = 20 + int(0.8 * (self.end - self.first) * min(1, unconverged / max(1, wanted - unconverged)))
 
     def residuals(self, rotation: np.ndarray) -> np.ndarray:
-        return np.abs(rotation[-1]) * self.beside[self.end - 1]
+        return np.abs(rotation[-1]) * self.off_diagonal[self.end - 1]
 
     @property
     def exhausted(self) -> bool:
         return self.end + self.width > self.basis.shape[1]
 
-    def make_room(self, stop: int) -> None:
+    def reserve(self, stop: int) -> None:
         if stop + self.width > len(self.basis):
             filled = self.basis[: self.end + self.width]
             self.basis = aligned(2 * stop, filled.shape[1])  # untouched rows take no memory
@@ -126,20 +132,22 @@ class _BlockLanczos(_Lanczos):
 
     width, first_steps = WIDTH, 4
 
-    def __init__(self, matrix: sparse.csr_array, known: np.ndarray, degree: int, edge: float) -> None:
-        super().__init__(matrix, known, degree, edge)
+    def __init__(self, matrix: sparse.csr_array, deflated: np.ndarray, degree: int, edge: float) -> None:
+        super().__init__(matrix, deflated, degree, edge)
         self.projected = np.zeros((WIDTH, 0))
         start = np.random.default_rng(1).standard_normal((WIDTH, matrix.shape[0]), np.float32)
-        self.basis = np.vstack([known, _orthonormal(start, known)])
+        self.basis = np.vstack([deflated, _orthonormal(start, deflated)])
 
     def advance(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Take more steps, and return the Ritz values, largest in size first, with their vectors in the basis."""
         n = self.basis.shape[1]
         stop = self.end + WIDTH * min(-(-steps // WIDTH), (n - self.end) // WIDTH)
-        self.make_room(stop)
-        self.projected, block = np.pad(self.projected, (0, stop - self.end)), aligned(2, n, WIDTH)
+        self.reserve(stop)
+        self.projected = np.pad(self.projected, (0, stop - self.end))
+        block = aligned(2, n, WIDTH)
         for start in range(self.end, stop, WIDTH):
-            end, place = start + WIDTH, start - self.first
+            end = start + WIDTH
+            place = start - self.first
             block[0], block[1] = self.basis[start:end].T, 0
             polynomial(*self.matrix, self.degree, block[0], block[1])
             new = block[1].T + self.noise(start)
@@ -152,7 +160,7 @@ class _BlockLanczos(_Lanczos):
     def noise(self, step: int) -> np.ndarray:
         """Return rows at the level of rounding, which keep the basis growing in an invariant subspace."""
         n = self.basis.shape[1]
-        return np.lib.stride_tricks.sliding_window_view(self.room[2], n)[step : step + WIDTH]
+        return np.lib.stride_tricks.sliding_window_view(self.buffer[2], n)[step : step + WIDTH]
 
     def residuals(self, rotation: np.ndarray) -> np.ndarray:
         return np.linalg.norm(self.projected[-WIDTH:, -WIDTH:] @ rotation[-WIDTH:], axis=0)

@@ -31,12 +31,12 @@ def memberships(distances: np.ndarray) -> np.ndarray:
         rates = np.zeros(len(block), np.float32)
         # The log of the sum is convex in the rate, so Newton's steps climb to the root from 0 without passing it.
         for _ in range(_MAX_STEPS):
-            found = np.exp(gaps * -rates[:, None], out=weights[span])
-            total = np.einsum("ij->i", found)
+            kernel = np.exp(gaps * -rates[:, None], out=weights[span])
+            total = np.einsum("ij->i", kernel)
             excess = np.log(total / target)
             if not np.any((excess > 1e-6) & (rates < 1 / _SMALLEST_WIDTH)):
                 break
-            slope = np.maximum(np.einsum("ij,ij->i", found, gaps) / total, 1e-20)
+            slope = np.maximum(np.einsum("ij,ij->i", kernel, gaps) / total, 1e-20)
             rates = np.minimum(rates + np.maximum(excess, 0) / slope, 1 / _SMALLEST_WIDTH)
 
     threads.run(work, threads.spans(len(distances), _BLOCK))

@@ -1,13 +1,13 @@
 """Principal components, fitted on one dense or sparse block of cells and applied to any other."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from vae_eval.kernels.products import column_sums, gram, sparse_times
+from vae_eval.data.storage.matrix import Block
+from vae_eval.kernels.products import column_sums, gram
 from vae_eval.kernels.threads import spans
 
 _TILE_VALUES = 2**21
@@ -26,17 +26,16 @@ class PCA:
     variances: np.ndarray
     ceiling: np.ndarray | None = None
 
-    def project(self, block: Any) -> np.ndarray:
+    def project(self, block: Block) -> np.ndarray:
         """Return the float32 coordinates of a dense or CSR block of cells."""
         block = _capped(block, self.ceiling)
-        if sparse.issparse(block):
-            product = sparse_times(block, self.loadings) if block.dtype == np.float32 else block @ self.loadings
-            return (product - self.mean @ self.loadings).astype(np.float32)
         mean, loadings = self.mean.astype(block.dtype), self.loadings.astype(block.dtype)
+        if sparse.issparse(block):
+            return (block @ loadings - self.mean @ self.loadings).astype(np.float32)
         return np.concatenate([(block[rows] - mean) @ loadings for rows in _tiles(block)], dtype=np.float32)
 
 
-def fit_pca(block: Any, n_components: int, *, scale: bool = False) -> PCA:
+def fit_pca(block: Block, n_components: int, *, scale: bool = False) -> PCA:
     """Find the leading principal components of a dense or CSR block of floats, which is never made dense whole.
 
     With `scale`, features get unit variance and are capped at 10 standard deviations above their mean.
@@ -44,7 +43,8 @@ def fit_pca(block: Any, n_components: int, *, scale: bool = False) -> PCA:
     """
     mean, deviation = moments(block)
     varies = deviation > 1e-6 * np.abs(mean)
-    weights, ceiling = varies.astype(np.float64), None
+    weights = varies.astype(np.float64)
+    ceiling = None
     if scale:
         weights /= np.where(varies, deviation, 1)
         ceiling = np.maximum(mean + _MAX_SCALED * deviation, 0).astype(block.dtype)
@@ -62,7 +62,7 @@ def fit_pca(block: Any, n_components: int, *, scale: bool = False) -> PCA:
     return PCA(mean, np.ascontiguousarray(vectors * weights[:, None]), squares[order] / (block.shape[0] - 1), ceiling)
 
 
-def moments(block: Any) -> tuple[np.ndarray, np.ndarray]:
+def moments(block: Block) -> tuple[np.ndarray, np.ndarray]:
     """Return each column's mean and standard deviation, in double precision."""
     n_rows, n_columns = block.shape
     if sparse.issparse(block):
@@ -76,7 +76,7 @@ def moments(block: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _leading(
-    block: Any, mean: np.ndarray, weights: np.ndarray, k: int, centre_last: bool
+    block: Block, mean: np.ndarray, weights: np.ndarray, k: int, centre_last: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the `k` largest eigenpairs of the scatter matrix of the centred and weighted features."""
     n_features = block.shape[1]
@@ -90,7 +90,8 @@ def _leading(
 
         scatter = LinearOperator((n_features, n_features), times, dtype=np.float32)
     elif sparse.issparse(block) and centre_last:
-        scatter, centre = gram(block), (mean * np.sqrt(block.shape[0])).astype(np.float32)
+        scatter = gram(block)
+        centre = (mean * np.sqrt(block.shape[0])).astype(np.float32)
         scatter -= centre[:, None] * centre
         scatter *= weights.astype(np.float32)
         scatter *= weights.astype(np.float32)[:, None]
@@ -109,7 +110,7 @@ def _leading(
     return squares.astype(np.float64), vectors.astype(np.float64)
 
 
-def _capped(block: Any, ceiling: np.ndarray | None) -> Any:
+def _capped(block: Block, ceiling: np.ndarray | None) -> Block:
     if ceiling is None:
         return block
     if not sparse.issparse(block):
@@ -118,5 +119,5 @@ def _capped(block: Any, ceiling: np.ndarray | None) -> Any:
     return sparse.csr_array((np.minimum(block.data, values, out=values), block.indices, block.indptr), block.shape)
 
 
-def _tiles(block: Any) -> list[slice]:
+def _tiles(block: Block) -> list[slice]:
     return spans(block.shape[0], max(256, _TILE_VALUES // block.shape[1]))

@@ -12,8 +12,8 @@ Z_95 = 1.959963984540054
 
 def around(value: float, standard_error: float, degrees_of_freedom: float = math.inf) -> Estimate:
     """Put a Student interval around a value."""
-    reach = standard_error * (Z_95 if math.isinf(degrees_of_freedom) else stdtrit(degrees_of_freedom, 0.975))
-    return Estimate(float(value), float(value - reach), float(value + reach))
+    margin = standard_error * (Z_95 if math.isinf(degrees_of_freedom) else stdtrit(degrees_of_freedom, 0.975))
+    return Estimate(float(value), float(value - margin), float(value + margin))
 
 
 def standard_error(values: np.ndarray) -> float:
@@ -28,9 +28,11 @@ def of_mean(values: np.ndarray) -> Estimate:
 
 def of_share(share: float, n: float) -> Estimate:
     """Put Wilson's interval around a share of `n` independent trials."""
-    pull = Z_95**2 / n
-    centre, reach = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return Estimate(float(share), max(0.0, (centre - reach) / (1 + pull)), min(1.0, (centre + reach) / (1 + pull)))
+    shrinkage = Z_95**2 / n
+    centre, margin = share + shrinkage / 2, math.sqrt(shrinkage * share * (1 - share) + shrinkage**2 / 4)
+    return Estimate(
+        float(share), max(0.0, (centre - margin) / (1 + shrinkage)), min(1.0, (centre + margin) / (1 + shrinkage))
+    )
 
 
 def of_draws(value: float, draws: np.ndarray) -> Estimate:

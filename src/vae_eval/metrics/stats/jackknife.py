@@ -1,4 +1,4 @@
-"""Scores that remember each cell's part in them, so that any two on the same cells give a paired interval."""
+"""Jackknife estimates. The difference of two on the same cells has a paired interval."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,8 +21,8 @@ class Jackknifed:
     changes: np.ndarray
     other: float = 0.0
 
-    def __sub__(self, rival: "Jackknifed") -> "Jackknifed":
-        return Jackknifed(self.value - rival.value, self.changes - rival.changes, self.other + rival.other)
+    def __sub__(self, baseline: "Jackknifed") -> "Jackknifed":
+        return Jackknifed(self.value - baseline.value, self.changes - baseline.changes, self.other + baseline.other)
 
     def estimate(self, groups: np.ndarray | None = None, lowest: float = -math.inf, highest: float = 1.0) -> Estimate:
         """Return the score with its 95% interval, which ends at `lowest` and at `highest`.
@@ -49,17 +49,19 @@ def classification_scores(
     Each is given the variance of one more error (per class for macro-F1): a few cells without an error prove little.
     """
     weights = np.ones(len(truth)) if weights is None else weights
-    counts, right = classification.confusion(truth, predicted, n_classes, weights), truth == predicted
-    scored, accuracy, heaviest = counts.sum(axis=1) > 0, classification.accuracy(counts), weights.max()
-    f1, sizes = np.nan_to_num(classification.f1_scores(counts)), counts.sum(axis=0) + counts.sum(axis=1)
+    counts = classification.confusion(truth, predicted, n_classes, weights)
+    accuracy = classification.accuracy(counts)
+    f1 = np.nan_to_num(classification.f1_scores(counts))
+    correct = truth == predicted
+    scored = counts.sum(axis=1) > 0
+    sizes = counts.sum(axis=0) + counts.sum(axis=1)
     without_hit = 2 * (f1[truth] - 1) / np.maximum(sizes[truth] / weights - 2, 1)
     without_miss = sum(f1[side] / np.maximum(sizes[side] / weights - 1, 1) for side in (truth, predicted))
-    changes = np.where(right, without_hit, without_miss) / scored.sum()
-    one_error = 1 / (scored.sum() * (sizes[scored] / heaviest + 1))
+    changes = np.where(correct, without_hit, without_miss) / scored.sum()
+    accuracy_changes = (accuracy - correct) / np.maximum(weights.sum() / weights - 1, 1)
+    one_error = 1 / (scored.sum() * (sizes[scored] / weights.max() + 1))
     return {
-        "accuracy": Jackknifed(
-            accuracy, (accuracy - right) / np.maximum(weights.sum() / weights - 1, 1), (heaviest / weights.sum()) ** 2
-        ),
+        "accuracy": Jackknifed(accuracy, accuracy_changes, (weights.max() / weights.sum()) ** 2),
         "macro_f1": Jackknifed(classification.macro_f1(counts), changes, float(np.sum(one_error**2))),
     }
 

@@ -1,4 +1,4 @@
-"""Samples of cells that keep small groups represented, with the weights that undo the favour."""
+"""Stratified samples of cells, with their inverse-probability weights."""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +14,9 @@ EXACT_BY_DEFAULT = 250_000
 EXACT_AT_MOST = 2_000_000
 
 _SCORED = 20_000
-_FEWEST_SCORED = 100
-_PER_GROUP, _FEWEST_SCORED_PER_GROUP = 200, 20
+_MIN_SCORED = 100
+_PER_GROUP = 200
+_MIN_SCORED_PER_GROUP = 20
 
 
 @dataclass(frozen=True)
@@ -71,39 +72,39 @@ def stratified(total: int, size: int, groupings: Sequence[np.ndarray] = ()) -> S
     """
     if size >= total:
         return complete_sample(total)
-    reach = np.full(total, size)
+    cutoff = np.full(total, size)
     for codes in groupings:
         sizes = np.bincount(codes + 1)[1:]
         wanted = min(_PER_GROUP, size / max(1, int(np.count_nonzero(sizes))))
         needed = np.minimum(total, wanted * total / np.maximum(sizes, 1)).astype(np.int64)
-        reach = np.maximum(reach, np.append(needed, 0)[codes])
-    rows = np.flatnonzero(np.arange(total) < reach)
-    return Sample(rows, total / reach[rows], size, total)
+        cutoff = np.maximum(cutoff, np.append(needed, 0)[codes])
+    rows = np.flatnonzero(np.arange(total) < cutoff)
+    return Sample(rows, total / cutoff[rows], size, total)
 
 
 def scored_sample(total: int, size: int, groupings: Sequence[np.ndarray]) -> Sample:
     """Choose the cells to score against all. `size` is raised to 20 per group: on fewer, intervals are too narrow."""
     n_groups = max((np.count_nonzero(np.bincount(codes + 1)[1:]) for codes in groupings), default=0)
-    return stratified(total, max(size, _FEWEST_SCORED_PER_GROUP * int(n_groups)), groupings)
+    return stratified(total, max(size, _MIN_SCORED_PER_GROUP * int(n_groups)), groupings)
 
 
-def quantiles(values: np.ndarray, weights: np.ndarray, shares: Any) -> Any:
+def quantiles(values: np.ndarray, weights: np.ndarray, shares: float | list[float]) -> Any:
     """Return weighted quantiles, which with equal weights are NumPy's. NaN without any values."""
     if not len(values):
         return np.full(np.shape(shares), np.nan)[()]
     order = np.argsort(values)
-    places = np.cumsum(weights[order]) - weights[order] / 2
-    return np.interp(places[0] + np.multiply(shares, places[-1] - places[0]), places, values[order])
+    positions = np.cumsum(weights[order]) - weights[order] / 2
+    return np.interp(positions[0] + np.multiply(shares, positions[-1] - positions[0]), positions, values[order])
 
 
 def scored_size(total: int, sample_size: SampleSize) -> int:
     """Say how many of `total` cells are scored against all, refusing what would take hours."""
     if isinstance(sample_size, str) and sample_size in ("auto", "all"):
         size = total if sample_size == "all" or total <= EXACT_BY_DEFAULT else _SCORED
-    elif isinstance(sample_size, Integral) and sample_size >= _FEWEST_SCORED:
+    elif isinstance(sample_size, Integral) and sample_size >= _MIN_SCORED:
         size = min(total, int(sample_size))
     else:
-        raise ValueError(f"sample_size must be 'auto', 'all' or at least {_FEWEST_SCORED} cells, not {sample_size!r}.")
+        raise ValueError(f"sample_size must be 'auto', 'all' or at least {_MIN_SCORED} cells, not {sample_size!r}.")
     if size > _SCORED and size * total > EXACT_AT_MOST**2:
         raise ValueError(
             f"Scoring {size:,} cells against {total:,} is past the limit for all-pairs work, which is "
