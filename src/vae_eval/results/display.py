@@ -3,12 +3,10 @@
 import html
 import math
 import textwrap
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import pandas as pd
 
-if TYPE_CHECKING:
-    from vae_eval.results.objects import Result, Verdict
 
 REFERENCES = {
     "pca": "PCA",
@@ -24,6 +22,16 @@ REFERENCES = {
 _MARKS = {"pass": "pass", "fail": "FAIL", "inconclusive": "unclear", "skipped": "skipped"}
 _WIDTH = 100
 _MOST_COLUMNS = 6
+
+
+class Printable(Protocol):
+    """What is printed of a result. A verdict also has the tables `outcome`, `gates`, `checks` and `flags`."""
+
+    tool: str
+    estimates: dict[str, Any]
+    better: dict[str, Any]
+    notes: dict[str, str]
+    tables: dict[str, pd.DataFrame]
 
 
 class Section(NamedTuple):
@@ -56,7 +64,7 @@ def mark(status: str, decides: bool) -> str:
     return "warning" if status == "fail" and not decides else _MARKS[status]
 
 
-def scores_section(result: "Result") -> Section:
+def scores_section(result: Printable) -> Section:
     """Lay out the main scores beside their references."""
     estimates = result.estimates
     references = [prefix for prefix in REFERENCES if any(f"{prefix}_{name}" in estimates for name in result.better)]
@@ -70,7 +78,7 @@ def scores_section(result: "Result") -> Section:
     return Section(f"vae-eval {result.tool}", rows, header)
 
 
-def scores_page(result: "Result") -> Page:
+def scores_page(result: Printable) -> Page:
     """Lay out the main scores, any comparison, and the notes."""
     page = [scores_section(result)]
     if "table" in result.tables:
@@ -90,24 +98,29 @@ def _candidates(table: pd.DataFrame) -> Section:
     return Section(heading, cells, [str(column) for column in table.columns])
 
 
-def verdict_page(verdict: "Verdict") -> Page:
+def verdict_page(verdict: Printable) -> Page:
     """Lay out the verdict and the next step, the red flags, and then each gate's checks."""
-    page = [Section(f"Verdict: {verdict.status.upper()}", [["Why", verdict.summary], ["Next", verdict.next_step]])]
-    for flag in verdict.flags.itertuples():
+    outcome = verdict.tables["outcome"].iloc[0]
+    page = [Section(f"Verdict: {outcome.status.upper()}", [["Why", outcome.summary], ["Next", outcome.next_step]])]
+    for flag in verdict.tables["flags"].itertuples():
         rows = [["Seen", flag.evidence], ["Cause", flag.cause], ["Do", flag.action]]
         page.append(Section(f"Red flag: {flag.flag}", rows))
-    for gate in verdict.gates.itertuples():
+    for gate in verdict.tables["gates"].itertuples():
         rows = [[mark(check.status, check.decides), check.reason] for check in gate_checks(verdict, gate.gate)]
         page.append(Section(f"Gate {gate.gate}. {gate.question} {gate.status.upper()}", rows))
     return [*page, notes_section(verdict)]
 
 
-def gate_checks(verdict: "Verdict", gate: int) -> list[Any]:
+def gate_checks(verdict: Printable, gate: int) -> list[Any]:
     """List the rows of one gate's checks, without those that repeat a reason."""
-    return list(verdict.checks[verdict.checks["gate"] == gate].drop_duplicates(["status", "reason"]).itertuples())
+    return list(
+        verdict.tables["checks"][verdict.tables["checks"]["gate"] == gate]
+        .drop_duplicates(["status", "reason"])
+        .itertuples()
+    )
 
 
-def notes_section(result: "Result") -> Section:
+def notes_section(result: Printable) -> Section:
     """Lay out the distinct notes."""
     notes = result.notes
     if "checks" in result.tables:  # a verdict's checks already explain its undefined scores

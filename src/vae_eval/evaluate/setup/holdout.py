@@ -89,7 +89,8 @@ def labels_seen_in_training(cache: Cache, key: str | None) -> np.ndarray:
             seen = names.isin(cells) | (renamed if record is not None or not names.isin(cells).any() else False)
         if column != key and column in cache.data.obs:
             trained, asked = (cache.labels(name, cell_types=True).codes[seen] for name in (column, key))
-            if ((trained >= 0) & (asked >= 0)).any() and nmi(trained, asked) < _ALIKE_LABELS:
+            both = (trained >= 0) & (asked >= 0)
+            if both.any() and nmi(trained[both], asked[both]) < _ALIKE_LABELS:
                 continue
         seen_in_any |= seen
     return seen_in_any
