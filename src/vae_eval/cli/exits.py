@@ -8,12 +8,16 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
+from typing import NoReturn
 
 import typer
+
+from vae_eval.data.io import drafts
 
 BY_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 BAD_INPUT = 2  # also what Typer gives for a mistake in the arguments
 CRASH = 4  # left to Python, a crash would give 1 and look like a failed model
+INTERRUPTED = 130  # as Typer gives
 
 SUMMARY = "Exit codes: 0 pass (or no verdict to give), 1 fail, 2 bad input, 3 inconclusive, 4 unexpected error."
 
@@ -36,8 +40,11 @@ def show(text: str, *, err: bool = False) -> None:
 def explained() -> Iterator[None]:
     """Turn any error into a message and an exit code."""
     try:
-        yield
+        with _heeding_destructors():
+            yield
     except (ValueError, KeyError, TypeError, OSError, ModuleNotFoundError) as error:
+        if isinstance(error, drafts.WriteError) and _is_from_hdf5(error.__cause__):
+            _abort(BAD_INPUT, error)
         show(f"Error: {_with_options(str(error))}", err=True)
         sys.exit(BAD_INPUT)
     except Exception:  # noqa: BLE001
@@ -56,6 +63,38 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+@contextlib.contextmanager
+def _heeding_destructors() -> Iterator[None]:
+    """Stop at a Ctrl-C or a failed write inside a destructor, where Python ignores errors. h5py runs thousands."""
+
+    def heed(error: BaseException | None) -> bool:
+        if isinstance(error, KeyboardInterrupt):
+            _abort(INTERRUPTED)
+        if error is not None and _is_from_hdf5(error) and (failure := drafts.write_failure(error)):
+            _abort(BAD_INPUT, failure)
+        return False
+
+    ignore, print_error = sys.unraisablehook, sys.excepthook  # h5py's destructors call both
+    sys.unraisablehook = lambda unraisable: heed(unraisable.exc_value) or ignore(unraisable)
+    sys.excepthook = lambda kind, error, trace: heed(error) or print_error(kind, error, trace)
+    try:
+        yield
+    finally:
+        sys.unraisablehook, sys.excepthook = ignore, print_error
+
+
+def _is_from_hdf5(error: BaseException | None) -> bool:
+    return "errno = " in str(error)
+
+
+def _abort(code: int, error: OSError | None = None) -> NoReturn:
+    """Exit without unwinding. A destructor cannot raise, and HDF5 crashes at exit once a write has failed."""
+    drafts.remove_drafts()
+    if error is not None:
+        show(f"Error: {error}", err=True)
+    os._exit(code)
 
 
 def _with_options(message: str) -> str:

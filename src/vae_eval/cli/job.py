@@ -12,6 +12,7 @@ import vae_eval as ve
 from vae_eval._on_disk import Data
 from vae_eval.cli import exits
 from vae_eval.data.io import files
+from vae_eval.data.io.drafts import replacing
 from vae_eval.data.names import obs_column
 from vae_eval.data.storage.subset import Subset, rebuilt
 from vae_eval.report.writing import SUFFIXES
@@ -63,9 +64,9 @@ class Job:
         self._refuse_existing()  # another job may have taken a name during the run
         with contextlib.ExitStack() as stack:
             if model is not None and self._model_folder is not None:
-                model.save(stack.enter_context(files.replacing(self._model_folder)))
+                model.save(stack.enter_context(replacing(self._model_folder)))
             for path in self._outputs:
-                draft = stack.enter_context(files.replacing(path))
+                draft = stack.enter_context(replacing(path))
                 if path.suffix.lower() in files.DATA_SUFFIXES:
                     files.write_data(self.data, draft)
                 else:

@@ -12,7 +12,7 @@ __all__ = ["report"]
 def report(adata: "Data", path: str | os.PathLike[str], *, key: str | None = None) -> None:
     """Write a stored result as one self-contained HTML page, or as strict JSON.
 
-    The file is written atomically, and replaces any file at `path`.
+    The file is written atomically, and replaces any file at `path`, whose permissions it keeps.
 
     Parameters
     ----------

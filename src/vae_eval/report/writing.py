@@ -5,7 +5,8 @@ from pathlib import Path
 
 from vae_eval import get
 from vae_eval._on_disk import Data
-from vae_eval.data.io.files import check_destination, replacing
+from vae_eval.data.io.drafts import replacing
+from vae_eval.data.io.files import check_destination
 from vae_eval.data.names import UnknownKeyError
 from vae_eval.report.record import as_json
 

@@ -1,11 +1,9 @@
-"""Read users' files, and write files atomically."""
+"""Read and write users' files."""
 
-import contextlib
 import functools
 import io
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -128,20 +126,3 @@ def check_folder(folder: Path) -> None:
     """Refuse a folder that nothing can be written in."""
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise ValueError(f"The folder {str(folder)!r} is missing or read-only. Make it, or choose another.")
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which replaces `path` only if no error is raised.
-
-    Where that is a folder and `path` is one already, its files are moved in, and the other files there stay.
-    """
-    parent = path if path.is_dir() else path.resolve().parent  # a folder may be a mount, or its parent read-only
-    with tempfile.TemporaryDirectory(prefix=".vae-eval-", dir=parent) as folder:
-        draft = Path(folder) / f"draft{path.suffix}"
-        yield draft
-        if path.is_dir():
-            for file in draft.iterdir():
-                file.replace(path / file.name)
-        else:
-            draft.replace(path.resolve())

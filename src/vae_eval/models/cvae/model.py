@@ -16,6 +16,7 @@ from torch.distributions import Distribution
 
 from vae_eval._call import one_call
 from vae_eval._docs import shared_params
+from vae_eval.data.io.drafts import replacing
 from vae_eval.data.labels import encode
 from vae_eval.data.names import listing, obs_column, positions
 from vae_eval.data.perturbations import Control, Naming, read_perturbations
@@ -175,10 +176,12 @@ class CVAE(Adapter):
         """
         assert self.training.cells is not None and self.training.history is not None
         Path(folder).mkdir(parents=True, exist_ok=True)
-        safetensors.torch.save_file(self.module.state_dict(), Path(folder) / WEIGHTS_FILE)
         record = {"cells": list(self.training.cells), "history": self.training.history.to_dict("list")}
         description = {"format": _FORMAT, "config": self.config, "names": self._names, **record}
-        (Path(folder) / DESCRIPTION_FILE).write_text(json.dumps(description))
+        with replacing(Path(folder)) as draft:
+            draft.mkdir()
+            safetensors.torch.save_file(self.module.state_dict(), draft / WEIGHTS_FILE)
+            (draft / DESCRIPTION_FILE).write_text(json.dumps(description))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "CVAE":
