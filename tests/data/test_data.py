@@ -1,3 +1,5 @@
+import functools
+
 import anndata as ad
 import numpy as np
 import pandas as pd
@@ -67,3 +69,35 @@ def test_real_count_estimates_are_not_taken_for_normalised_values(real):
 def test_the_bundled_counts_are_whole():
     adata = ve.datasets.pbmc()
     assert (adata.shape, adata.X.sum(), adata.obs["cell_type"].nunique()) == ((700, 765), 486_651, 10)
+
+
+@pytest.mark.parametrize("held", [["pool A", "pool B"], ["train", "test", "pool"], [1, 2], [True, False]])
+def test_a_split_never_replaces_a_column_of_something_else(held):
+    adata = cells(60, split=np.resize(held, 60), guide=np.resize(["control", "A", "B", "C"], 60))
+    before = adata.obs.copy()
+    for make in (ve.pp.split, functools.partial(ve.pp.hold_out_perturbations, perturbation_key="guide")):
+        with pytest.raises(ValueError, match="key_added"):
+            make(adata)
+        assert adata.obs.equals(before)
+    ve.pp.split(adata, key_added="roles")
+    first = adata.obs["roles"]
+    ve.pp.hold_out_perturbations(adata, perturbation_key="guide", key_added="roles")
+    ve.pp.split(adata, key_added="roles", rng=1)
+    assert not adata.obs["roles"].equals(first) and adata.obs["split"].equals(before["split"])
+
+
+def test_mixing_replaces_its_own_columns_only():
+    adata = ve.datasets.simulate_counts(150, 10, n_batches=2)
+    adata.obs["harmony_lisi"] = 1.5
+    mix = functools.partial(ve.tl.mixing, adata, use_rep="X", k=10)
+    with pytest.raises(ValueError, match="'harmony_lisi'.*key_added"):
+        mix(key_added="harmony")
+    assert (adata.obs["harmony_lisi"] == 1.5).all() and not adata.uns
+    mix()
+    del adata.uns["vae_eval"]
+    mix()
+    del adata.obs["mixing_lisi"]
+    mix()
+    adata.obs["mixing_lisi"] = "high"
+    with pytest.raises(ValueError, match="'mixing_lisi'"):
+        mix()

@@ -45,6 +45,19 @@ def read_split(data: Any, key: str | None, *, strict: bool = False) -> np.ndarra
     return np.array([validation if role == "validation" else role for role in roles] + [""])[labels.codes]
 
 
+def split_to_replace(data: Any, key: str) -> np.ndarray | None:
+    """Read the split that a new one in `obs[key]` would replace. Refuse a column that holds anything else."""
+    if key not in data.obs:
+        return None
+    try:
+        return read_split(data, key)
+    except ValueError:
+        raise ValueError(
+            f"obs[{key!r}] holds {listing(obs_column(data, key).dropna().unique())}, which is no split into 'train' "
+            "and 'test', and would be lost. Rename that column, or pass another key_added."
+        ) from None
+
+
 def assign_test(
     names: pd.Index, test_size: float, rng: np.random.Generator, strata: np.ndarray | None = None
 ) -> np.ndarray:

@@ -12,7 +12,7 @@ from vae_eval._on_disk import Data, set_obs
 from vae_eval.data.labels import encode
 from vae_eval.data.names import listing, obs_column, unknown_key
 from vae_eval.data.perturbations import Control, Targets, name_of, read_held_out, read_perturbations
-from vae_eval.data.splits import SPLIT_COLUMN, assign_test
+from vae_eval.data.splits import SPLIT_COLUMN, assign_test, split_to_replace
 
 _SCHEMES = ("singles", "doubles", "cell_type")
 
@@ -54,7 +54,7 @@ def hold_out_perturbations(
     test_size
         The share of the remaining cells that become `test` cells.
     key_added
-        The `obs` column to write.
+        The `obs` column to write. An earlier split there is replaced, and any other content is refused.
     {rng}
 
     Returns
@@ -73,6 +73,7 @@ def hold_out_perturbations(
         raise ValueError("scheme='cell_type' and groupby go together: pass both, or neither.")
     if not 0 < share < 1:
         raise ValueError(f"share must lie between 0 and 1, such as 0.3, not {share!r}.")
+    split_to_replace(adata, key_added)
     rng = np.random.default_rng(rng)
     where = f"obs[{perturbation_key!r}]"
     column = obs_column(adata, perturbation_key)

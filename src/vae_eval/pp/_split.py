@@ -10,7 +10,7 @@ from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data, set_obs
 from vae_eval.data.labels import encode
 from vae_eval.data.names import obs_column
-from vae_eval.data.splits import SPLIT_COLUMN, assign_test
+from vae_eval.data.splits import SPLIT_COLUMN, assign_test, split_to_replace
 
 
 @shared_params
@@ -37,7 +37,7 @@ def split(
     group_key
         An `obs` column, such as the donor, whose groups stay whole. A group's stratum is its most frequent one.
     key_added
-        The `obs` column to write.
+        The `obs` column to write. An earlier split there is replaced, and any other content is refused.
     {rng}
 
     Returns
@@ -53,9 +53,8 @@ def split(
     def codes(key: str) -> np.ndarray:
         return encode(obs_column(adata, key), f"values of obs[{key!r}]").codes[in_distribution]
 
-    in_distribution = np.ones(adata.n_obs, bool)
-    if key_added in adata.obs:
-        in_distribution = (obs_column(adata, key_added).astype(object) != "ood").to_numpy()
+    earlier = split_to_replace(adata, key_added)
+    in_distribution = np.ones(adata.n_obs, bool) if earlier is None else earlier != "ood"
     generator = np.random.default_rng(rng)
     strata = np.zeros(in_distribution.sum(), int)
     for key in [stratify] if isinstance(stratify, str) else stratify or ():

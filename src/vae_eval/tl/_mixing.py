@@ -2,12 +2,15 @@
 
 from vae_eval._call import one_call
 from vae_eval._docs import shared_params
-from vae_eval._on_disk import Data, set_obs
+from vae_eval._on_disk import Data, column_of, set_obs
+from vae_eval.data.names import listing
 from vae_eval.evaluate.integration import mixing as evaluation
 from vae_eval.evaluate.setup.arguments import Seed, resolve
 from vae_eval.evaluate.setup.provenance import store_result
 from vae_eval.metrics.stats.sampling import SampleSize
-from vae_eval.results import Result
+from vae_eval.results import Result, store
+
+_COLUMNS = ("kbet_pvalue", "local_silhouette", "lisi")
 
 
 @shared_params
@@ -54,7 +57,8 @@ def mixing(
     prefixes `pca_` and `shuffled_`. Its tables are `per_batch` and `per_label`.
 
     Values for colouring a plot go to `adata.obs`, as `mixing_kbet_pvalue`, `mixing_local_silhouette` and
-    `mixing_lisi`, with `key_added` in place of `mixing` if given.
+    `mixing_lisi`, with `key_added` in place of `mixing` if given. They replace those of an earlier call, and
+    a column of yours with such a name is refused.
 
     Examples
     --------
@@ -65,9 +69,21 @@ def mixing(
     setup = resolve(
         adata, model, use_rep=use_rep, label_key=label_key, batch_key=batch_key, key_added=key_added, rng=rng
     )
+    _refuse_others_columns(adata, key_added or "mixing")
     result = evaluation.mixing(setup, k=k, alpha=alpha, sample_size=sample_size, per_cell=True)
     per_cell = result.tables.pop("per_cell")
     stored = store_result(setup, result)
     for name, column in per_cell.items():
         set_obs(adata, f"{key_added or result.tool}_{name}", column.to_numpy())
     return stored
+
+
+def _refuse_others_columns(adata: Data, key: str) -> None:
+    """Refuse to replace columns, unless the stored result or the full set of them shows that this tool wrote them."""
+    taken = [column for name in _COLUMNS if (column := f"{key}_{name}") in adata.obs]
+    ran_before = len(taken) == len(_COLUMNS) or store.entries(adata).get(key, {}).get("tool") == "mixing"
+    if others := [column for column in taken if not ran_before or column_of(adata.obs, column).dtype.kind != "f"]:
+        raise ValueError(
+            f"obs has {listing(others)}, which tl.mixing did not write and would replace. "
+            "Rename that, or pass another key_added."
+        )
