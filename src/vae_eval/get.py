@@ -59,7 +59,7 @@ def results(adata: Data) -> pd.DataFrame:
 
 def find(adata: Data, key: str | None, matches: Callable[[Result], bool], made_by: str) -> Result:
     """Return the result under `key`, or its part, that `matches`. With no key, search from the latest."""
-    stored = store.entries(adata)
+    stored = store.entries(adata, key)
     for entry in stored.values() if key is None else [lookup(stored, key, f"uns[{store.UNS_KEY!r}]")]:
         for candidate in _with_parts(store.unpack(entry)):
             if matches(candidate):

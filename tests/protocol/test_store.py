@@ -69,3 +69,27 @@ def test_a_newer_format_asks_for_an_upgrade(judged):
     adata.uns["vae_eval"]["gates"]["format"] = store.FORMAT + 1
     with pytest.raises(ValueError, match="Upgrade"):
         ve.get.result(adata)
+
+
+@pytest.mark.parametrize("merge", ["same", "unique", "first", "only"])
+def test_concatenated_data_keep_the_results_that_are_whole(merge):
+    def result(tool, value, table="per_label"):
+        made = Result(tool, tables={table: pd.DataFrame({"n": [value]})})
+        made.record("score", 1.0 if tool == "cluster" else value)
+        return made
+
+    first, second = (ad.AnnData(obs=pd.DataFrame(index=[name])) for name in "ab")
+    for adata, value, table in ((first, 1.0, "per_label"), (second, 2.0, "per_batch")):
+        nested = result("gates", 1.0)
+        nested.parts["probe"] = result("probe", value)
+        for made in (result("scib", 1.0), result("probe", value, table), result("cluster", value), nested):
+            store.write(adata, made)
+    store.write(first, result("mixing", 1.0))
+    both = ad.concat([first, second], uns_merge=merge)
+    kept = {"same": ["scib"], "unique": ["mixing", "scib"], "only": ["mixing"]}.get(merge, ve.get.results(first).index)
+    assert list(ve.get.results(both).index) == list(kept)
+    assert all(ve.get.result(both, key) == ve.get.result(first, key) for key in kept)
+    if merge != "first":
+        with pytest.raises(ValueError, match="anndata.concat"):
+            ve.get.result(both, "probe")
+    assert store.write(both, result("probe", 3.0)) == ve.get.result(both)

@@ -13,6 +13,8 @@ from vae_eval.results.objects import Estimate, Result, Verdict
 FORMAT = 1
 UNS_KEY = "vae_eval"
 
+_FIELDS = frozenset({"format", "tool", "sequence", "scores", "tables", "parts", "record"})
+
 R = TypeVar("R", bound=Result)
 
 
@@ -29,8 +31,8 @@ def check_key(key: object) -> None:
 def write(adata: Data, result: R, key: str | None = None) -> R:
     """Store a result as the latest, and return it as it will be read back."""
     check_key(key)
-    stored = entries(adata)
-    sequence = 1 + max((int(entry["sequence"]) for entry in stored.values()), default=0)
+    stored = _everything(adata)
+    sequence = 1 + max(map(_sequence, stored.values()), default=0)
     entry = {**_pack(result), "format": FORMAT, "sequence": sequence}
     unpacked = unpack(entry)
     # A whole new dict: writing into the old one would change the parent of a view.
@@ -38,12 +40,42 @@ def write(adata: Data, result: R, key: str | None = None) -> R:
     return cast(R, unpacked)
 
 
-def entries(adata: Data) -> dict[str, Any]:
-    """Return the stored entries by key, the latest first."""
+def entries(adata: Data, wanted: str | None = None) -> dict[str, Any]:
+    """Return the whole entries by key, the latest first. If only a part of the `wanted` one is left, say so.
+
+    `anndata.concat` merges `uns` field by field, and keeps of two results only what they have in common.
+    """
+    stored = _everything(adata)
+    whole = {key: entry for key, entry in stored.items() if _is_whole(entry)}
+    if isinstance(wanted, str) and wanted in stored.keys() - whole.keys():
+        raise ValueError(
+            f"Only a part of the result {wanted!r} is left, as after anndata.concat. Run its tool again on these data."
+        )
+    return dict(sorted(whole.items(), key=lambda item: -_sequence(item[1])))
+
+
+def _everything(adata: Data) -> Mapping[str, Any]:
     stored = loaded(adata.uns.get(UNS_KEY, {}))
-    if not isinstance(stored, Mapping) or not all(isinstance(e, Mapping) and "format" in e for e in stored.values()):
+    if not isinstance(stored, Mapping) or not all(
+        isinstance(entry, Mapping) and ("format" in entry or entry.keys() <= _FIELDS) for entry in stored.values()
+    ):
         raise ValueError(f"uns[{UNS_KEY!r}] holds something other than vae-eval results. Move it to another key.")
-    return dict(sorted(stored.items(), key=lambda item: -int(item[1]["sequence"])))
+    return stored
+
+
+def _sequence(entry: Mapping[str, Any]) -> int:
+    return int(entry.get("sequence", 0))
+
+
+def _is_whole(entry: Mapping[str, Any]) -> bool:
+    if entry.get("format", FORMAT) > FORMAT:  # for `unpack` to refuse
+        return True
+    if not entry.keys() >= {"tool", "scores", "record"}:
+        return False
+    record, parts = json.loads(entry["record"]), entry.get("parts", {})
+    return all(name in entry.get("tables", {}) for name in record["tables"]) and all(
+        _is_whole(parts.get(str(i), {})) for i in range(len(record["parts"]))
+    )
 
 
 def unpack(entry: Mapping[str, Any]) -> Result:
