@@ -25,3 +25,18 @@ def test_embedding_tools_need_no_torch():
         "ve.tl.probe(adata, use_rep='X'), ve.tl.cluster(adata, use_rep='X'), ve.tl.mixing(adata, use_rep='X')\n"
         "assert not {'torch', 'scvi', 'scanpy', 'mudata'} & set(sys.modules)"
     )
+
+
+def test_kernels_and_scanpy_work_where_numba_can_cache_nothing():
+    run(
+        "import tempfile\n"
+        "from numba import config\n"
+        "def only_in_the_chosen_folder(dir, create=tempfile.TemporaryFile):\n"
+        "    if not config.CACHE_DIR or not dir.startswith(config.CACHE_DIR):\n"
+        "        raise PermissionError(dir)\n"
+        "    return create(dir=dir)\n"
+        "config.CACHE_DIR, tempfile.TemporaryFile = '', only_in_the_chosen_folder\n"
+        "import vae_eval as ve\n"
+        "assert ve.tl.scib and ve.tl.align and ve.datasets.pbmc().n_obs == 700\n"
+        "assert config.CACHE_DIR"
+    )

@@ -5,6 +5,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from vae_eval._compiling import import_compiling
+
 
 def pbmc() -> AnnData:
     """Return raw counts of 700 real blood cells in 765 genes, without a download.
@@ -20,9 +22,7 @@ def pbmc() -> AnnData:
     >>> ve.datasets.pbmc().shape
     (700, 765)
     """
-    import scanpy
-
-    source = scanpy.datasets.pbmc68k_reduced()
+    source = import_compiling("scanpy").datasets.pbmc68k_reduced()
     shares = np.expm1(sparse.csr_matrix(source.raw.X).toarray()) / 1e4
     counts = np.rint(shares * source.obs["n_counts"].to_numpy()[:, None]).astype(np.float32)
     obs = pd.DataFrame({"cell_type": source.obs["bulk_labels"]}).rename_axis(None)

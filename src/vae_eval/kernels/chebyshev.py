@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels.lanes import intrinsic
 
 WIDTH = 16
@@ -14,7 +15,7 @@ WIDTH = 16
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def polynomial(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, degree: int, newer: np.ndarray, older: np.ndarray
 ) -> None:

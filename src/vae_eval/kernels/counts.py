@@ -9,12 +9,14 @@ import math
 import numpy as np
 from numba import njit
 
+from vae_eval._compiling import compiled
+
 # No assumption of finiteness: a NaN from the model must reach the result.
 _FAST = {"contract", "reassoc", "arcp", "nsz"}
 _inline = njit(inline="always", error_model="numpy")
 # Reassociation is kept out of the elementary functions, whose accuracy depends on the order of their steps.
-_elementwise = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
-_reduction = njit(nogil=True, cache=True, error_model="numpy", fastmath=_FAST)
+_elementwise = compiled(error_model="numpy", fastmath={"contract"})
+_reduction = compiled(error_model="numpy", fastmath=_FAST)
 
 f32 = np.float32
 LARGEST_WALKED_MEAN = 30.0
@@ -121,7 +123,7 @@ def _constant(counts: np.ndarray, theta: np.ndarray) -> float:
     return total + math.log(product)
 
 
-@njit(nogil=True, cache=True, error_model="numpy", fastmath=_FAST)
+@compiled(error_model="numpy", fastmath=_FAST)
 def log_likelihood(
     counts: np.ndarray,
     logits: np.ndarray,
@@ -170,7 +172,7 @@ def log_likelihood(
     return result
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def quantiles(uniforms: np.ndarray, means: np.ndarray, theta: np.ndarray, theta_rows: np.ndarray) -> np.ndarray:
     """Turn uniform draws into counts by walking up each distribution; `theta` as in `log_likelihood`.
 

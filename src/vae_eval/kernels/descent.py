@@ -1,8 +1,8 @@
 """Improve a rough neighbour graph by a step of nearest-neighbour descent (Dong et al. 2011)."""
 
 import numpy as np
-from numba import njit
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import aligned
 from vae_eval.kernels.neighbors import Neighbors
@@ -27,7 +27,7 @@ def refined(points: np.ndarray, order: np.ndarray, indices: np.ndarray, distance
     return best
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _explore(
     points: np.ndarray, rows: np.ndarray, through: np.ndarray, onward: np.ndarray, best: np.ndarray, gaps: np.ndarray
 ) -> None:
@@ -54,7 +54,7 @@ def _explore(
                         _offer(best, gaps, row, np.int32(other), np.sqrt(square))
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _reverse(rows: np.ndarray, indices: np.ndarray, distances: np.ndarray, best: np.ndarray, gaps: np.ndarray) -> None:
     last = best.shape[1] - 1
     for row in rows:
@@ -64,7 +64,7 @@ def _reverse(rows: np.ndarray, indices: np.ndarray, distances: np.ndarray, best:
                 _offer(best, gaps, other, np.int32(row), distances[row, column])
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _offer(best: np.ndarray, gaps: np.ndarray, row: int, other: np.int32, distance: np.float32) -> None:
     """Put a point in its place in a row, in exchange for the last, unless it is there already."""
     known = False

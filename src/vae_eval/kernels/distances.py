@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
-from numba import njit
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels import threads
 from vae_eval.kernels.lanes import LANES, squared_distances, store
 
@@ -61,7 +61,7 @@ def pack(points: np.ndarray) -> np.ndarray:
     return panels
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def fill(rows: np.ndarray, panels: np.ndarray, tile: np.ndarray) -> None:
     """Write the squared distances from float32 `rows` to packed points into the top left of `tile`."""
     last = len(rows) - 1

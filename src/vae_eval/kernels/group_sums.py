@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels import threads
 from vae_eval.kernels.lanes import prefetch
 
@@ -14,7 +14,7 @@ PROFILE_TOTAL = 10_000.0
 _VALUES_PER_TASK = 2**20
 _VALUES_PER_LINE = 16
 _NATIVE = (np.float32, np.float64, np.int32, np.int64)
-_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_kernel = compiled(error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 @dataclass(frozen=True)

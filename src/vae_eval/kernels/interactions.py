@@ -1,9 +1,10 @@
 """The two costly parts of Norman's interaction fit: a robust regression and distance correlations."""
 
 import numpy as np
-from numba import njit
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath=True)
+from vae_eval._compiling import compiled
+
+_kernel = compiled(error_model="numpy", fastmath=True)
 
 _PARTNERS = 16
 _MOST_STEPS = 200

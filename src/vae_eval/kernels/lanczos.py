@@ -1,12 +1,13 @@
 """Lanczos steps on a Chebyshev polynomial of a sparse symmetric matrix."""
 
 import numpy as np
-from numba import njit
+
+from vae_eval._compiling import compiled
 
 _FAST = {"reassoc", "contract"}
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST)
+@compiled(fastmath=_FAST)
 def extend(
     indptr: np.ndarray,
     indices: np.ndarray,
@@ -56,7 +57,7 @@ def extend(
             new[i] *= 1 / length
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST)
+@compiled(fastmath=_FAST)
 def _dot(a: np.ndarray, b: np.ndarray) -> np.float32:
     total = np.float32(0)
     for i in range(len(b)):
@@ -64,7 +65,7 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.float32:
     return total
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST)
+@compiled(fastmath=_FAST)
 def _remove(vector: np.ndarray, unit: np.ndarray) -> np.float32:
     """Take out a vector's part along a unit vector, and return the size of that part."""
     part = _dot(vector, unit)

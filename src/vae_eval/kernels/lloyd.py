@@ -1,14 +1,14 @@
 """The inner loops of k-means: its seeding, and one step of Lloyd's algorithm."""
 
 import numpy as np
-from numba import njit
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels.distances import PANEL, fill
 
 _SLACK = np.float32(1 - 1e-4)  # on a margin, for the rounding of the distances that it is made of
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc"})
+@compiled(fastmath={"reassoc"})
 def add_seeds(
     points: np.ndarray, panels: np.ndarray, draws: np.ndarray, seeds: np.ndarray, rows: np.ndarray, tile: np.ndarray
 ) -> None:
@@ -47,7 +47,7 @@ def add_seeds(
             seeds[step + 1, dim] = rows[best, dim]
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def reassign(
     points: np.ndarray,
     centres: np.ndarray,
@@ -97,7 +97,7 @@ def reassign(
     return moved
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _two_least(tile: np.ndarray, closest: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
     """Find in each column the row of the least value, that value and the next."""
     for lane in range(len(first)):

@@ -8,8 +8,8 @@ A candidate is one integer, its squared distance's bits above its index, so that
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import PANEL, aligned, fill, pack, single_precision, to_packed
 from vae_eval.kernels.lanes import LANES, at_most, lesser, lowest_bit, splat, squared_distances, store
@@ -136,7 +136,7 @@ class _Panels:
             self.radii[span] = np.sqrt(reach.max(axis=1, where=np.isfinite(reach), initial=0))
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _halve(
     points: np.ndarray, order: np.ndarray, heights: np.ndarray, bits: np.ndarray, keys: np.ndarray, ends: np.ndarray
 ) -> int:
@@ -178,7 +178,7 @@ def _halve(
     return cut
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _select(keys: np.ndarray, start: int | np.int64, stop: int | np.int64, place: int) -> None:
     """Put the distinct key that belongs at `place` there, with the smaller ones before it. No branch on the data."""
     while stop - start > 1:
@@ -200,7 +200,7 @@ def _select(keys: np.ndarray, start: int | np.int64, stop: int | np.int64, place
         start, stop = (rank + 1, stop) if rank < place else (start, rank)
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _search(
     queries: np.ndarray,
     self_index: np.ndarray,

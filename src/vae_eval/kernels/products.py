@@ -1,9 +1,9 @@
 """Matrix products that skip the zeros of their left factor, as in counts or a layer of rectified units."""
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import PANEL, aligned
 from vae_eval.kernels.lanes import LANES, add_scaled, load, splat, store
@@ -12,7 +12,7 @@ _CHUNK = 128  # rows of the right factor, such that a panel of them stays in the
 _MAX_THREADS = 4  # each sorts every chunk for itself
 
 
-@njit(nogil=True, cache=True, inline="always")
+@compiled(inline="always")
 def _accumulate(
     start: int, stop: int, offsets: np.ndarray, values: np.ndarray, panel: np.ndarray, out: np.ndarray, at: int
 ) -> None:
@@ -30,7 +30,7 @@ def _accumulate(
         store(out, at + lane, add_scaled(even, odd, np.float32(1)))
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
     """Multiply float32 `rows` by the transpose of what `distances.pack` laid out. The padding's columns are junk."""
     n_groups, last = (len(rows) + 3) // 4, len(rows) - 1
@@ -81,7 +81,7 @@ def gram(block: sparse.csr_array) -> np.ndarray:
     return _symmetric(sums, n_columns)
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _add_gram(
     indptr: np.ndarray,
     indices: np.ndarray,
@@ -118,7 +118,7 @@ def _add_gram(
                 _accumulate(ends[left], ends[left + 1], offsets, values, right, out, left * PANEL)
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _symmetric(sums: np.ndarray, n: int) -> np.ndarray:
     out = np.empty((n, n), np.float32)
     for panel in range(len(sums)):
@@ -128,7 +128,7 @@ def _symmetric(sums: np.ndarray, n: int) -> np.ndarray:
     return out
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def column_sums(indices: np.ndarray, data: np.ndarray, n_columns: int) -> np.ndarray:
     """Return, for CSR values, each column's sum and sum of squares (columns × 2)."""
     sums = np.zeros((n_columns, 2))

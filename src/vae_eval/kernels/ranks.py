@@ -1,8 +1,8 @@
 """Where each point's partner ranks among all points of the other set, in both directions from one sweep."""
 
 import numpy as np
-from numba import njit
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels.distances import paired, single_precision, sweep
 
 
@@ -53,7 +53,7 @@ def _totals(counts: np.ndarray) -> np.ndarray:
     return counts
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _count(
     tile: np.ndarray,
     top: int,

@@ -1,10 +1,11 @@
 """Single passes over CSR rows: fingerprints, totals and histograms."""
 
 import numpy as np
-from numba import njit
+
+from vae_eval._compiling import compiled
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def summarise(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -37,7 +38,7 @@ def summarise(
     return fingerprints, totals, detected, np.array([lowest, fractional], np.float64)
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def tally(
     indptr: np.ndarray,
     indices: np.ndarray,

@@ -1,8 +1,8 @@
 """Sums over groups of points and over neighbourhoods."""
 
 import numpy as np
-from numba import njit
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels.distances import PANEL, aligned, pack
 from vae_eval.kernels.lanes import LANES, add_scaled, root, splat, squared_distances, store
 
@@ -17,7 +17,7 @@ def distance_sums(points: np.ndarray, members: np.ndarray) -> np.ndarray:
     return sums[: len(points)]
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _add_distances(members: np.ndarray, panels: np.ndarray, sums: np.ndarray, scratch: np.ndarray) -> None:
     for start in range(0, len(members), _RUN):
         last = min(start + _RUN, len(members)) - 1
@@ -33,7 +33,7 @@ def _add_distances(members: np.ndarray, panels: np.ndarray, sums: np.ndarray, sc
                 sums[column + lane] += scratch[lane]
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def squared_class_weights(classes: np.ndarray, weights: np.ndarray, factors: np.ndarray) -> np.ndarray:
     """Sum `factor * (weight of the class in the row)²` over classes, for each row, in time that is linear in k."""
     totals = np.zeros(len(factors))

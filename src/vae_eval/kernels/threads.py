@@ -1,6 +1,6 @@
 """Run serial kernels on blocks of work in the package's own threads.
 
-Kernels are `njit(nogil=True)` and never `parallel=True`: numba's threading layers clash with torch's.
+Kernels release the GIL, and are never `parallel=True`: numba's threading layers clash with torch's.
 """
 
 import threading

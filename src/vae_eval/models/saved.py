@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 from anndata.abc import CSRDataset
 
+from vae_eval._compiling import import_compiling
 from vae_eval._on_disk import Data, column_of, is_dask
 from vae_eval.data.io.files import SCVI_FILE, data_beside, read_data
 from vae_eval.data.names import listing, positions
@@ -100,7 +101,7 @@ def import_scvi() -> ModuleType:
             "In a clone of vae-eval, run: pip install '.[scvi]'",
             name="scvi",
         )
-    return importlib.import_module("scvi")
+    return import_compiling("scvi")
 
 
 def _read(file: Path, trust: bool) -> Any:

@@ -1,8 +1,8 @@
 """Agreement of predicted with observed values, feature by feature, gathered over blocks of cells."""
 
 import numpy as np
-from numba import njit
 
+from vae_eval._compiling import compiled
 from vae_eval.metrics.stats import intervals
 from vae_eval.results import Estimate
 
@@ -74,7 +74,7 @@ def profile_agreement(observed: np.ndarray, predicted: np.ndarray) -> float:
     return float(np.vdot(a, b) / np.prod(lengths)) if lengths[1] > _CONSTANT * np.linalg.norm(predicted) else 0.0
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _accumulate(
     observed: np.ndarray, predicted: np.ndarray, origin: np.ndarray, folds: np.ndarray, sums: np.ndarray
 ) -> np.ndarray:
