@@ -56,7 +56,8 @@ def wrapped(adata):
     net = torch.nn.ModuleList([torch.nn.Linear(40, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 40)])
 
     def encode(x, covariates):
-        return torch.distributions.Normal(net[1](net[0](x.log1p_())), 0.5 + np.random.rand() * random.random() / 10)
+        np.random.rand(), random.random()  # draws that must leave no trace
+        return torch.distributions.Normal(net[1](net[0](x.log1p_())), 0.5)
 
     def decode(z, covariates, library):
         return torch.distributions.Poisson(net[2](z).softmax(dim=1) * library)

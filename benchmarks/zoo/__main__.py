@@ -14,9 +14,11 @@ import scvi
 from scipy.stats import binomtest
 
 import vae_eval as ve
-from benchmarks.zoo import faults, training
+from benchmarks.zoo import faults, training, workflows
 from benchmarks.zoo.recipes import DATASETS, RECIPES, SIMULATED, applies
 from benchmarks.zoo.truth import Case, condition
+
+WORKFLOWS = {f"workflows_{name}": name for name in workflows.NAMES}
 
 
 def case_of(dataset, recipe):
@@ -49,6 +51,7 @@ def judge(name, tuning, case, seeds):
             "status": verdict.status,
             "gate_0": gates.get(0),
             "gate_1": gates.get(1),
+            "held_out": verdict.parts["intrinsic"].params["held_out"] if "intrinsic" in verdict.parts else "",
             "beats_pca": gain is not None and gain.low > 0,
             "flags": " ".join(verdict.flags["flag"]),
             "open": " ".join(verdict.checks.query("decides and status in ['fail', 'inconclusive']")["check"]),
@@ -86,13 +89,27 @@ def count(hits, trials):
     return f"{hits} of {trials} ({low:.0%} to {high:.0%})"
 
 
+def tally(values):
+    """Count each value."""
+    return ", ".join(f"{name} {n}" for name, n in values.value_counts().items())
+
+
+def by_workflow(runs):
+    """Count the verdicts of each recipe under each workflow. An inconclusive one says whether the split is why."""
+    first = runs[runs["seed"] == 0]
+    names = first["recipe"].str.split(": ", expand=True).reindex(columns=[0, 1])
+    status = first["status"].mask((first["status"] == "inconclusive") & (first["held_out"] == "unknown"), "unverified")
+    return (
+        status.groupby([names[1].rename("workflow"), names[0]], sort=False)
+        .agg(tally)
+        .unstack(sort=False, fill_value="")
+    )
+
+
 def faults_against_flags(runs):
     """Count, for each true condition, the verdicts and their first flags."""
     first = runs[runs["seed"] == 0]
     grade = first["severe"].map({True: ", severe", False: ", mild"}).where(first["fault"] != "none", "")
-
-    def tally(values):
-        return ", ".join(f"{name} {n}" for name, n in values.value_counts().items())
 
     table = first.assign(condition=first["fault"] + grade, flag=first["flags"].str.split().str[0].fillna("none"))
     return table.groupby("condition").agg(models=("status", "size"), verdicts=("status", tally), flags=("flag", tally))
@@ -101,7 +118,7 @@ def faults_against_flags(runs):
 def main():
     """Train what is missing, judge every model, and print the tables."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--datasets", nargs="*", default=[*(d.name for d in DATASETS), *faults.GROUPS])
+    parser.add_argument("--datasets", nargs="*", default=[*(d.name for d in DATASETS), *faults.GROUPS, *WORKFLOWS])
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -112,12 +129,16 @@ def main():
         for d in DATASETS
     ]
     groups += [(name, False, make()) for name, make in faults.GROUPS.items()]
+    groups += [(group, False, workflows.cases(name)) for group, name in WORKFLOWS.items()]
     training.CACHE.mkdir(parents=True, exist_ok=True)
     for name, tuning, cases in groups:
         if name in arguments.datasets:
             rows = [row for case in cases for row in judge(name, tuning, case, arguments.seeds)]
             pd.DataFrame(rows).to_csv(training.CACHE / f"{name}.csv", index=False)
     runs = pd.concat(pd.read_csv(path, keep_default_na=False) for path in sorted(training.CACHE.glob("*.csv")))
+    in_workflows = runs["dataset"].isin(WORKFLOWS)
+    print("## Workflows", by_workflow(runs[in_workflows]).to_markdown(), sep="\n\n")
+    runs = runs[~in_workflows]
     simulated = runs["dataset"].isin([SIMULATED, *faults.GROUPS])
     kinds = np.select(
         [runs["tuning"], simulated], ["Data used to choose thresholds", "Simulated data"], "Other real data"

@@ -28,6 +28,8 @@ shared_params = doc_params(
     The `obs` column of cell types. By default the model's, else one with a usual name such as `cell_type`.""",
     batch_key="""batch_key
     The `obs` column of batches. By default the model's, else one with a usual name such as `batch`.""",
+    trust_split="""trust_split
+    Vouch that no training saw the held-out cells, where that cannot be verified. Unverified cells earn no pass.""",
     split_key="""split_key
     The `obs` column that marks `train` and `test` cells. By default the model's record of its training decides.
     Cells that the model was trained on never count as held out.""",

@@ -75,7 +75,11 @@ def test_labels_that_one_model_trained_on_are_scored_for_none(adata, linear_mode
     result = ve.tl.compare(adata, {"embedding": "fair", "some": some, "every": every})
     assert result.params["n_scored"] == 600
     assert result.table["macro_f1"].isna().tolist() == [False, False, True]
-    assert result.per_score.loc["label_conservation", "standing"].tolist() == ["no rival", *["not comparable"] * 2]
+    assert result.per_score.loc["label_conservation", "standing"].tolist() == [
+        "no rival",
+        "not comparable",
+        "undefined",
+    ]
 
 
 def test_stored_results_compare_and_their_differences_are_named(adata):
@@ -148,8 +152,15 @@ def test_a_stored_model_of_other_genes_is_named(adata, linear_model):
         assert ve.tl.compare(adata, candidates).notes["differences"].endswith(": half had other input values.")
 
 
-def test_conservation_of_labels_that_were_trained_on_is_marked(adata, linear_model):
+def test_conservation_of_labels_that_were_trained_on_is_not_scored(adata, linear_model):
     model = linear_model(adata, adata.obs_names[:600])
     assert "revealed" not in ve.tl.mixing(adata, model).notes
     model.training = replace(model.training, labelled={"cell_type": adata.obs_names[:300]})
-    assert "300 of these cells" in ve.tl.mixing(adata, model).notes["revealed"]
+    unseen = ve.tl.mixing(adata, model)
+    adata.obs["hidden"] = adata.obs["cell_type"].where(np.arange(adata.n_obs) >= 300)
+    model.training = replace(model.training, labelled={})
+    assert "300 cells" in unseen.notes["revealed"]
+    assert (
+        unseen.scores["label_conservation"]
+        == ve.tl.mixing(adata, model, label_key="hidden").scores["label_conservation"]
+    )

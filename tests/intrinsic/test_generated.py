@@ -11,6 +11,7 @@ from scipy.spatial.distance import cdist, pdist
 
 import vae_eval as ve
 from vae_eval.metrics.intrinsic import generated, moments
+from vae_eval.metrics.labels.discriminant import Discriminant
 from vae_eval.metrics.stats import intervals
 
 
@@ -91,7 +92,7 @@ def test_the_discriminant_follows_the_pooled_covariance_and_not_the_nearest_mean
     rng = np.random.default_rng(0)
     codes = np.repeat([3, 7], 200)
     points = rng.normal(size=(400, 2)) * [10, 0.1] + np.where(codes[:, None] == 7, [5, 1], 0)
-    np.testing.assert_array_equal(generated.discriminant(points, codes)(np.array([[5, 0.1], [0, 0.9]])), [3, 7])
+    np.testing.assert_array_equal(Discriminant(points, codes).classify(np.array([[5, 0.1], [0, 0.9]])), [3, 7])
 
 
 @pytest.mark.filterwarnings("error")
@@ -110,7 +111,7 @@ def test_the_discriminant_follows_the_pooled_covariance_and_not_the_nearest_mean
 def test_the_discriminant_takes_degenerate_labels_without_a_warning(rows, codes, expected):
     points = np.random.default_rng(0).normal(size=(60, 3)) + 20 * np.eye(3).repeat(20, axis=0)
     points[59] *= 3
-    classify = generated.discriminant(points[list(rows)], np.array(codes))
+    classify = Discriminant(points[list(rows)], np.array(codes)).classify
     np.testing.assert_array_equal(np.unique(classify(points)), expected)
 
 
@@ -118,7 +119,7 @@ def test_discriminants_on_several_threads_leave_the_warning_filters():
     points = np.random.default_rng(0).normal(size=(2000, 30)).astype(np.float32)
 
     def classify(_):
-        return generated.discriminant(points[:200], np.arange(200) % 3)(points)
+        return Discriminant(points[:200], np.arange(200) % 3).classify(points)
 
     classify(None)
     before = list(warnings.filters)

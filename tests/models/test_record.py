@@ -7,7 +7,7 @@ import pytest
 import scanpy as sc
 import scvi
 from lightning.pytorch.loggers import CSVLogger
-from scvi.model import PEAKVI, SCANVI, SCVI, CondSCVI
+from scvi.model import SCANVI, SCVI, CondSCVI
 
 import vae_eval as ve
 from vae_eval.evaluate.setup.arguments import resolve
@@ -19,8 +19,8 @@ ORDER = np.random.default_rng(0).permutation(200)
 saved_or_not = pytest.mark.parametrize("saved", [False, True], ids=["live", "saved"])
 
 
-def held_out(adata, model, split_key=None):
-    return set(adata.obs_names[resolve(adata, model, split_key=split_key).holdout.test])
+def held_out(adata, model, split_key=None, **options):
+    return set(adata.obs_names[resolve(adata, model, split_key=split_key, **options).holdout.test])
 
 
 def validation(model):
@@ -50,7 +50,7 @@ def test_one_run_holds_out_what_it_recorded(cells, fit, reload, saved, options):
     expected = set(cells.obs_names) - set(cells.obs_names[model.train_indices])
     model = reload(model, cells.copy()) if saved else model
     assert held_out(cells[ORDER], model) == expected
-    assert ("assumed to be in its training order" in remark(cells, model)) == saved
+    assert ("covers all of its training" in remark(cells, model)) != saved
 
 
 def test_condscvi_trains_on_every_cell_by_default(cells, fit):
@@ -70,9 +70,11 @@ def test_second_run_holds_out_nothing_of_its_data(cells, fit, train, reload, sav
     assert held_out(renamed, model) == set()
 
 
-def test_second_run_without_a_warm_up_curve_shows_in_the_step_count(cells, fit, train, reload):
-    model = train(fit(cells, SCANVI, SOME_LABELS, epochs=2), epochs=3)
-    assert "more than once" in remark(cells, reload(model, cells))
+def test_second_run_without_a_warm_up_curve_shows_in_the_loss(cells, fit, reload):
+    model = reload(fit(cells, SCANVI, SOME_LABELS, epochs=30), cells)
+    assert "more than once" not in remark(cells, model)
+    model.history["elbo_train"].iloc[20:] += 15
+    assert "more than once" in remark(cells, model)
 
 
 def test_restored_checkpoint_is_no_second_run(cells, fit, reload, tmp_path):
@@ -85,12 +87,6 @@ def test_restored_checkpoint_is_no_second_run(cells, fit, reload, tmp_path):
 def test_training_on_from_other_cells_does_not_make_the_first_ones_new(cells, fit, train, reload):
     model = train(reload(fit(cells[:120].copy()), cells[120:].copy()))
     assert held_out(cells, model) == set()
-
-
-def test_training_on_a_copy_survives_a_wrong_load(cells, fit, reload):
-    model = reload(fit(cells[:150].copy(), check_val_every_n_epoch=1), cells[:150][::-1].copy())
-    assert held_out(cells, model) == set()
-    assert held_out(cells, model, declare(cells, cells.obs_names[140:])) == set(cells.obs_names[150:])
 
 
 def test_training_a_loaded_model_is_a_second_run(cells, fit, train, reload):
@@ -106,7 +102,8 @@ def test_user_can_vouch_for_a_split_that_both_runs_kept(cells, fit, train, reloa
     first = validation(model)
     model = reload(train(model, **options), cells) if saved else train(model, **options)
     assert held_out(cells, model) == set()
-    assert held_out(cells, model, declare(cells, first)) == first
+    assert held_out(cells, model, declare(cells, first)) == set()
+    assert held_out(cells, model, declare(cells, first), trust_split=True) == first
 
 
 def test_interrupted_first_run_counts(cells, train):
@@ -150,16 +147,11 @@ def test_genes_dropped_from_the_models_data(cells, fit):
     assert np.isfinite(ve.tl.intrinsic(original, model).scores["nll_test"])
 
 
-@pytest.mark.parametrize(
-    ("family", "setup", "options", "sign"),
-    [(SCVI, {}, {"check_val_every_n_epoch": 1}, "KL"), (PEAKVI, {}, {}, "KL"), (SCANVI, SOME_LABELS, {}, "labels")],
-)
-def test_loading_with_reordered_cells_is_noticed(cells, fit, reload, family, setup, options, sign):
-    model = fit(cells, family, setup, held_out=ORDER < 30, **options)
+def test_scanvi_loaded_with_reordered_cells_shows_it_in_its_labels(cells, fit, reload):
+    model = fit(cells, SCANVI, SOME_LABELS, held_out=ORDER < 30)
     assert held_out(cells, reload(model, cells.copy())) == validation(model)
     shuffled = reload(model, cells[ORDER].copy())
-    assert held_out(cells, shuffled) == set()
-    assert sign in remark(cells, shuffled)
+    assert held_out(cells, shuffled) == set() and "labels" in remark(cells, shuffled)
     assert np.isnan(ve.tl.intrinsic(cells, shuffled).scores["nll_test"])
     assert held_out(cells, shuffled, declare(cells, validation(model))) == validation(model)
 
@@ -215,7 +207,7 @@ def test_scanvi_from_scvi_with_one_split_for_both(cells, fit, train, reload, sav
     model = train(SCANVI.from_scvi_model(fit(cells, held_out=test), "hidden", "given"), held_out=test)
     model = reload(model, cells.copy()) if saved else model
     key = declare(cells, cells.obs_names[test])
-    assert held_out(cells, model, key) == set(cells.obs_names[test])
+    assert held_out(cells, model, key, trust_split=True) == set(cells.obs_names[test])
     assert ve.tl.probe(cells, model, label_key="cell_type", split_key=key).params["n_scored"] == test.sum()
 
 
@@ -235,12 +227,10 @@ def test_query_holds_out_no_cell_of_the_reference(cells, fit, train, reload, sav
     assert kl == pytest.approx((mean**2 + variance - np.log(variance) - 1).sum(axis=1).mean() / 2, rel=1e-4)
 
 
-@saved_or_not
-def test_query_that_contains_the_reference(cells, fit, train, reload, saved):
+def test_query_that_contains_the_reference(cells, fit, train):
     new = (cells.obs["batch"] == "batch_2").to_numpy()
     model = train(SCVI.load_query_data(cells, fit(cells[~new].copy(), epochs=5), accelerator="cpu"), epochs=3)
-    model = reload(model, cells) if saved else model
-    assert held_out(cells, model) == (set() if saved else validation(model) & set(cells.obs_names[new]))
+    assert held_out(cells, model) == validation(model) & set(cells.obs_names[new])
 
 
 def test_query_marked_as_trained_has_only_the_references_positions(cells, fit):
@@ -274,17 +264,28 @@ def test_copies_of_training_cells_are_not_new(cells, fit):
     assert held_out(twice, model) == {f"{name}-{i}" for name in validation(model) for i in "01"}
 
 
-@pytest.mark.parametrize("batch_size", [80, 96, 150])
-def test_saved_run_with_another_batch_size_is_one_run(fit, reload, batch_size):
-    cells = ve.datasets.simulate_counts(1000, 60, n_batches=2, depth=300)
-    model = reload(fit(cells, epochs=3, batch_size=batch_size), cells)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 77},
+        {"batch_size": 16, "max_steps": 29},
+        {"limit_train_batches": 1},
+        {"plan_kwargs": {"on_step": True}},
+    ],
+    ids=str,
+)
+def test_an_unusual_saved_run_is_one_run(cells, fit, reload, options):
+    model = reload(fit(cells, epochs=3, **options), cells)
     assert held_out(cells, model) == validation(model)
+    assert {"reconstruction", "kl"} <= set(resolve(cells, model).model.training.history)
 
 
-def test_user_can_vouch_for_a_saved_run_that_stopped_within_an_epoch(cells, fit, reload):
-    model = reload(fit(cells, epochs=3, batch_size=16, max_steps=29), cells)
-    assert "max_steps" in remark(cells, model)
-    assert held_out(cells, model, declare(cells, validation(model))) == validation(model)
+def test_the_loss_of_an_old_save_is_not_the_warm_up_weighted_one(cells, fit, reload):
+    model = reload(fit(cells, epochs=3), cells)
+    model.history_["train_loss_epoch"] = model.history_.pop("train_loss")
+    model.history_["train_loss_step"] = model.history_["train_loss_epoch"]
+    history = resolve(cells, model).model.training.history
+    np.testing.assert_allclose(history["loss"], history["reconstruction"] + history["kl"])
 
 
 @pytest.mark.parametrize(

@@ -30,10 +30,8 @@ def test_an_unknown_split_is_not_blamed_on_absent_cells(adata, trained):
     assert "not known" in ve.tl.intrinsic(adata, trained.wrap(train_cells=None)).notes["nll_train"]
 
 
-def test_trusting_names_alone_is_noted(adata, model):
-    assert "assumed" not in ve.tl.intrinsic(adata, model, n_importance_samples=1).notes["held_out"]
-    held_out = adata[adata.obs["split"] == "test"].copy()
-    assert "assumed" in ve.tl.intrinsic(held_out, model, n_importance_samples=1).notes["held_out"]
+def test_listing_the_training_cells_vouches_for_the_others(adata, model):
+    assert ve.tl.intrinsic(adata, model, n_importance_samples=1).params["held_out"] == "vouched"
 
 
 @pytest.mark.parametrize(

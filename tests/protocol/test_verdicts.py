@@ -162,4 +162,6 @@ def test_under_the_caps_the_verdict_keeps_a_rare_type_and_records_its_samples(ad
     sizes = verdict.provenance["sizes"]
     assert sizes["embedded cells"] == 300 < 600 < sizes["cells searched for neighbours"] < adata.n_obs
     assert sizes["embedded cells added for small groups"] > 20
-    assert "mixing.thinned" in verdict.notes
+    assert verdict.scores[["mixing.kbet_rejection", "mixing.ilisi", "mixing.mean_kbet_rejection"]].isna().all()
+    assert "look better mixed" in verdict.notes["mixing.kbet_rejection"]
+    ve.pl.mixing(adata).canvas.draw()

@@ -145,17 +145,10 @@ def test_a_batch_that_the_uniform_sample_misses_is_not_denied():
     cells.obs["batch"] = np.where(tiny, "tiny", "large")
     cells.obsm["latent"][tiny] += 50
     result = thinned_mixing(cells, 400)
-    assert result.per_batch.loc["tiny", "kbet_rejection"] == 1
-    assert result.scores["kbet_rejection"] == pytest.approx(tiny.mean(), abs=0.002)
-    assert "only in part" in result.notes["thinned"]
+    assert result.per_batch.loc["tiny", "n_cells"] == 30 and result.estimates["least_mixed_batch"].high < 1 / 3
 
 
-def test_a_label_that_only_kbet_skips_is_noted_as_such():
-    cells = atlas(8_000, n_types=2, rarest=0.05)
-    cells.obs["cell_type"] = np.where(np.arange(cells.n_obs) < 4_000, "lopsided", "even")
-    cells.obs["batch"] = np.repeat(["tiny", "a", "b"], [15, 5_985, 2_000])
-    result = thinned_mixing(cells, 1_000)
-    assert result.per_label.loc["lopsided", ["kbet_rejection", "within_label_mixing"]].isna().tolist() == [True, False]
-    assert "skipped_labels" not in result.notes
-    assert "'lopsided'" in result.notes["skipped_labels_kbet"]
-    assert "only in part" not in result.notes["thinned"]
+def test_scores_that_a_subsample_would_flatter_are_left_out():
+    scores = thinned_mixing(atlas(8_000, n_types=2, rarest=0.05), 1_000).scores
+    assert scores[["kbet_rejection", "ilisi", "local_silhouette", "mean_kbet_rejection"]].isna().all()
+    assert scores[["within_label_mixing", "label_conservation"]].notna().all()

@@ -65,7 +65,7 @@ def test_a_split_may_be_spelled_freely_but_not_ambiguously(adata, trained):
         counts(adata, model, split_key="fold")
 
 
-def test_a_subset_does_not_shift_the_codes_of_a_covariate(adata, trained):
+def test_the_codes_of_a_covariate_never_depend_on_earlier_calls(adata, trained):
     codes = set()
 
     def encode(x, covariates):
@@ -73,8 +73,30 @@ def test_a_subset_does_not_shift_the_codes_of_a_covariate(adata, trained):
         return trained.net.encode(x, covariates)
 
     adata.obs["site"] = np.where(np.arange(adata.n_obs) % 2, "a", "b")
-    model = trained.wrap(encode=encode, covariates=["site"])
-    counts(adata, model)
+    part, model = adata[adata.obs["site"] == "b"].copy(), trained.wrap(encode=encode, covariates=["site"])
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"covariates=\{'site': \['b', ...\]\}"):
+            counts(part, model)
+        counts(adata, model)
+    assert codes == {0, 1}
     codes.clear()
-    counts(adata[adata.obs["site"] == "b"].copy(), model)
+    counts(part, trained.wrap(encode=encode, covariates={"site": ["a", "b"]}))
     assert codes == {1}
+
+
+def test_cells_that_share_a_barcode_with_a_training_cell_are_on_neither_side(adata, model):
+    train, test = (np.flatnonzero(adata.obs["split"] == role)[:30] for role in ("train", "test"))
+    names = adata.obs_names.to_numpy().copy()
+    names[test] = names[train]
+    adata.obs_names = names
+    assert counts(adata, model, split_key="split") == [810, 330, 0]
+
+
+@pytest.mark.parametrize("kept", [0.97, 0.8])
+def test_a_thinned_copy_of_a_training_cell_is_not_held_out(adata, model, kept):
+    copies = adata[adata.obs["split"] == "train"][:100].copy()
+    copies.X.data = np.random.default_rng(0).binomial(copies.X.data.astype(int), kept).astype(np.float32)
+    copies.obs_names, copies.obs["split"] = [f"fresh{i}" for i in range(100)], "test"
+    both = ad.concat([adata, copies])
+    assert counts(both, model)[1:] == [360, 0]
+    assert counts(both, model, split_key="split")[1:] == [360, 100]

@@ -41,6 +41,10 @@ Seed = Annotated[int, typer.Option("--seed", "--rng", min=0, metavar="N", help="
 
 LabelKey = Annotated[str | None, column("Cell types. By default the model's, else a column with a usual name.")]
 BatchKey = Annotated[str | None, column("Batches. By default the model's, else a column with a usual name.")]
+TrustSplit = Annotated[
+    bool,
+    typer.Option("--trust-split", help="Vouch that no training saw the held-out cells, where that cannot be verified."),
+]
 SplitKey = Annotated[str | None, column("Marks the cells as train or test.")]
 GroupKey = Annotated[str | None, column("Groups, such as donors, that are never split between train and test.")]
 ReplicateKey = Annotated[str | None, column("Donors or batches, within which controls are halved.")]

@@ -18,8 +18,12 @@ DESCRIPTIONS: dict[Scale, str] = {
 _LARGEST_LOG = 20.0  # log2 of a million
 
 
-def scale_of(block: Any) -> Scale:
-    """Recognise the scale of a sample of cells (a few hundred suffice)."""
+def scale_of(block: Any, *, expect_counts: bool = False) -> Scale:
+    """Recognise the scale of a sample of cells (a few hundred suffice).
+
+    Small fractional values can be logs or estimated counts. They are taken for logs, unless we `expect_counts` and
+    they bear no mark of logs.
+    """
     block = sparse.csr_array(block, dtype=np.float64, copy=True)
     block.eliminate_zeros()
     values = block.data
@@ -27,7 +31,7 @@ def scale_of(block: Any) -> Scale:
         return "signed"
     if np.array_equal(values, np.rint(values)):
         return "counts"
-    if values.max() < _LARGEST_LOG:
+    if values.max() < _LARGEST_LOG and (not expect_counts or _has_marks_of_logs(block)):
         return "log"
     # Scaling leaves equal totals or, once genes are dropped, multiples of one step in each cell.
     lengths = np.diff(block.indptr)
@@ -37,6 +41,20 @@ def scale_of(block: Any) -> Scale:
     regular = np.maximum.reduceat(np.abs(multiples - np.rint(multiples)), starts) < 0.01
     rescaled = regular & (np.abs(steps - np.rint(steps)) > 1e-4)
     return "normalised" if totals.std() < 1e-3 * totals.mean() or rescaled.mean() > 0.5 else "estimates"
+
+
+def _has_marks_of_logs(block: sparse.csr_array) -> bool:
+    """Look for what normalising and logging leave: equal totals before the log, or one value for every single count."""
+    block = block[np.diff(block.indptr) > 0]
+    starts, lengths = block.indptr[:-1], np.diff(block.indptr)
+    for base in (np.e, 2, 10):
+        totals = np.add.reduceat(base**block.data - 1, starts)
+        if len(totals) > 1 and totals.std() < 1e-3 * totals.mean():
+            return True
+    smallest = np.minimum.reduceat(block.data, starts)
+    tied = np.add.reduceat(block.data == np.repeat(smallest, lengths), starts, dtype=int) > 1
+    # Counts this small always include some of 1 or less.
+    return bool(np.mean((tied & (smallest != np.rint(smallest))) | (smallest > 1)) > 0.5)
 
 
 def log_normalise(block: Any, target: float) -> Any:

@@ -19,7 +19,8 @@ _SMOKE = "The smoke preset uses too few cells to vouch for a model. Run again wi
 def gates(setup: Setup, judge: Judge, *, stop_early: bool) -> Verdict:
     """Evaluate and judge each gate in turn. The verdict owns the results as its parts."""
     _refuse_early(setup)
-    keys = {"label_key": setup.label_key, "batch_key": setup.batch_key, "split_key": setup.split_key}
+    keys: dict[str, object] = {"label_key": setup.label_key, "batch_key": setup.batch_key, "split_key": setup.split_key}
+    keys |= {"trust_split": setup.trust_split}
     screen = {key.name: getattr(setup.screen or ScreenKeys, key.name, None) for key in fields(ScreenKeys)}
     result = Result("gates", {**keys, **screen, "stop_early": stop_early}, provenance={"thresholds": judge.thresholds})
     parts = result.parts
@@ -58,6 +59,6 @@ def _refuse_early(setup: Setup) -> None:
     if setup.batch_key is not None:
         scored_size(min(setup.data.n_obs, cap), "all")
     if len(model.modalities) > 1:  # only held-out cells are aligned, if there are any
-        scored_size(min(int(setup.holdout.test.sum()) or setup.data.n_obs, cap), "all")
-    ood = setup.holdout.ood
-    setup.inputs.require_readable(~ood)
+        scored_size(min(int(setup.claimed.test.sum()) or setup.data.n_obs, cap), "all")
+    readable = ~setup.ood  # first, since it refuses a faulty screen before the counts are read
+    setup.inputs.require_readable(readable)

@@ -17,6 +17,9 @@ _CURVES = {
     "kl": "kl", "kl_local": "kl", "kl_loss": "kl", "kld": "kl", "kl_divergence": "kl",
     "kl_weight": "kl_weight", "beta": "kl_weight",
 }  # fmt: skip
+_NEARBY_EPOCHS = 11
+_JUMP = 6  # times the median step nearby
+_LEAST_JUMP = 0.005  # of the loss
 _TRAINING = {"train", "training"}
 _VALIDATION = {"val", "valid", "validation", "test"}
 
@@ -53,6 +56,14 @@ def tidy_history(history: pd.DataFrame | Mapping[str, Any] | Sequence[Any]) -> p
         if {f"{prefix}reconstruction", f"{prefix}kl"} <= curves.keys() and f"{prefix}loss" not in curves:
             table[f"{prefix}loss"] = table[f"{prefix}reconstruction"] + table[f"{prefix}kl"]
     return table
+
+
+def last_restart(loss: np.ndarray) -> int:
+    """Return the last epoch at which the loss rose far beyond its usual steps, as at the start of a run, or else 0."""
+    steps = pd.Series(np.diff(loss))
+    usual = steps.abs().rolling(_NEARBY_EPOCHS, center=True, min_periods=1).median()
+    jumps = np.flatnonzero((steps > _JUMP * usual) & (steps > _LEAST_JUMP * np.abs(loss[1:])))
+    return int(jumps[-1]) + 1 if len(jumps) else 0
 
 
 def _number(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,9 @@ import torch
 
 from vae_eval._on_disk import column_of, loaded
 from vae_eval._progress import track
-from vae_eval.data import scale
-from vae_eval.data.labels import encode
+from vae_eval.data.labels import BATCH_COLUMNS, customary_columns, encode
 from vae_eval.data.names import listing, lookup, modality_rows, obs_column, positions
+from vae_eval.data.scale import DESCRIPTIONS, Scale, scale_of
 from vae_eval.data.storage.matrix import Matrix, dense
 from vae_eval.kernels import threads
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, NotFiniteError
@@ -21,6 +21,9 @@ from vae_eval.models.likelihood import Kind
 from vae_eval.models.matrix_stats import MatrixStats, matrix_stats
 
 _SCALE_SAMPLE = 500
+_BATCH_SAMPLE = 50
+_FEWEST_OF_A_SCALE = 10
+_MOST_BATCHES = 500
 
 
 class Inputs:
@@ -34,7 +37,7 @@ class Inputs:
         self.stored = {modality.name: _matrix(data, modality) for modality in model.modalities}
         self._modality_rows = {m.name: modality_rows(data, m.mod) for m in model.modalities if m.mod is not None}
         self.matrices = self.stored | {name: self.stored[name].take(rows) for name, rows in self._modality_rows.items()}
-        self._scales: dict[str, scale.Scale] = {}
+        self._scales: dict[str, Scale] = {}
 
     @functools.cached_property
     def covariates(self) -> dict[str, np.ndarray]:
@@ -66,9 +69,9 @@ class Inputs:
                 latents = {name: q.mean for name, q in self.model.encode(batch).items()}
                 latents |= {name: q.mean for name, (q, _) in self.model.dependent_latents(latents, batch).items()}
                 decoded = self.model.decode(latents, batch)
-                for found in decoded.values():
-                    found.mean  # noqa: B018  (needed later, so its lack is reported now)
-                return {name: found.kind for name, found in decoded.items()} | declared
+                for likelihood in decoded.values():
+                    likelihood.mean  # noqa: B018  (needed later, so its lack is reported now)
+                return {name: likelihood.kind for name, likelihood in decoded.items()} | declared
         except NotImplementedError as error:
             raise TypeError(
                 "One of the model's distributions lacks a `mean` or a `support`. Define `mean` for the encoder's and "
@@ -80,8 +83,8 @@ class Inputs:
     @functools.cached_property
     def stats(self) -> dict[str, MatrixStats]:
         """One pass over every value, by modality."""
-        found = {name: matrix_stats(matrix) for name, matrix in self.stored.items()}
-        return found | {name: found[name].take(rows) for name, rows in self._modality_rows.items()}
+        stats = {name: matrix_stats(matrix) for name, matrix in self.stored.items()}
+        return stats | {name: stats[name].take(rows) for name, rows in self._modality_rows.items()}
 
     @functools.cached_property
     def fingerprints(self) -> np.ndarray:
@@ -99,15 +102,14 @@ class Inputs:
         """Mark the cells that were measured in any modality."""
         return np.any([self.present(name) for name in self.matrices], axis=0)
 
-    def scale(self, name: str) -> scale.Scale:
+    def scale(self, name: str) -> Scale:
         """Recognise the scale of a modality's values."""
         stats = self.stats[name]
         if stats.lowest < 0 or not stats.fractional:
             return "signed" if stats.lowest < 0 else "counts"
         if name not in self._scales:
-            # Picked by fingerprint, so that the order of the cells plays no part.
-            found = scale.scale_of(self.read(name, np.sort(np.argsort(~stats.fingerprints)[:_SCALE_SAMPLE])))
-            self._scales[name] = "estimates" if found == "counts" else found
+            recognised = self._scale_of(name, np.arange(self.data.n_obs), _SCALE_SAMPLE)
+            self._scales[name] = "estimates" if recognised == "counts" else recognised
         return self._scales[name]
 
     def prefetch(self, *samples: np.ndarray) -> None:
@@ -142,25 +144,68 @@ class Inputs:
                 )
             if not self.present(name).any():
                 raise ValueError(f"{matrix.where} is zero in all of the model's features. Pass data with raw counts.")
+            self._check_one_scale(name)
             if self.kinds[name] == "continuous":
                 continue
-            found = self.scale(name)
+            recognised = self.scale(name)
             trained_on_whole = training is not None and not training.stats[name].fractional
-            if found != "counts" and (found != "estimates" or trained_on_whole):
+            if recognised != "counts" and (recognised != "estimates" or trained_on_whole):
                 remedy = self._where_counts_are(name)
-                if training is not None and training.scale(name) == found:
+                if training is not None and training.scale(name) == recognised:
                     remedy += " If the model was trained on these values, train it again on the counts."
                 raise ValueError(
-                    f"The model needs raw counts, but {matrix.where} holds {scale.DESCRIPTIONS[found]}. {remedy}"
+                    f"The model needs raw counts, but {matrix.where} holds {DESCRIPTIONS[recognised]}. {remedy}"
                 )
+
+    def _sample(self, name: str, rows: np.ndarray, size: int) -> np.ndarray:
+        # Picked by fingerprint, so that the order of the cells plays no part.
+        return np.sort(rows[np.argsort(~self.stats[name].fingerprints[rows])[:size]])
+
+    def _scale_of(self, name: str, rows: np.ndarray, size: int) -> Scale:
+        sample = self.read(name, self._sample(name, rows, size))
+        return scale_of(sample, expect_counts=self.kinds[name] != "continuous")
+
+    def _check_one_scale(self, name: str) -> None:
+        """Refuse data of which one part holds counts and another normalised values, as after a careless merge."""
+        stats = self.stats[name]
+        if not stats.fractional or stats.lowest < 0:
+            return
+        whole = (stats.totals == np.rint(stats.totals)) & (stats.detected > 0)
+        columns = [c.key for c in self.model.covariates if c.categories is not None and c.mod is None]
+        columns += customary_columns(self.data.obs, BATCH_COLUMNS)
+        groups = {"the cells with whole totals": np.flatnonzero(whole), "the others": np.flatnonzero(~whole)}
+        for key in dict.fromkeys(columns):
+            labels = encode(obs_column(self.data, key), most=self.data.n_obs)
+            if 1 < len(labels.names) <= _MOST_BATCHES:
+                groups = {
+                    f"{label!r} of obs[{key!r}]": np.flatnonzero(labels.codes == code)
+                    for code, label in enumerate(labels.names)
+                }
+                break
+        groups = {label: rows for label, rows in groups.items() if len(rows) >= _FEWEST_OF_A_SCALE}
+        self.prefetch(*(self._sample(name, rows, _BATCH_SAMPLE) for rows in groups.values()))
+        scales = {label: self._scale_of(name, rows, _BATCH_SAMPLE) for label, rows in groups.items()}
+        logged = [label for label, each in scales.items() if each == "log"]
+        others = [label for label, each in scales.items() if each in ("counts", "estimates")]
+        if self.kinds[name] != "continuous":
+            logged += [label for label, each in scales.items() if each == "normalised"]
+        if logged and others:
+            raise ValueError(
+                f"{self.matrices[name].where} holds {DESCRIPTIONS[scales[logged[0]]]} in "
+                f"{', '.join(logged[:5])}, but counts in {', '.join(others[:5])}. Put all cells on one scale, and "
+                "train again if the model was trained on these values."
+            )
 
     def _where_counts_are(self, name: str) -> str:
         modality = next(m for m in self.model.modalities if m.name == name)
         owner = self.data if modality.mod is None else self.data[modality.mod]
         sample = np.arange(min(owner.n_obs, _SCALE_SAMPLE))
         for layer in filter(None, owner.layers if modality.obsm is None else ()):
-            if scale.scale_of(Matrix.of(owner, layer).read(sample)) == "counts":
+            if scale_of(Matrix.of(owner, layer).read(sample)) == "counts":
                 return f"The layer {layer!r} looks like counts: copy it to {self.matrices[name].where}."
+        raw = getattr(owner, "raw", None) if modality.obsm is None else None
+        if raw is not None and scale_of(Matrix(raw.X, raw.var_names, "raw").read(sample)) == "counts":
+            return "adata.raw looks like counts: pass adata.raw.to_adata()."
         return "Put the counts there, as they were before any normalisation."
 
     @functools.cached_property
@@ -178,6 +223,13 @@ class Inputs:
         self.require_readable(rows)
         covariates = {key: column[rows] for key, column in self.covariates.items()}
         return replace(batch_of(self.model, values, covariates), data=self.data, rows=rows)
+
+
+class Rows(NamedTuple):
+    """Some cells of the data under test, or of the data that the model holds."""
+
+    inputs: Inputs
+    rows: np.ndarray
 
 
 def batch_of(model: Adapter, values: Mapping[str, np.ndarray], covariates: Mapping[str, np.ndarray]) -> Batch:

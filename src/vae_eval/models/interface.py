@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
+from vae_eval._on_disk import Data
 from vae_eval.data.labels import encode
 from vae_eval.data.names import listing
 from vae_eval.models.likelihood import Kind, Likelihood
@@ -117,18 +118,27 @@ class Training:
         Names of the training cells, or `None` if unknown.
     data, rows
         The data that the model holds and the training cells' rows in it, so that they are known under any name.
+    by_position
+        Whether `cells` rest on row positions, which name other cells if the data were reordered since.
     doubtful
         Names of other cells that it may have been trained on, as in an earlier run.
     complete
         Whether all training used cells of `data`. If not, every cell outside them is doubtful too.
-    trusts_split
-        Whether a `doubtful` cell is held out if the user's split says so. A cell outside `data` always is.
+    n_cells
+        How many cells the latest run trained on, or 0 if unknown.
+    repeated
+        Whether any training is known to have come before the latest run.
+    losses, latest_run
+        The training loss by epoch in nats per cell, and the epoch at which the latest run began. A record that has
+        `losses` covers the latest run alone, and is verified; one without is the user's word for all training.
     untrained
         By covariate, the codes of the categories that no training cell had, and whose weights are still random.
-    remark
-        An assumption behind `cells`, or why they are unknown.
+    note
+        What limits the record of `cells`, or why they are unknown.
     labelled
         By `obs` column, the cells whose labels the model was trained on (`None`: it is not known which).
+    labels_complete
+        Whether all training on labels used cells of `data`. Pretraining without labels does not count.
     continued
         Whether training began from a trained model.
     history
@@ -137,15 +147,20 @@ class Training:
     """
 
     cells: pd.Index | None = None
-    data: Any = None
+    data: "Data | None" = None
     rows: np.ndarray | None = None
-    remark: str = ""
+    note: str = ""
     labelled: Mapping[str, pd.Index | None] = field(default_factory=dict)
+    labels_complete: bool = True
     continued: bool = False
     history: pd.DataFrame | None = None
     doubtful: pd.Index = field(default_factory=lambda: pd.Index([]))
     complete: bool = True
-    trusts_split: bool = True
+    by_position: bool = False
+    n_cells: int = 0
+    repeated: bool = False
+    losses: np.ndarray | None = None
+    latest_run: int = 0
     untrained: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
@@ -165,6 +180,8 @@ class Adapter(ABC):
         By `obs` column, the label that the model takes to mean "no label".
     decodes_lazily
         Whether `decode` leaves its last layer to `Counts`, and so can take many rows in little memory.
+    may_read_labels
+        Whether its training may have used labels that `training.labelled` does not list.
     reads_data
         Whether `encode` needs a batch's `data`, and so cannot run in another process.
     """
@@ -180,6 +197,7 @@ class Adapter(ABC):
     label_key: str | None = None
     unlabelled: Mapping[str, Any] = {}
     decodes_lazily: bool = False
+    may_read_labels: bool = True
     reads_data: bool = False
 
     @abstractmethod

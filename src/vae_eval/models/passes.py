@@ -31,11 +31,13 @@ class CellScores:
     """Per cell, in nats.
 
     `nll` is by modality, and NaN where a cell lacks it. `kl` covers every latent variable.
+    `squared_error` is that of the decoder's mean, summed over features, for the modalities of continuous values.
     """
 
     nll: dict[str, np.ndarray]
     kl: np.ndarray
     iwae: np.ndarray
+    squared_error: dict[str, np.ndarray]
 
 
 class LatentUse(NamedTuple):
@@ -99,6 +101,7 @@ def cell_scores(inputs: Inputs, rows: np.ndarray, n_samples: int, rng: np.random
         {name: np.concatenate([part.nll[name] for part in parts]) for name in parts[0].nll},
         np.concatenate([part.kl for part in parts]),
         np.concatenate([part.iwae for part in parts]),
+        {name: np.concatenate([part.squared_error[name] for part in parts]) for name in parts[0].squared_error},
     )
 
 
@@ -160,6 +163,7 @@ def _score_batch(model: Adapter, batch: Batch, n_samples: int, dense_rows: int) 
         log_ratio += ratio
         kl += -ratio.mean(dim=1) if exact is None else exact.reshape(len(batch), -1).sum(dim=1)
 
+    squared_error: dict[str, np.ndarray] = {}
     log_probs: dict[str, list[Tensor]] = {name: [] for name in batch.values}
     for samples in spans(n_samples, n_samples if model.decodes_lazily else max(1, dense_rows // len(batch))):
         latents = {name: draw[samples].transpose(0, 1).flatten(0, 1) for name, draw in draws.items()}
@@ -171,6 +175,9 @@ def _score_batch(model: Adapter, batch: Batch, n_samples: int, dense_rows: int) 
             kl -= ratio.sum(dim=1) / n_samples
         for name, likelihood in model.decode(latents, repeated).items():
             log_probs[name].append(likelihood.log_prob(batch.values[name]))
+            if likelihood.kind == "continuous":
+                errors = likelihood.mean.unflatten(0, (len(batch), -1)) - batch.values[name][:, None]
+                squared_error[name] = squared_error.get(name, 0) + array(errors.square().sum(dim=(1, 2))) / n_samples
 
     nll = {}
     for name, parts in log_probs.items():
@@ -178,8 +185,10 @@ def _score_batch(model: Adapter, batch: Batch, n_samples: int, dense_rows: int) 
         absent = (~batch.values[name].any(dim=1).cpu()) & (len(log_probs) > 1)
         log_ratio += log_prob.masked_fill(absent[:, None], 0)
         nll[name] = (-log_prob.mean(dim=1)).masked_fill(absent, math.nan).numpy()
+        if name in squared_error:
+            squared_error[name][absent.numpy()] = math.nan
     iwae = log_ratio.logsumexp(dim=1) - math.log(n_samples)
-    return CellScores(nll, kl.numpy(), iwae.numpy())
+    return CellScores(nll, kl.numpy(), iwae.numpy(), squared_error)
 
 
 def _log_density(distribution: Distribution, value: Tensor, n_leading: int) -> Tensor:

@@ -4,10 +4,13 @@ import sys
 
 from vae_eval._on_disk import Data
 from vae_eval.models.interface import Adapter
+from vae_eval.models.wrapped import Wrapped
 
 
 def adapter_for(model: object, data: Data) -> Adapter:
     """Return the model itself if it is an adapter, or adapt a trained scvi-tools model to the data."""
+    if isinstance(model, Wrapped):
+        return model.for_data(data)
     if isinstance(model, Adapter):
         return model
     # A scvi-tools model cannot exist before its package is imported.

@@ -1,10 +1,10 @@
 """Any torch VAE, given as an encoder and a decoder function, or one of each per modality."""
 
 import contextlib
+import copy
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal
 
-from vae_eval.data.names import listing
+from vae_eval._on_disk import Data
+from vae_eval.data.names import listing, obs_column
 from vae_eval.models.history import tidy_history
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, Training
 from vae_eval.models.likelihood import Likelihood, likelihood_of
@@ -21,7 +22,7 @@ from vae_eval.models.multimodal import Multimodal
 
 Covariates = Mapping[str, Tensor]
 Encoder = Callable[[Tensor, Covariates], Distribution]
-Decoder = Callable[[Tensor, Covariates, Tensor], Distribution]
+Decoder = Callable[[Tensor, Covariates, Tensor], Distribution | Tensor]
 Prior = Distribution | Callable[[Covariates], Distribution]
 Fusion = Callable[[Mapping[str, Distribution], Mapping[str, Tensor]], Distribution]
 
@@ -38,11 +39,12 @@ def wrap(
     prior: Prior | None = None,
     history: pd.DataFrame | Mapping[str, Sequence[float]] | None = None,
     fuse: Fusion | None = None,
+    decodes_means: bool = False,
 ) -> Adapter:
     """Make any torch VAE acceptable to the tools.
 
     For a MuData, give `encode`, `decode` and `var_names` (and `layer`, if any) as dictionaries by modality.
-    :func:`vae_eval.models.check` finds the common mistakes in a wrapped model.
+    Every tool first checks the functions for the mistakes that would make its scores wrong.
 
     Parameters
     ----------
@@ -54,13 +56,15 @@ def wrap(
     var_names
         The genes that the model reads, in its order. The data are matched to them by name.
     train_cells
-        Names of the cells that it was trained on. Without them, held-out cells come from the split column.
+        Names of the cells that it was trained on. Without them, held-out cells come from the split column, and
+        must be verified or vouched for.
     module
         The torch module, for the device and dtype of the inputs and a fingerprint of the weights.
     covariates
         The `obs` columns that the functions get, as tensors with one value per row. Numbers stay numbers and
         categories become integer codes. Map each column to its categories, in the order of their codes, to have
-        them matched by name; in a plain list, the codes are those of `obs[column].astype("category")`.
+        them matched by name. In a plain list, the codes are those of `obs[column].astype("category")`, which needs
+        all `train_cells` to be in the data.
     layer
         The layer that the model reads in place of `X`.
     prior
@@ -71,6 +75,13 @@ def wrap(
     fuse
         With several modalities, `fuse(posteriors, present)` returns the joint q(z | all x), from each modality's
         posterior and its mask of measured cells. By default, normal posteriors are weighted by their precision.
+    decodes_means
+        Whether `decode` returns a tensor of means, as in a model trained on squared error. Normal noise is then put
+        around them, with each gene's standard deviation estimated from the errors on the training cells.
+
+    Returns
+    -------
+    The model, to pass to any tool.
 
     Returns
     -------
@@ -91,16 +102,14 @@ def wrap(
     else:
         parts = [_part(None, encode, decode, var_names, layer)]
     if isinstance(covariates, Mapping):
-        columns = [
-            _Column(key) if known is None else Covariate(key, pd.Index(known)) for key, known in covariates.items()
-        ]
+        columns = [Covariate(key, None if known is None else pd.Index(known)) for key, known in covariates.items()]
     else:
-        columns = [_Column(key) for key in ([covariates] if isinstance(covariates, str) else covariates or ())]
+        columns = [Covariate(key) for key in ([covariates] if isinstance(covariates, str) else covariates or ())]
     training = Training(
         cells=None if train_cells is None else _names(train_cells, "train_cells"),
         history=None if history is None else tidy_history(history),
     )
-    return Wrapped(parts, fuse or _weigh_by_precision, tuple(columns), module, prior, training)
+    return Wrapped(parts, fuse or _weigh_by_precision, tuple(columns), module, prior, training, decodes_means)
 
 
 class _Part(NamedTuple):
@@ -131,26 +140,8 @@ def _parts_by_modality(encode: Mapping[str, Encoder], decode: Any, var_names: An
     return [_part(mod, encode[mod], decode[mod], var_names[mod], layers.get(mod)) for mod in encode]
 
 
-@dataclass(frozen=True)
-class _Column(Covariate):
-    """A covariate whose categories, if it has any, are those of the fullest data that it has met.
-
-    Subsetting drops unused categories, which would otherwise shift the codes of the rest.
-    """
-
-    met: list[Any] = field(default_factory=list, compare=False)
-
-    def values(self, column: pd.Series) -> np.ndarray:
-        if pd.api.types.is_numeric_dtype(column):
-            return super().values(column)
-        own = column.astype("category").cat.categories
-        if not own.isin(self.met).all():
-            self.met[:] = own
-        return Covariate(self.key, pd.Index(self.met)).values(column)
-
-
 class Wrapped(Multimodal):
-    """The adapter that `wrap` returns."""
+    """The adapter that `wrap` returns. `noise` has the standard deviations for decoders that return only means."""
 
     def __init__(
         self,
@@ -160,13 +151,26 @@ class Wrapped(Multimodal):
         module: torch.nn.Module | None,
         prior: Prior | None,
         training: Training,
+        decodes_means: bool,
     ) -> None:
-        self._parts, self._fuse, self._prior = {part.modality.name: part for part in parts}, fuse, prior
-        self.modalities, self.covariates, self.training = tuple(part.modality for part in parts), covariates, training
+        self._parts = {part.modality.name: part for part in parts}
+        self._fuse = fuse
+        self._prior = prior
+        self.noise = dict.fromkeys(self._parts, torch.ones(())) if decodes_means else {}
+        self.modalities = tuple(part.modality for part in parts)
+        self.covariates = covariates
+        self.training = training
         self.module = module
         self.name = "wrapped model" if module is None else f"wrapped {type(module).__name__}"
         layers = {modality.name: modality.layer for modality in self.modalities}
         self.config = {"covariates": [covariate.key for covariate in covariates], "layers": layers}
+
+    def for_data(self, data: Data) -> "Wrapped":
+        """Return a twin for one call, whose covariates have these data's categories where the user listed none."""
+        twin = copy.copy(self)
+        twin.covariates = tuple(_with_categories(covariate, data, self.training.cells) for covariate in self.covariates)
+        twin.noise = dict(self.noise)
+        return twin
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Call the user's encoder, or fuse what each modality's encoder gives."""
@@ -185,8 +189,8 @@ class Wrapped(Multimodal):
         values = batch.values[name].clone()
         if len(self._parts) > 1:  # a cell that lacks the modality is masked later, and must not divide by zero now
             values[~values.any(dim=1)] = 1
-        found = self._parts[name].encode(values, batch.covariates)
-        return {"z": _posterior(found, self.function("encode", name), len(batch))}
+        output = self._parts[name].encode(values, batch.covariates)
+        return {"z": _posterior(output, self.function("encode", name), len(batch))}
 
     def decode(self, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:
         """Call the user's decoders."""
@@ -197,13 +201,16 @@ class Wrapped(Multimodal):
         part, library, source = self._parts[name], batch.library[name], self.function("decode", name)
         if len(self._parts) > 1:
             library = library.where(library != 0, 1)
-        found = _unwrapped(part.decode(z, batch.covariates, library), source)
-        shape, wanted = _shape(found), (len(batch), len(part.modality.features))
+        decoded = part.decode(z, batch.covariates, library)
+        if isinstance(decoded, Tensor) and name in self.noise:
+            decoded = Normal(decoded, self.noise[name].to(decoded))
+        output = _unwrapped(decoded, source)
+        shape, wanted = _shape(output), (len(batch), len(part.modality.features))
         if shape != wanted:
             raise ValueError(
                 f"{source} must describe rows × genes, here {wanted}, but gave shape {shape}. Check var_names."
             )
-        return found
+        return output
 
     def function(self, argument: str, name: str) -> str:
         """Name one of the user's functions for a message."""
@@ -246,6 +253,21 @@ class Wrapped(Multimodal):
             random.setstate(states[1])
 
 
+def _with_categories(covariate: Covariate, data: Data, train_cells: pd.Index | None) -> Covariate:
+    """Subsetting drops unused categories and shifts the codes of the rest, so the training cells must all be here."""
+    column = obs_column(data, covariate.key, "adata.obs, where the model needs it")
+    if covariate.categories is not None or pd.api.types.is_numeric_dtype(column):
+        return covariate
+    categories = column.astype("category").cat.categories
+    if train_cells is None or not train_cells.isin(data.obs_names).all():
+        raise ValueError(
+            f"The codes of obs[{covariate.key!r}] are unknown, since these data may lack some of the categories that "
+            "the model was trained on. List them all in the order of their codes, as in "
+            f"wrap(..., covariates={{{covariate.key!r}: [{listing(categories, 3)}, ...]}})."
+        )
+    return Covariate(covariate.key, categories)
+
+
 def _weigh_by_precision(posteriors: Mapping[str, Distribution], present: Mapping[str, Tensor]) -> Distribution:
     """Multiply the measured modalities' normal posteriors. A cell without any gets a standard normal."""
     if not all(isinstance(q, Normal) for q in posteriors.values()):
@@ -261,20 +283,21 @@ def _shape(distribution: Distribution) -> tuple[int, ...]:
     return tuple(distribution.batch_shape + distribution.event_shape or distribution.mean.shape)
 
 
-def _posterior(found: Any, source: str, n_cells: int) -> Distribution:
-    posterior = _unwrapped(found, source)
+def _posterior(output: Any, source: str, n_cells: int) -> Distribution:
+    posterior = _unwrapped(output, source)
     shape = _shape(posterior)
     if len(shape) != 2 or shape[0] != n_cells:
         raise ValueError(f"{source} must describe cells × dimensions, but gave shape {shape} for {n_cells} cells.")
     return posterior
 
 
-def _unwrapped(found: Any, source: str) -> Distribution:
-    if not isinstance(found, Distribution):
+def _unwrapped(output: Any, source: str) -> Distribution:
+    if not isinstance(output, Distribution):
         raise TypeError(
-            f"{source} must give a torch distribution, such as Normal(mean, sd), not {type(found).__name__}."
+            f"{source} must give a torch distribution, such as Normal(mean, sd), not {type(output).__name__}. "
+            "For a decoder that returns only means, pass decodes_means=True to ve.models.wrap."
         )
-    return found.base_dist if isinstance(found, Independent) else found
+    return output.base_dist if isinstance(output, Independent) else output
 
 
 def _names(names: Iterable[str], argument: str) -> pd.Index:

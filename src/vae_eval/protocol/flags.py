@@ -28,7 +28,7 @@ FLAGS = {
         ("overfitting", "dispersion_mismatch", "prior_mismatch", "mode_collapse"),
     ),
     "dispersion_mismatch": Flag(
-        "The decoder's noise does not match the data's, as when a Poisson decoder meets overdispersed counts.",
+        "The decoder's noise does not match the scatter of the data.",
         "Use a negative binomial decoder (in scVI, gene_likelihood='nb').",
         ("overfitting", "prior_mismatch", "mode_collapse"),
     ),

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from vae_eval.data.names import listing
 from vae_eval.protocol.judge import Check, Judge
 from vae_eval.results import Estimate, Result
 
+_SMALL_GROUP = 0.1
 _NO_LABELS = "Batch mixing is judged within cell types, and there are none. Pass label_key."
 
 
@@ -13,7 +15,8 @@ def checks(judge: Judge, result: Result) -> list[Check]:
     if reason := _skip_reason(result):
         return [judge.skip(name, reason) for name in ("batch_mixing", "label_conservation")]
     mixing = _mixing(judge, result)
-    return [mixing, _conservation(judge, result, mixed=mixing.status == "pass" or _gains(judge, result))]
+    conservation = _conservation(judge, result, mixed=mixing.status == "pass" or _gains(judge, result))
+    return [mixing, *_groups(judge, result), conservation]
 
 
 def mixes_better_than_pca(judge: Judge, result: Result | None) -> bool:
@@ -52,6 +55,22 @@ def _mixing(judge: Judge, result: Result) -> Check:
     if status == "inconclusive" and judge.side("batch_mixing", Estimate(latent.value)) == "fail":
         return replace(check, flag=check.rule.flag)
     return replace(check, advisory=status == "fail" and _gains(judge, result))
+
+
+def _groups(judge: Judge, result: Result) -> list[Check]:
+    apart_anyway = judge.side("batch_mixing", result.estimates["within_label_mixing"]) == "fail"
+    if "least_mixed_group" not in result.params or apart_anyway:
+        return []
+    share, pca = result.estimates["between_group_mixing"], result.estimates["pca_between_group_mixing"]
+    status = judge.side("batch_groups", share)
+    finding = "stay apart from" if status == "fail" else "mix least with"
+    reason = (
+        f"Batches {listing(result.params['least_mixed_group'])} {finding} the others: across the two groups, cells "
+        f"have {share.value:.0%} of the neighbours that perfect mixing would give."
+    )
+    gains = judge.side("mixing_gain", Estimate(share.value - pca.value)) == "pass"
+    advisory = status == "fail" and (gains or result.scores["least_mixed_group_size"] < _SMALL_GROUP)
+    return [replace(judge.decide("batch_groups", status, reason, share, reference=pca.value), advisory=advisory)]
 
 
 def _conservation(judge: Judge, result: Result, *, mixed: bool) -> Check:

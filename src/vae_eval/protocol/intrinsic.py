@@ -11,15 +11,28 @@ _MORE_CELLS = (
     "The interval spans the threshold. Hold out more cells (ve.pp.split with a larger test_size) and train again."
 )
 
+_NOISE_ACTIONS = {
+    "continuous": "The decoder's standard deviation does not match its errors. Return only the mean from decode, and "
+    "pass decodes_means=True to ve.models.wrap: the noise is then estimated for each gene.",
+    "binary": "The decoder is too sure of its probabilities. Train for fewer epochs, or with more dropout.",
+}
+
 
 def checks(judge: Judge, result: Result) -> list[Check]:
     """Judge whether the model is good on its own terms, modality by modality where it has several."""
     score = result.scores
     judged = []
+    if result.params["held_out"] == "unknown" and score["n_test"]:
+        reason = result.notes["held_out"]
+        judged.append(
+            judge.decide("held_out_cells", "inconclusive", "The held-out cells could not be verified.", remedy=reason)
+        )
+    elif score["n_test"]:
+        judged.append(judge.decide("held_out_cells", "pass", result.notes["held_out"]))
     if (
         result.params["split_key"] is not None
         and score["n_leaked"] + score["n_test"] > 0
-        and result.params["has_record"]
+        and (result.params["has_record"] or score["n_leaked"])
     ):
         share = Estimate(score["n_leaked"] / (score["n_leaked"] + score["n_test"]))
         reason = f"The model was trained on {number(score['n_leaked'])} ({share.value:.0%}) of the 'test' cells."
@@ -42,7 +55,10 @@ def checks(judge: Judge, result: Result) -> list[Check]:
         count = Estimate(len(untrained))
         reason = f"None of the training cells here is of type {listing(untrained)}, so the model cannot know that type."
         judged.append(judge.decide("every_type_trained", judge.side("every_type_trained", count), reason, count))
-    return [replace(check, remedy=_MORE_CELLS) if check.status == "inconclusive" else check for check in judged]
+    return [
+        replace(check, remedy=_MORE_CELLS) if check.status == "inconclusive" and not check.remedy else check
+        for check in judged
+    ]
 
 
 def _modality(judge: Judge, result: Result, prior_fits: bool) -> list[Check]:
@@ -58,12 +74,17 @@ def _modality(judge: Judge, result: Result, prior_fits: bool) -> list[Check]:
         gain = replace(gain, flag="overfitting")
 
     generated = checks["generated_cells"]
+    too_wide = result.params["kind"] == "continuous" and dispersion.estimate.high < 1 / dispersion.rule.threshold**2
+    if generated.flag and too_wide:
+        generated = replace(generated, flag="dispersion_mismatch")
     decoder_poor = judge.side("reconstructed_cells", result.estimates["reconstructed_frechet_position"]) == "fail"
-    if generated.flag and prior_fits and checks["every_type_generated"].flag and not gain.flag:
+    if generated.flag == "prior_mismatch" and prior_fits and checks["every_type_generated"].flag and not gain.flag:
         generated = replace(generated, flag="mode_collapse")
-    elif generated.flag and decoder_poor:
+    elif generated.flag == "prior_mismatch" and decoder_poor:
         generated = replace(generated, flag=gain.flag or dispersion.flag or kept.flag or "undertrained")
-    return list((checks | {"held_out_gain": gain, "generated_cells": generated}).values())
+    judged = (checks | {"held_out_gain": gain, "generated_cells": generated}).values()
+    action = _NOISE_ACTIONS.get(result.params["kind"], "")
+    return [replace(check, action=action) if check.flag == "dispersion_mismatch" else check for check in judged]
 
 
 def _likelihood(judge: Judge, result: Result) -> list[Check]:

@@ -18,8 +18,9 @@ class Check:
 
     `reason` is a full sentence that a biologist can read by itself. `flag` is the red flag raised, if any.
     `subject` tells apart several uses of one rule, such as one per modality. `remedy` is what would settle
-    a check that did not pass or, for a task that passed, a limit on what the pass means. `basis` is the setting
-    whose threshold decided, if not the rule's own. An `advisory` outcome of a deciding rule only informs.
+    a check that did not pass or, for a task that passed, a limit on what the pass means. `action` replaces the
+    flag's general advice. `basis` is the setting whose threshold decided, if not the rule's own. An `advisory`
+    outcome of a deciding rule only informs.
     """
 
     rule: Rule
@@ -30,6 +31,7 @@ class Check:
     flag: str | None = None
     subject: str = ""
     remedy: str = ""
+    action: str = ""
     basis: Rule | None = None
     advisory: bool = False
 

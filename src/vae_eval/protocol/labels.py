@@ -8,24 +8,51 @@ from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
 _CIRCULAR = "Labels that were made by clustering a PCA favour PCA: if yours were, judge with independent ones too."
+_FEW_DIMS = 10
+_USUAL_DIMS = 30
+_OWN_CLUSTERS = "Pass as label_key cell types that were not derived from this latent, such as those of a reference."
 _OTHER_LABELS = "Pass a label_key that the encoder is not given, or train a model without that covariate."
 
 
 def probe_checks(judge: Judge, result: Result, mixing: Result | None = None) -> list[Check]:
     """Judge the probe against PCA. A latent that only ties may still earn its pass by `mixing` batches better."""
     check = _probe(judge, result, mixes_better_than_pca(judge, mixing))
-    if check.status == "pass" and result.params.get("encoder_reads_labels"):
+    if check.status in ("pass", "inconclusive") and result.params.get("encoder_reads_labels"):
         reason = f"The encoder is given these labels, so reading them back proves nothing. {check.reason}"
-        check = replace(check, status="inconclusive", reason=reason, remedy=_OTHER_LABELS)
+        check = replace(check, status="inconclusive", reason=reason, remedy=_OTHER_LABELS, flag=None)
+    elif check.status in ("pass", "inconclusive") and result.params.get("labels_are_clusters"):
+        check = replace(check, status="inconclusive", reason=result.notes["circular"], remedy=_OWN_CLUSTERS, flag=None)
     if leaked := result.params.get("n_leaked"):
         reason = f"The model may have trained on the labels of {leaked:,} 'test' cells, which were not scored."
         check = replace(check, reason=f"{check.reason} {reason}", flag=check.flag or "leakage")
     share = result.estimates.get("batch_predicts_labels")
-    if check.status != "fail" or share is None or judge.side("labels_not_removed", share) == "pass":
-        return [check]
+    checks = [check, *_usual_pca(judge, result)]
+    if (
+        all(each.status != "fail" for each in checks)
+        or share is None
+        or judge.side("labels_not_removed", share) == "pass"
+    ):
+        return checks
     key = result.params["model_batch_key"]
     reason = f"The model corrects for obs[{key!r}], which almost determines the labels, so it removes them."
-    return [check, judge.decide("labels_not_removed", "fail", reason, share, reference=0)]
+    return [*checks, judge.decide("labels_not_removed", "fail", reason, share, reference=0)]
+
+
+def _usual_pca(judge: Judge, result: Result) -> list[Check]:
+    if "pca30_accuracy_gain" not in result.estimates:
+        return []
+    latent, pca, gain = (result.estimates[name] for name in ("macro_f1", "pca30_macro_f1", "pca30_macro_f1_gain"))
+    status = judge.side("usual_pca", gain)
+    # Rare labels widen the interval, and must not hide a loss that is plain in the estimate and certain in accuracy.
+    if judge.side("usual_pca", Estimate(gain.value)) == "fail" and result.estimates["pca30_accuracy_gain"].high < 0:
+        status, gain = "fail", gain if status == "fail" else Estimate(gain.value)
+    n_dims = result.params["n_dimensions"]
+    reason = (
+        f"Its {n_dims} dimensions {'lose much' if status == 'fail' else 'keep most'} of what 30 principal components "
+        f"hold: macro-F1 is {latent.value:.2f} against {pca.value:.2f}."
+    )
+    action = f"Give the model more latent dimensions: 10 or more, in place of {n_dims}." if n_dims < _FEW_DIMS else ""
+    return [replace(judge.decide("usual_pca", status, reason, gain, reference=0.0), action=action)]
 
 
 def _probe(judge: Judge, result: Result, mixes_better: bool) -> Check:
@@ -44,7 +71,10 @@ def _probe(judge: Judge, result: Result, mixes_better: bool) -> Check:
     if margin == "fail":
         return decide("fail", "probe_margin", f"The latent tells labels apart worse than PCA: {figures}. {_CIRCULAR}")
     informative = latent.low > result.estimates["chance_macro_f1"].value
-    if informative and judge.side("probe", gain) == "pass":
+    holds_up = not result.estimates.get("held_out_macro_f1_gain", gain).value < 0
+    if result.params.get("n_dimensions", 0) > _USUAL_DIMS:  # the probe overfits the noise in so many components
+        holds_up &= judge.side("probe", result.estimates["pca30_macro_f1_gain"]) == "pass"
+    if informative and holds_up and judge.side("probe", gain) == "pass":
         return decide("pass", "probe", f"The latent tells labels apart better than PCA: {figures}.")
     if judge.side("probe_near_perfect", latent) == judge.side("probe_near_perfect", Estimate(pca.value)) == "pass":
         reason = f"The latent and PCA both tell labels apart almost perfectly: {figures}."

@@ -55,6 +55,12 @@ TABLE: dict[str, tuple[Rule, ...]] = {
     ),
     "intrinsic": (
         Rule(
+            "held_out_cells", 1, "decides", "The held-out cells are verified or vouched for",
+            "An overfitted model looks sound on cells that it was trained on. So the record must cover all training, "
+            "or the cells must fit worse than training cells, or the model must be too small to memorise. Otherwise "
+            "there is no pass without trust_split=True.",
+        ),
+        Rule(
             "no_leakage", 1, "decides", "Held-out cells were not trained on",
             "The share of the cells marked 'test' that the model was trained on. They are never scored as held out; "
             "more than a stray duplicate shows that the split was made after training.",
@@ -155,6 +161,13 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "above", 0.95,
         ),
         Rule(
+            "usual_pca", 2, "vetoes", "Keeps most of what 30 principal components hold",
+            "Macro-F1 less that of the 30 components that users would take, since a small latent can beat a PCA as "
+            "small and still lose whole cell types. It also fails if the estimate lies below the threshold and "
+            "accuracy is surely lower.",
+            "above", -0.15, "uninformative_latent",
+        ),
+        Rule(
             "labels_not_removed", 2, "decides", "The batch key does not encode the labels",
             "How well the model's batch predicts the labels, from 0 for no better than the commonest label to 1. "
             "It is asked only when the probe fails, to name the cause: correcting for such a batch removes the labels.",
@@ -176,6 +189,13 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "gives. On the tuning data, sound models that were given the batch reach 0.6 to 0.8, while PCA and models "
             "without it stay below 0.25. Below a third the flag is raised, and the gate fails unless the latent mixes "
             "clearly better than PCA. A single batch below a third raises the flag too, and decides nothing.",
+            "above", 1 / 3, "batch_effect",
+        ),
+        Rule(
+            "batch_groups", 2, "vetoes", "No group of batches stays apart from the rest",
+            "The same share between the two groups of batches that mix least, each of two batches or more. Batches "
+            "that mix only inside their group would otherwise hide that. The threshold is the same. It only informs if "
+            "the latent mixes the groups clearly better than PCA, or one has under a tenth of the cells.",
             "above", 1 / 3, "batch_effect",
         ),
         Rule(

@@ -45,7 +45,7 @@ def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", que
         if first.status == "skipped":
             summary, next_step = f"{so_far}Gate {first.rule.gate} lacks the evidence to be decided.", _reason(first)
         else:
-            flag_advice = FLAGS[first.flag].action if first.flag else ""
+            flag_advice = _action([first]) if first.flag else ""
             next_step = (
                 first.remedy or flag_advice or "The interval spans the threshold: more held-out cells would help."
             )
@@ -80,6 +80,11 @@ def _reason(check: Check) -> str:
     return f"[{check.subject}] {check.reason}" if check.subject else check.reason
 
 
+def _action(checks: Sequence[Check]) -> str:
+    """Advise on the flag that these checks raised."""
+    return next((check.action for check in checks if check.action), FLAGS[checks[0].flag or ""].action)
+
+
 def _row(check: Check) -> dict[str, object]:
     rule, basis = check.rule, check.basis or check.rule
     return {
@@ -104,7 +109,7 @@ def _flags(checks: Sequence[Check]) -> pd.DataFrame:
     decisive = {name for name, behind in raised.items() if any(c.status == "fail" and c.decides for c in behind)}
     explained = {symptom for name in decisive for symptom in FLAGS[name].explains}
     rows = [
-        (name, " ".join(dict.fromkeys(map(_reason, raised[name]))), FLAGS[name].cause, FLAGS[name].action)
+        (name, " ".join(dict.fromkeys(map(_reason, raised[name]))), FLAGS[name].cause, _action(raised[name]))
         for name in sorted(raised, key=lambda name: name not in decisive)
         if name not in explained
     ]

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 
 import pandas as pd
 
-
 REFERENCES = {
     "pca": "PCA",
     "cca": "CCA",

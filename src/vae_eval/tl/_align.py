@@ -24,6 +24,7 @@ def align(
     modalities: Sequence[str] | None = None,
     label_key: str | None = None,
     split_key: str | None = None,
+    trust_split: bool = False,
     recall_ks: Iterable[int] = (1, 10, 50),
     predictions: Mapping[str, object] | None = None,
     metric: Metric = "euclidean",
@@ -53,6 +54,7 @@ def align(
     split_key
         The `obs` column that marks `train` and `test` cells. By default the model's record, or else
         `obs["split"]`. Only held-out cells are scored; without any split, all are.
+    {trust_split}
     recall_ks
         The numbers of nearest cells among which to look for the match.
     predictions
@@ -95,7 +97,9 @@ def align(
         check_counts(recall_ks=k)
     check_counts(k_mixing=k_mixing, k_entropy=k_entropy, k_transfer=k_transfer)
     scored_size(0, sample_size)
-    setup = resolve(mdata, model, label_key=label_key, split_key=split_key, key_added=key_added, rng=rng)
+    setup = resolve(
+        mdata, model, label_key=label_key, split_key=split_key, trust_split=trust_split, key_added=key_added, rng=rng
+    )
     result = evaluation.align(
         setup,
         use_rep=use_rep,

@@ -23,6 +23,7 @@ def gates(
     label_key: str | None = None,
     batch_key: str | None = None,
     split_key: str | None = None,
+    trust_split: bool = False,
     perturbation_key: str | None = None,
     control: str | None = None,
     held_out: Sequence[object] | None = None,
@@ -48,6 +49,7 @@ def gates(
     {label_key}
     {batch_key}
     {split_key}
+    {trust_split}
     perturbation_key, control, held_out, groupby, sep, extrapolates
         Also judge predicted responses to perturbations, as in :func:`vae_eval.tl.perturb_response`.
     preset
@@ -84,6 +86,7 @@ def gates(
         label_key=label_key,
         batch_key=batch_key,
         split_key=split_key,
+        trust_split=trust_split,
         screen=screen,
         preset=preset_named(preset),
         key_added=key_added,

@@ -16,6 +16,7 @@ def intrinsic(
     model: object,
     *,
     split_key: str | None = None,
+    trust_split: bool = False,
     label_key: str | None = None,
     n_importance_samples: int | None = None,
     key_added: str | None = None,
@@ -29,6 +30,7 @@ def intrinsic(
         The data, with the values that the model was trained on.
     {model}
     {split_key}
+    {trust_split}
     {label_key}
     n_importance_samples
         Latent draws per cell for `iwae`; 100 by default.
@@ -48,5 +50,7 @@ def intrinsic(
     >>> print(result.scores["nll_test"] < result.scores["nll_null"])
     True
     """
-    setup = resolve(adata, model, label_key=label_key, split_key=split_key, key_added=key_added, rng=rng)
+    setup = resolve(
+        adata, model, label_key=label_key, split_key=split_key, trust_split=trust_split, key_added=key_added, rng=rng
+    )
     return store_result(setup, evaluation.intrinsic(setup, n_samples=n_importance_samples))

@@ -19,6 +19,7 @@ def probe(
     label_key: str | None = None,
     use_rep: str | None = None,
     split_key: str | None = None,
+    trust_split: bool = False,
     group_key: str | None = None,
     key_added: str | None = None,
     rng: Seed = 0,
@@ -37,6 +38,7 @@ def probe(
     split_key
         An `obs` column: the probe learns from its `train` cells and is scored on its `test` cells.
         By default it is cross-validated. Cells marked `ood` are never used.
+    {trust_split}
     group_key
         An `obs` column, such as the donor. No cell is predicted from cells of the same group.
     {key_added}
@@ -54,6 +56,13 @@ def probe(
     >>> gain, low, high = result.intervals.loc["macro_f1_gain"]
     """
     setup = resolve(
-        adata, model, use_rep=use_rep, label_key=label_key, split_key=split_key, key_added=key_added, rng=rng
+        adata,
+        model,
+        use_rep=use_rep,
+        label_key=label_key,
+        split_key=split_key,
+        trust_split=trust_split,
+        key_added=key_added,
+        rng=rng,
     )
     return store_result(setup, evaluation.probe(require_labels(setup), follow_split=True, group_key=group_key))

@@ -16,7 +16,7 @@ from vae_eval.evaluate.alignment import cross_prediction
 from vae_eval.evaluate.alignment.cca_baseline import cca_embeddings
 from vae_eval.evaluate.alignment.modalities import FUSED, ModalityData, Reps, find_modalities
 from vae_eval.evaluate.alignment.pairing import Options, Pairing
-from vae_eval.evaluate.setup.holdout import REMEDY
+from vae_eval.evaluate.setup.holdout.claimed import REMEDY
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.threads import serial_blas
@@ -205,11 +205,11 @@ def _split(setup: Setup, result: Result) -> tuple[np.ndarray, np.ndarray]:
             "No cells are known to be held out, so all are scored and the baselines are fitted on them. "
             f"Scores on training cells flatter a model. {REMEDY}"
         )
-        return ~split.ood, ~split.ood
+        return ~setup.ood, ~setup.ood
     result.notes["split"] = split.note
     if split.leaked.any():
         result.notes["leakage"] = f"{split.leaked.sum():,} 'test' cells were trained on, and are not scored."
-    return (split.train if split.train.any() else ~split.test & ~split.ood), split.test
+    return (split.train if split.train.any() else ~split.test & ~setup.ood), split.test
 
 
 def _embeddings(setup: Setup, views: list[ModalityData], rows: np.ndarray) -> dict[str, np.ndarray]:

@@ -101,7 +101,9 @@ def _candidate(base: Setup, name: str, entry: object) -> Candidate:
         raise TypeError("A candidate must be a model, a result or a key. Put an embedding in adata.obsm.")
     if isinstance(entry, str):
         return Candidate(name, replace(base, use_rep=entry))
-    return Candidate(name, resolve(base.data, entry, split_key=base.split_key, rng=base.seed))
+    return Candidate(
+        name, resolve(base.data, entry, split_key=base.split_key, trust_split=base.trust_split, rng=base.seed)
+    )
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from vae_eval.evaluate.comparison.candidates import SCORES, Candidate, Live, undefined_for
-from vae_eval.evaluate.setup.holdout import REMEDY
+from vae_eval.evaluate.setup.holdout.claimed import REMEDY
 from vae_eval.evaluate.setup.paired import Paired
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
@@ -28,6 +28,11 @@ def compare_likelihoods(live: Live, result: Result) -> None:
         elif (cells := setup.holdout.test & setup.inputs.measured).sum() < FEWEST_CELLS:
             undefined_for([candidate], "intrinsic", f"Too few cells are known to be held out from training. {REMEDY}")
         else:
+            if setup.holdout.evidence == "unknown":
+                candidate.unranked |= set(SCORES["intrinsic"])
+                candidate.result.notes["held_out"] = (
+                    f"The likelihoods of {candidate.name!r} are not ranked. {setup.holdout.note}"
+                )
             held_out[candidate] = cells
             alike.setdefault(_subject(setup), []).append(candidate)
     compared = max(alike.values(), key=len, default=[])

@@ -7,7 +7,6 @@ import numpy as np
 
 from vae_eval.data.labels import Labels
 from vae_eval.evaluate.setup.embedding import Embedding
-from vae_eval.evaluate.setup.holdout import labels_seen_in_training
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.metrics.integration.cells import EmbeddedCells, filter_cells, unlabelled, why_collapsed
 from vae_eval.metrics.stats.sampling import Sample, SampleSize, scored_sample, scored_size
@@ -29,31 +28,27 @@ class BatchedCells:
         kept = embedding.subset(self.keep)
         return EmbeddedCells(kept.values, self.batches, self.labels, kept.neighbors, why_collapsed(kept.values))
 
-    def take(self, chosen: np.ndarray) -> "BatchedCells":
-        """Keep some of the scored cells, by a mask over them."""
-        keep = self.keep.copy()
-        keep[keep] = chosen
-        return BatchedCells(keep, self.batches.take(chosen), self.labels.take(chosen))
-
     def sample(self, sample_size: SampleSize) -> Sample:
         """Choose which of the cells are scored against all of them."""
         total = len(self.batches.codes)
         return scored_sample(total, scored_size(total, sample_size), [self.labels.codes, self.batches.codes])
 
 
-def batched_cells(setup: Setup, result: Result, *, need_labels: bool) -> BatchedCells:
-    """Choose the cells to score, noting in `result` whatever a reader of the scores should know."""
+def batched_cells(
+    setup: Setup, result: Result, *, need_labels: bool, populations: Labels | None = None
+) -> BatchedCells:
+    """Choose the cells to score, noting in `result` whatever a reader of the scores should know.
+
+    Any `populations` of `setup.cells` take the place of the labels.
+    """
     if setup.batches is None:
         raise ValueError("No batch column was found. Pass batch_key: the obs column whose groups should mix.")
     if setup.labels is None and need_labels:
         raise ValueError("No cell type column was found. Pass label_key: the obs column that holds the labels.")
     batches = setup.batches.take(setup.cells)
     labels = unlabelled(len(setup.cells)) if setup.labels is None else setup.labels.take(setup.cells)
-    if n_seen := int(labels_seen_in_training(setup.cache, setup.label_key)[setup.cells].sum()):
-        result.notes["revealed"] = (
-            f"The model trained on the labels of {n_seen:,} of these cells, so scores of label conservation "
-            "flatter it. ve.tl.probe scores only the other cells."
-        )
+    if populations is not None:
+        labels = populations
     keep, notes = filter_cells(setup.embedding.values, batches, labels, need_labels)
     result.params |= {"batch_key": setup.batch_key, "label_key": setup.label_key}
     result.params |= {"use_rep": setup.use_rep, "n_cells": int(keep.sum())}

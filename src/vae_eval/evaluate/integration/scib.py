@@ -18,6 +18,11 @@ def scib(setup: Setup, *, unintegrated_rep: str | None = None, sample_size: Samp
     scored_size(setup.data.n_obs, sample_size)  # refuses before any work
     result = Result("scib", {"unintegrated_rep": unintegrated_rep, "sample_size": sample_size})
     chosen = batched_cells(setup, result, need_labels=True)
+    if n_seen := int(setup.labels_seen.sum()):
+        result.notes["revealed"] = (
+            f"The model trained on the labels of {n_seen:,} of these cells, but scIB is defined on all cells. "
+            "ve.tl.probe and ve.tl.mixing score only the others."
+        )
     cells = chosen.embedded(setup.embedding)
     before, n_fitted = (
         every_gene_pca(setup, _COMPONENTS)

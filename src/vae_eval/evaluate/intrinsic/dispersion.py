@@ -3,6 +3,7 @@
 import numpy as np
 
 from vae_eval.evaluate.intrinsic.likelihood import FEWEST_CELLS
+from vae_eval.evaluate.setup.holdout.claimed import Holdout
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.stats import intervals
@@ -16,13 +17,13 @@ _GENES = 100
 _RESAMPLES = 200
 
 
-def sample_cells(setup: Setup, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def sample_cells(setup: Setup, holdout: Holdout, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Sample and prefetch held-out and training cells for the dispersion check."""
     test, train = (
         setup.shuffled(np.flatnonzero(usable & cells), stream)[: setup.preset.dispersion_cells]
         for cells, stream in (
-            (setup.holdout.test, Stream.DISPERSION),
-            (setup.holdout.train, Stream.TRAINING_DISPERSION),
+            (holdout.test, Stream.DISPERSION),
+            (holdout.train, Stream.TRAINING_DISPERSION),
         )
     )
     setup.inputs.prefetch(test, train)
@@ -40,14 +41,16 @@ def record_dispersion(setup: Setup, result: Result, name: str, samples: tuple[np
 def _dispersion(setup: Setup, name: str, rows: np.ndarray) -> tuple[Estimate, float]:
     """Return the squared error of real values around the decoder's mean, over that of values drawn from it.
 
-    Counts go by their square roots. The ratio is the median over the most expressed genes, and ideally 1.
+    It is ideally 1. Counts go by their square roots, and the ratio is the median over the most expressed genes.
+    Continuous values are pooled over all features, since a squared-error model has one variance for them all.
     Also returns the share of those genes' squared error around a constant profile that the decoder's mean removes,
     which says whether the means are good whatever the noise.
     """
     inputs = setup.inputs
-    on_scale = np.asarray if inputs.kinds[name] == "continuous" else np.sqrt
+    continuous = inputs.kinds[name] == "continuous"
+    on_scale = np.asarray if continuous else np.sqrt
     block = inputs.read(name, rows)
-    genes = np.argsort(-np.asarray(abs(block).sum(axis=0)).ravel(), kind="stable")[:_GENES]
+    genes = np.argsort(-np.asarray(abs(block).sum(axis=0)).ravel(), kind="stable")[: None if continuous else _GENES]
     profile = np.asarray(block[:, genes].mean(axis=0)).ravel()
     mean_depth = block.sum() / len(rows)
     errors = []
@@ -57,7 +60,8 @@ def _dispersion(setup: Setup, name: str, rows: np.ndarray) -> tuple[Estimate, fl
         depth = draw.real.sum(axis=1, keepdims=True) / mean_depth if inputs.kinds[name] == "counts" else 1
         drawn, mean = draw.likelihood.sample(draw.rng, genes), array(draw.likelihood.mean)[:, genes]
         constant = np.broadcast_to(profile * depth, real.shape)
-        errors.append(np.square(on_scale([real, drawn, real]) - on_scale([mean, mean, constant])))
+        squares = np.square(on_scale([real, drawn, real]) - on_scale([mean, mean, constant]))
+        errors.append(squares.sum(axis=2, keepdims=True) if continuous else squares)
 
     passes.generate(inputs, name, rows, setup.rng(Stream.DISPERSION), keep, from_prior=False)
     weights = setup.rng(Stream.DISPERSION_BOOTSTRAP).poisson(size=(_RESAMPLES + 1, len(rows))).astype(np.float32)

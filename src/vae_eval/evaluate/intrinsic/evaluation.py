@@ -1,6 +1,7 @@
 """Gate 1's measurements: likelihood, use of the latent, and generated cells."""
 
 import numbers
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,16 +12,17 @@ from vae_eval.evaluate.intrinsic.likelihood import (
     FEWEST_CELLS,
     TEST_SCORES,
     TRAIN_SCORES,
-    Rows,
     record_likelihoods,
     require_finite,
 )
-from vae_eval.evaluate.intrinsic.null_model import fit_null_model
-from vae_eval.evaluate.setup.holdout import REMEDY
+from vae_eval.evaluate.setup.holdout.claimed import REMEDY, Holdout
+from vae_eval.evaluate.setup.holdout.evidence import Evidence
+from vae_eval.evaluate.setup.null_model import fit_null_model
 from vae_eval.evaluate.setup.setup import Setup
-from vae_eval.evaluate.setup.streams import Stream
+from vae_eval.evaluate.setup.streams import Stream, Streams
 from vae_eval.metrics.stats import intervals
 from vae_eval.models import passes
+from vae_eval.models.inputs import Rows
 from vae_eval.results import Estimate, Result
 from vae_eval.results.scores import GENERATED, INTRINSIC
 
@@ -38,49 +40,70 @@ def intrinsic(setup: Setup, *, n_samples: int | None = None) -> Result:
     inputs = setup.inputs
     result = Result("intrinsic", {"label_key": setup.label_key, "n_importance_samples": n_samples})
     result.parts = {name: Result("intrinsic") for name in inputs.matrices if len(inputs.matrices) > 1}
-    usable = inputs.measured & ~setup.holdout.ood
-    _record_split(setup, result, usable)
-
-    cap = setup.preset.likelihood_cells
-    any_cells = Rows(inputs, setup.sample(np.flatnonzero(usable), cap, Stream.ENCODED_CELLS, "encoded cells"))
-    if (n_cells := len(any_cells.rows)) < FEWEST_CELLS:
+    usable = inputs.measured & ~setup.ood
+    if (n_cells := usable.sum()) < FEWEST_CELLS:
         raise ValueError(f"Only {n_cells} cells have counts and are not 'ood'. Pass at least {FEWEST_CELLS}.")
-    train = _training_cells(setup, usable)
-    test = _held_out_cells(setup, usable)
-    encoded = any_cells if isinstance(test, str) else test
-    inputs.prefetch(encoded.rows)
+    # Verifying the split reads some of the same cells, so sampling first lets one pass over data on disk serve both.
+    samples = _sample(setup, setup.claimed, usable)
+    if not np.array_equal((setup.holdout.train, setup.holdout.test), (setup.claimed.train, setup.claimed.test)):
+        samples = _sample(setup, setup.holdout, usable)
+    train, test = samples.train or _why_no_training_cells(setup), samples.test or _why_too_few_held_out(setup, usable)
 
+    _record_split(setup, result, usable)
+    _record_latent_use(setup, result, samples.test or samples.any_cells)
     if limit := inputs.model.limits.get("likelihood"):
-        _record_latent_use(setup, result, encoded)
         for part in (result, *result.parts.values()):
             part.undefined(_DECODER_SCORES, limit)
         result.undefined(BOUND_SCORES, limit)
     else:
-        # All samples are drawn and prefetched before any is read, so that data on disk are passed over once.
-        fitted = any_cells if isinstance(train, str) else train
-        fitted.inputs.prefetch(fitted.rows)
-        no_test = test if isinstance(test, str) else _too_few_held_out(setup, 0)
-        present = {name: usable & inputs.present(name) for name in inputs.matrices}
-        scattered = {name: dispersion.sample_cells(setup, cells) for name, cells in present.items()}
-        compared = {name: generation.sample_cells(setup, cells, no_test) for name, cells in present.items()}
-
-        _record_latent_use(setup, result, encoded)
-        if isinstance(train, str):
+        if samples.train is None:
             result.notes["nll_null"] = "Without training cells, the null model was fitted to the cells at hand."
+        fitted = samples.train or samples.any_cells
         null_model = fit_null_model(fitted.inputs, fitted.rows[: setup.preset.null_cells])
         record_likelihoods(setup, result, null_model, train, test, n_samples)
-        for name in present:
-            dispersion.record_dispersion(setup, result.parts.get(name, result), name, scattered[name], no_test)
-            generation.compare_cells(setup, result.parts.get(name, result), name, compared[name])
+        no_test = _why_too_few_held_out(setup, usable)
+        for name in inputs.matrices:
+            part = result.parts.get(name, result)
+            dispersion.record_dispersion(setup, part, name, samples.scattered[name], no_test)
+            generation.compare_cells(setup, part, name, samples.compared[name] or no_test)
     if isinstance(test, str):
         result.undefined(BOUND_SCORES, test)
     _gather(result)
     return result
 
 
+class _Samples(NamedTuple):
+    any_cells: Rows
+    train: Rows | None
+    test: Rows | None
+    scattered: dict[str, tuple[np.ndarray, np.ndarray]]
+    compared: dict[str, tuple[np.ndarray, np.ndarray] | str]
+
+
+def _sample(setup: Setup, holdout: Holdout, usable: np.ndarray) -> _Samples:
+    """Draw and prefetch every sample that the gate reads."""
+    inputs, cap = setup.inputs, setup.preset.likelihood_cells
+    any_cells = Rows(inputs, setup.sample(np.flatnonzero(usable), cap, Stream.ENCODED_CELLS, "encoded cells"))
+    train = Evidence(setup.cache, Streams(setup.seed), setup.preset).training_cells(holdout)
+    if train is not None and len(train.rows) < (holdout.train & usable).sum():
+        setup.sizes["training cells"] = len(train.rows)
+    rows = setup.sample(np.flatnonzero(holdout.test & usable), cap, Stream.HELD_OUT_CELLS, "held-out cells")
+    test = Rows(inputs, rows) if len(rows) >= FEWEST_CELLS else None
+    for cells in (train or any_cells, test or any_cells):
+        cells.inputs.prefetch(cells.rows)
+    present = {
+        name: usable & inputs.present(name) for name in inputs.matrices if "likelihood" not in inputs.model.limits
+    }
+    scattered = {name: dispersion.sample_cells(setup, holdout, cells) for name, cells in present.items()}
+    compared = {name: generation.sample_cells(setup, holdout, cells) for name, cells in present.items()}
+    return _Samples(any_cells, train, test, scattered, compared)
+
+
 def _record_split(setup: Setup, result: Result, usable: np.ndarray) -> None:
     split, training = setup.holdout, setup.inputs.model.training
-    result.params |= {"split_key": split.split_key, "has_record": training.cells is not None}
+    result.params |= {"split_key": split.split_key, "has_record": split.recorded, "held_out": split.evidence}
+    for name, kind in setup.inputs.kinds.items():
+        result.parts.get(name, result).params["kind"] = kind
     if n_empty := (~setup.inputs.measured).sum():
         result.notes["empty_cells"] = f"Left out {n_empty:,} cells without any counts in the model's genes."
     if split.note:
@@ -99,32 +122,15 @@ def _record_split(setup: Setup, result: Result, usable: np.ndarray) -> None:
         result.tables["history"] = training.history
 
 
-def _held_out_cells(setup: Setup, usable: np.ndarray) -> Rows | str:
-    rows = np.flatnonzero(setup.holdout.test & usable)
-    if len(rows) < FEWEST_CELLS:
-        return _too_few_held_out(setup, len(rows))
-    return Rows(
-        setup.inputs, setup.sample(rows, setup.preset.likelihood_cells, Stream.HELD_OUT_CELLS, "held-out cells")
-    )
+def _why_too_few_held_out(setup: Setup, usable: np.ndarray) -> str:
+    n_cells = (setup.holdout.test & usable).sum()
+    # The note says how to restore or vouch for a split, which beats training again.
+    note = f"{setup.holdout.note} Otherwise: " if setup.holdout.note and setup.holdout.evidence == "unknown" else ""
+    return f"{f'Only {n_cells}' if n_cells else 'No'} cells are known to be held out from training. {note}{REMEDY}"
 
 
-def _too_few_held_out(setup: Setup, n_cells: int) -> str:
-    # Where the model has lost its record, its note says how to restore it, which beats training again.
-    training = setup.inputs.model.training
-    restore = f"{training.remark} Otherwise: " if training.cells is None and training.remark else ""
-    return f"{f'Only {n_cells}' if n_cells else 'No'} cells are known to be held out from training. {restore}{REMEDY}"
-
-
-def _training_cells(setup: Setup, usable: np.ndarray) -> Rows | str:
-    """Take training cells from the data or, where those have too few, from the data that the model holds."""
-    size = max(setup.preset.null_cells, setup.preset.likelihood_cells)
-    if len(rows := np.flatnonzero(setup.holdout.train & usable)) >= FEWEST_CELLS:
-        return Rows(setup.inputs, setup.sample(rows, size, Stream.TRAINING_CELLS, "training cells"))
-    stored, training = setup.cache.training_inputs, setup.inputs.model.training
-    if stored is not None and training.rows is not None and len(training.rows) >= FEWEST_CELLS:
-        rows = training.rows[stored.measured[training.rows]]
-        return Rows(stored, setup.rng(Stream.TRAINING_CELLS).permutation(rows)[:size])
-    if training.cells is None:
+def _why_no_training_cells(setup: Setup) -> str:
+    if setup.inputs.model.training.cells is None:
         return f"It is not known which cells the model was trained on. {REMEDY}"
     return "None of the model's training cells is in the data. Pass them together with the held-out cells."
 

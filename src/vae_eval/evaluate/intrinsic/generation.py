@@ -10,11 +10,13 @@ from scipy import sparse
 from vae_eval.data.labels import Labels
 from vae_eval.data.storage.matrix import Block
 from vae_eval.evaluate.intrinsic import likelihood
+from vae_eval.evaluate.setup.holdout.claimed import Holdout
 from vae_eval.evaluate.setup.preprocessing import Normalised
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels import threads
 from vae_eval.metrics.intrinsic import generated, moments
+from vae_eval.metrics.labels.discriminant import Discriminant
 from vae_eval.metrics.linalg.pca import fit_pca
 from vae_eval.metrics.stats import intervals
 from vae_eval.models import passes
@@ -62,11 +64,11 @@ class _Space:
         return _Sample(self.pca.project(self.normalised(block)), moments.GeneSummary.of(block))
 
 
-def sample_cells(setup: Setup, usable: np.ndarray, no_test: str) -> tuple[np.ndarray, np.ndarray] | str:
-    """Sample and prefetch held-out cells to compare, and others for reference; or say why there are too few."""
-    held_out = np.flatnonzero(usable & setup.holdout.test)
+def sample_cells(setup: Setup, holdout: Holdout, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray] | str:
+    """Sample and prefetch held-out cells to compare, and others for reference; or say why there are too few, if any."""
+    held_out = np.flatnonzero(usable & holdout.test)
     if len(held_out) < likelihood.FEWEST_CELLS:
-        return no_test
+        return ""
     size = min(len(held_out), usable.sum() // 3, setup.preset.generated_cells)
     if size < FEWEST_CELLS:
         return (
@@ -224,7 +226,7 @@ def _record_labels(
         return result.undefined(["rarest_label_share"], "Pass label_key to check that every cell type is generated.")
     known = labels.codes[rows]
     everything = np.concatenate([sample.points for sample in samples])
-    classify = generated.discriminant(space.reference[known >= 0], known[known >= 0])
+    classify = Discriminant(space.reference[known >= 0], known[known >= 0]).classify
     real_counts, generated_counts = (
         np.bincount(classify(x), minlength=len(labels.names)) for x in (real.points, everything)
     )

@@ -1,16 +1,15 @@
 """Score training and held-out cells under the model, and under the null model with no latent."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
-from vae_eval.evaluate.intrinsic.null_model import NullModel
+from vae_eval.evaluate.setup.null_model import NullModel
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.stats import intervals
 from vae_eval.models import passes
-from vae_eval.models.inputs import Inputs
+from vae_eval.models.inputs import Rows
 from vae_eval.models.interface import NotFiniteError
 from vae_eval.results import Result
 
@@ -22,20 +21,13 @@ BOUND_SCORES = ("kl", "elbo", "iwae")
 _TRAINING_SAMPLES = 4
 
 
-class Rows(NamedTuple):
-    """Some cells of the data under test, or of the data that the model holds."""
-
-    inputs: Inputs
-    rows: np.ndarray
-
-
 def held_out_likelihood(
     setup: Setup, rows: np.ndarray, n_samples: int
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Return per cell each modality's NLL, and the `nll_test`, `kl`, `elbo` and `iwae` of all modalities together."""
+) -> tuple[passes.CellScores, dict[str, np.ndarray]]:
+    """Return the scores by modality, and per cell the `nll_test`, `kl`, `elbo` and `iwae` of all together."""
     scores = passes.cell_scores(setup.inputs, rows, n_samples, setup.rng(Stream.HELD_OUT_LIKELIHOOD))
     nll = _total(Rows(setup.inputs, rows), scores.nll)
-    return scores.nll, {"nll_test": nll, "kl": scores.kl, "elbo": -nll - scores.kl, "iwae": scores.iwae}
+    return scores, {"nll_test": nll, "kl": scores.kl, "elbo": -nll - scores.kl, "iwae": scores.iwae}
 
 
 def record_likelihoods(
@@ -48,19 +40,23 @@ def record_likelihoods(
     else:
         train = Rows(train.inputs, train.rows[: setup.preset.likelihood_cells])
         scores = passes.cell_scores(*train, min(n_samples, _TRAINING_SAMPLES), setup.rng(Stream.TRAINING_LIKELIHOOD))
-        train_gains = _record_nll(result, TRAIN_SCORES, train, scores.nll, null_model)
+        train_gains = _record_nll(result, TRAIN_SCORES, train, scores, null_model)
     if isinstance(test, str):
         _undefined(result, TEST_SCORES, test)
     else:
-        nll, totals = held_out_likelihood(setup, test.rows, n_samples)
-        test_gains = _record_nll(result, TEST_SCORES, test, nll, null_model)
+        scores, totals = held_out_likelihood(setup, test.rows, n_samples)
+        test_gains = _record_nll(result, TEST_SCORES, test, scores, null_model)
         if "prior" not in setup.inputs.model.limits:
             result.record("kl", intervals.of_mean(totals["kl"]))
             for name in ("elbo", "iwae"):
                 result.record(name, intervals.of_mean(totals[name]))
                 result.record(f"{name}_se", intervals.standard_error(totals[name]))
     for name in filter(test_gains.__contains__, train_gains):
-        _record_gain_kept(result.parts.get(name, result), train_gains[name], test_gains[name])
+        part = result.parts.get(name, result)
+        if setup.holdout.evidence == "unknown":
+            part.undefined(["gain_kept"], setup.holdout.note)
+        else:
+            _record_gain_kept(part, train_gains[name], test_gains[name])
 
 
 def require_finite(values: np.ndarray, what: str) -> None:
@@ -80,23 +76,24 @@ def _undefined(result: Result, names: tuple[str, ...], reason: str) -> None:
 
 
 def _record_nll(
-    result: Result, names: tuple[str, ...], cells: Rows, nll: Mapping[str, np.ndarray], null_model: NullModel
+    result: Result, names: tuple[str, ...], cells: Rows, scores: passes.CellScores, null_model: NullModel
 ) -> dict[str, np.ndarray]:
     """Record the model's NLL, the null's and the gain. Returns the gain per cell, by modality and under "" for all."""
-    null = null_model.nll(*cells)
-    pairs = {"": np.array([_total(cells, nll), _total(cells, null)])}
-    require_finite(pairs[""][0], "likelihoods")
+    null_nll, gain = null_model.compare(*cells, scores)
+    columns = scores.nll, null_nll, gain
+    rows = {"": np.array([_total(cells, column) for column in columns])}
+    require_finite(rows[""][0], "likelihoods")
     for name in result.parts:
-        pairs[name] = np.array([nll[name], null[name]])[:, cells.inputs.present(name)[cells.rows]]
+        rows[name] = np.array([column[name] for column in columns])[:, cells.inputs.present(name)[cells.rows]]
     gains = {}
-    for name, (of_model, of_null) in pairs.items():
+    for name, values in rows.items():
         part = result.parts.get(name, result)
-        if len(of_model) < FEWEST_CELLS:
+        if values.shape[1] < FEWEST_CELLS:
             part.undefined([*names, "gain_kept"], f"Too few of the cells have {name} values.")
             continue
-        gains[name] = of_null - of_model
-        for score, values in zip(names, (of_model, of_null, gains[name]), strict=True):
-            part.record(score, intervals.of_mean(values))
+        gains[name] = values[-1]
+        for score, per_cell in zip(names, values, strict=True):
+            part.record(score, intervals.of_mean(per_cell))
     return gains
 
 

@@ -1,16 +1,19 @@
 """Gate 0's measurements: whether the model runs on the data, and the shape of its training curves."""
 
 import numpy as np
+import pandas as pd
 
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.intrinsic import curves
 from vae_eval.models import passes
-from vae_eval.models.interface import NotFiniteError, Training
+from vae_eval.models.interface import NotFiniteError
 from vae_eval.results import Result
 from vae_eval.results.scores import TRAINING
 
 _SAMPLE = 64
+_FLAT = 0.02
+_MATCH = 0.03
 
 _NO_VALIDATION = (
     "No validation curve was recorded. To get one in scvi-tools, train with check_val_every_n_epoch=1; "
@@ -35,9 +38,7 @@ def training(setup: Setup) -> Result:
         {"where": matrix.where, "features": matrix.shape[1], "kind": inputs.kinds[name], "scale": inputs.scale(name)}
         for name, matrix in inputs.matrices.items()
     ]
-    rows = setup.sample(
-        np.flatnonzero(inputs.measured & ~setup.holdout.ood), _SAMPLE, Stream.TRIAL_CELLS, "trial cells"
-    )
+    rows = setup.sample(np.flatnonzero(inputs.measured & ~setup.ood), _SAMPLE, Stream.TRIAL_CELLS, "trial cells")
     inputs.prefetch(rows)
     result.params["trial_cells"] = len(rows)
     try:
@@ -51,12 +52,13 @@ def training(setup: Setup) -> Result:
         finite = np.zeros(len(rows), bool)
     result.record("finite_share", finite.mean())
 
-    _record_history(result, inputs.model.training)
+    _record_history(setup, result, runs=bool(finite.all()))
     result.show(TRAINING)
     return result
 
 
-def _record_history(result: Result, training: Training) -> None:
+def _record_history(setup: Setup, result: Result, *, runs: bool) -> None:
+    training = setup.inputs.model.training
     history = training.history
     if history is None:
         result.undefined(
@@ -72,6 +74,11 @@ def _record_history(result: Result, training: Training) -> None:
             "If training diverged, train again with a lower learning rate.",
         )
         return
+    restored = _restored_epoch(setup, history) if runs else None
+    if restored is not None:
+        history = history.loc[:restored]
+        result.params["restored_epoch"] = int(restored)
+        result.notes["restored"] = f"The weights are those of epoch {restored}, so later epochs are not judged."
     for score, (sources, measure, fewest) in _MEASURES.items():
         source = next((name for name in sources if name in history), None)
         curve = (
@@ -84,7 +91,34 @@ def _record_history(result: Result, training: Training) -> None:
             result.undefined(
                 [score], f"The history is too short to judge its shape: {len(curve)} epoch{'s' * (len(curve) != 1)}."
             )
-        elif measure is curves.fall and training.continued:
+        elif measure is curves.late_slope and restored is not None:
+            result.undefined([score], "The weights are those of the best epoch, so more training did not help.")
+        elif measure is curves.fall and (
+            training.continued or (runs and measure(curve) < _FLAT and setup.holdout.began_trained)
+        ):
             result.undefined([score], "Training went on from a trained model, so its curves need not fall.")
         else:
             result.record(score, measure(curve))
+
+
+def _restored_epoch(setup: Setup, history: pd.DataFrame) -> int | None:
+    """Return the best epoch, if the validation loss rose after it and the weights in hand still have its loss."""
+    name = next((name for name in ("validation_reconstruction", "validation_loss") if name in history), None)
+    curve = pd.Series(dtype=float) if name is None else history[name].replace([np.inf, -np.inf], np.nan).dropna()
+    if len(curve) < 3 or curves.rebound(curve.to_numpy()) < _FLAT or "likelihood" in setup.inputs.model.limits:
+        return None
+    inputs, stored, rows = setup.inputs, setup.cache.training_inputs, setup.inputs.model.training.rows
+    if stored is not None and rows is not None:  # the very cells that the curve was logged on
+        inputs, rows = stored, np.setdiff1d(np.flatnonzero(stored.measured), rows)
+    else:
+        rows = setup.shuffled(np.flatnonzero(setup.claimed.test & inputs.measured), Stream.HELD_OUT_CELLS)
+    if not len(rows := rows[: setup.preset.likelihood_cells]):
+        return None
+    scores = passes.cell_scores(inputs, rows, 1, setup.rng(Stream.TRIAL))
+    loss = np.nansum(list(scores.nll.values()), axis=0).mean() + (scores.kl.mean() if name == "validation_loss" else 0)
+    # Either curve may have been the monitored one, and a history may be per cell or per value.
+    monitored = history.loc[curve.index].filter(["validation_loss", "validation_reconstruction"]).dropna(axis=1)
+    n_features = sum(matrix.shape[1] for matrix in inputs.matrices.values())
+    candidates = curve.loc[[curve.index[-1], *monitored.idxmin()]]
+    errors = pd.concat([(candidates * scale / loss - 1).abs() for scale in (1, n_features)])
+    return errors.idxmin() if errors.min() < _MATCH and errors.idxmin() != curve.index[-1] else None

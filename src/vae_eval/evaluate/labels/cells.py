@@ -6,6 +6,7 @@ import numpy as np
 
 from vae_eval.data.labels import Labels
 from vae_eval.data.names import listing
+from vae_eval.evaluate.labels.circularity import are_its_clusters, is_named_supervised
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.results import Result
 
@@ -66,7 +67,7 @@ def labelled_cells(setup: Setup, result: Result) -> LabelledCells | None:
     check_classes(setup)
     labels = Labels(setup.labels.codes[setup.cells], setup.labels.names)
     cells = LabelledCells(labels, np.ones(len(setup.cells), bool), setup.labels_seen)
-    cells.drop(setup.holdout.ood[setup.cells], "marked 'ood'")
+    cells.drop(setup.ood[setup.cells], "marked 'ood'")
     cells.drop(labels.codes < 0, "unlabelled")
     small = cells.sizes(cells.usable) < _MIN_CLASS_SIZE
     cells.drop_classes(small, f"in classes of fewer than {_MIN_CLASS_SIZE} cells")
@@ -74,12 +75,18 @@ def labelled_cells(setup: Setup, result: Result) -> LabelledCells | None:
         _require_two_classes(setup, small)
 
     if setup.model is not None and any(covariate.key == key for covariate in setup.model.covariates):
-        from vae_eval.models.passes import encoder_reads  # imports torch
-
-        is_input = result.params["encoder_reads_labels"] = encoder_reads(setup.inputs, setup.cells, key)
         result.notes["covariate"] = (
-            f"The model is given obs[{key!r}] as a covariate, so its latent has no need to hold these labels"
-            + (", and a high score may only show that the encoder was told them." if is_input else ".")
+            f"The model is given obs[{key!r}] as a covariate, so its latent has no need to hold these labels."
+        )
+    result.params["labels_are_clusters"] = are_its_clusters(setup)
+    if result.params["labels_are_clusters"]:
+        result.notes["circular"] = (
+            f"obs[{key!r}] follows the clusters of this very embedding, so recovering it is no evidence of quality."
+        )
+    elif is_named_supervised(setup):
+        result.notes["labels_seen"] = (
+            f"By its name, {setup.use_rep!r} was trained on labels, and then recovering them proves nothing. Pass the "
+            "model itself, or as split_key a column whose 'test' cells had their labels hidden."
         )
     return cells
 

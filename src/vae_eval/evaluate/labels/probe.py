@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vae_eval.data.names import listing
 from vae_eval.evaluate.labels.against_pca import TESTED, record_against_pca, undefined_against_pca
 from vae_eval.evaluate.labels.cells import LABELS_TRAINED_ON, LabelledCells, labelled_cells, why_no_labels
+from vae_eval.evaluate.labels.circularity import encoder_inputs
 from vae_eval.evaluate.labels.folds import Folds, make_folds
-from vae_eval.evaluate.setup.baseline import baselines
+from vae_eval.evaluate.setup.baseline import NO_BASELINE, USUAL_COMPONENTS, baselines
 from vae_eval.evaluate.setup.embedding import Embedding
 from vae_eval.evaluate.setup.paired import PairedResult
 from vae_eval.evaluate.setup.setup import Setup
@@ -16,9 +18,13 @@ from vae_eval.kernels import threads
 from vae_eval.metrics.labels import classification
 from vae_eval.metrics.labels.logistic import Logistic, fit_logistic
 from vae_eval.metrics.labels.predictability import predictability
-from vae_eval.metrics.stats.jackknife import classification_scores
+from vae_eval.metrics.stats.jackknife import Jackknifed, classification_scores
 from vae_eval.metrics.stats.sampling import Sample
+from vae_eval.results import Result
 from vae_eval.results.scores import PROBE
+
+_GIVEN_AWAY = 0.5  # of the errors in guessing a label
+_SUSPECT = 0.25  # of PCA's errors
 
 
 def probe(setup: Setup, *, follow_split: bool = False, group_key: str | None = None) -> PairedResult:
@@ -39,8 +45,20 @@ def probe(setup: Setup, *, follow_split: bool = False, group_key: str | None = N
     if skip_reason := _why_unscorable(setup, cells, folds):
         return undefined_against_pca(result, PROBE, skip_reason)
 
-    pcas = baselines(setup)
-    embeddings = {TESTED: setup.embedding, **pcas}
+    pcas, given = baselines(setup), encoder_inputs(setup, cells.labels.codes)
+    usual = baselines(setup, USUAL_COMPONENTS)
+    embeddings = {TESTED: setup.embedding, **pcas, **{f"usual {key}": pca for key, pca in usual.items()}}
+    if given.keys:  # the baseline is told whatever the encoder is
+        told = {
+            pca: Embedding(pca.name, np.hstack([pca.values, given.columns]))
+            for pca in {*pcas.values(), *usual.values()}
+        }
+        embeddings = {key: told.get(embedding, embedding) for key, embedding in embeddings.items()}
+        result.params["encoder_reads_labels"] = given.predictability >= _GIVEN_AWAY
+        result.notes["covariate"] = (
+            f"The encoder is given {listing(given.keys)}, which by itself removes {given.predictability:.0%} of the "
+            "errors in guessing these labels. The PCA was given it too."
+        )
     by_embedding = setup.shared_cache.get_each(
         ("probe", folds.fingerprint), [*embeddings.values()], lambda new: _predict(new, setup.cell_sample, cells, folds)
     )
@@ -50,6 +68,17 @@ def probe(setup: Setup, *, follow_split: bool = False, group_key: str | None = N
     weights = None if setup.cell_sample.is_complete else setup.cell_sample.weights[folds.scored]
     scores = {key: classification_scores(truth, codes, len(names), weights) for key, codes in predicted.items()}
     stronger = record_against_pca(result, PROBE, scores, folds.groups)
+    _record_usual_pca(setup, result, scores, [f"usual {key}" for key in usual], folds)
+    if stronger and setup.may_read_labels:
+        # Memorisation that is too slight to be detected must not tip the balance either.
+        held_out = setup.holdout.test[setup.cells][folds.scored]
+        tested, pca = (
+            classification.macro_f1(classification.confusion(truth[held_out], predicted[key][held_out], len(names)))
+            if held_out.any()
+            else np.nan
+            for key in (TESTED, stronger)
+        )
+        result.record("held_out_macro_f1_gain", tested - pca, or_else="No cells are known to be held out.")
 
     counts = {key: classification.confusion(truth, codes, len(names), weights) for key, codes in predicted.items()}
     sizes = counts[TESTED].sum(axis=1)
@@ -80,6 +109,28 @@ def probe(setup: Setup, *, follow_split: bool = False, group_key: str | None = N
         result.params["model_batch_key"] = batch_key
         result.record("batch_predicts_labels", predictability(setup.labels.codes, setup.cache.labels(batch_key).codes))
     return result
+
+
+def _record_usual_pca(
+    setup: Setup, result: Result, scores: dict[str, dict[str, Jackknifed]], pcas: list[str], folds: Folds
+) -> None:
+    """Compare the embedding with the components that users would take, whatever its own size."""
+    if not pcas:
+        return result.undefined(["pca30_macro_f1", "pca30_macro_f1_gain"], NO_BASELINE)
+    best = max((scores[key] for key in pcas), key=lambda score: score["macro_f1"].value)
+    result.record("pca30_macro_f1", best["macro_f1"].estimate(folds.groups, 0))
+    for name, score in PROBE.items():
+        result.record(
+            f"pca30_{name}_gain", (scores[TESTED][name] - best[name]).estimate(folds.groups, score.gain().low)
+        )
+    # Where nothing shows which labels an embedding has seen, being far better than the expression allows is a sign.
+    unchecked = setup.model is None or (setup.may_read_labels and not setup.holdout.test.any())
+    suspect = result.estimates["pca30_accuracy_gain"].low > _SUSPECT * (1 - best["accuracy"].value)
+    if unchecked and suspect and not result.notes.keys() & {"labels_seen", "circular"}:
+        result.notes["labels_seen"] = (
+            f"{setup.use_rep or 'The latent'} makes far fewer errors than 30 principal components, so it may have been "
+            "trained on these labels. If it was, pass as split_key a column whose 'test' cells had their labels hidden."
+        )
 
 
 def _why_unscorable(setup: Setup, cells: LabelledCells, folds: Folds) -> str:

@@ -25,6 +25,7 @@ def resolve(
     *,
     use_rep: str | None = None,
     split_key: str | None = None,
+    trust_split: bool = False,
     screen: ScreenKeys | None = None,
     preset: Preset = SINGLE_TOOL,
     key_added: str | None = None,
@@ -38,6 +39,8 @@ def resolve(
         raise ValueError("The data hold no cells. Check the filter that made them.")
     if model is not None and use_rep is not None:
         raise ValueError("Pass either a model or use_rep, not both: use_rep replaces the model.")
+    if not isinstance(trust_split, bool | np.bool_):
+        raise TypeError(f"trust_split must be True or False, not {trust_split!r}. Name the column with split_key.")
     store.check_key(key_added)
     store.entries(data)
     seed = int(rng) if isinstance(rng, int | np.integer) else int(np.random.default_rng(rng).integers(2**63))
@@ -62,6 +65,7 @@ def resolve(
         label_key=chosen.get("label_key"),
         batch_key=chosen.get("batch_key"),
         split_key=split_key,
+        trust_split=trust_split,
         screen=screen,
         key_added=key_added,
         notes=notes,

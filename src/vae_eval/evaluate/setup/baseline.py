@@ -18,6 +18,8 @@ from vae_eval.metrics.linalg.pca import PCA, fit_pca
 NO_BASELINE = "There is no PCA to compare with, since X is missing, constant or not finite. Put the counts in X."
 NAMES = {"pca": "PCA", "scaled_pca": "PCA of scaled genes"}
 
+USUAL_COMPONENTS = 30
+
 _MAX_COMPONENTS = 512
 _STREAMED_GENES = 2_500
 
@@ -32,9 +34,11 @@ def baselines(
     """
     cache = setup.shared_cache
     n_dims = min(n_dims or setup.embedding.n_dims, _MAX_COMPONENTS)
-    n_fitted = min(max(n_dims, setup.shared.n_components if setup.shared else 0), _MAX_COMPONENTS)
+    tested = 0 if setup.model is None and setup.use_rep is None else setup.embedding.n_dims
+    widest = setup.shared.n_components if setup.shared else 0
+    n_fitted = min(max(n_dims, tested, widest, USUAL_COMPONENTS), _MAX_COMPONENTS)  # one fit serves every size
     usable = np.arange(setup.cell_sample.n_uniform)
-    fitted = _capped(setup, usable if with_ood else usable[~setup.holdout.ood[setup.cells[usable]]])
+    fitted = _capped(setup, usable if with_ood else usable[~setup.ood[setup.cells[usable]]])
 
     key = ("pca", setup.cells.tobytes(), fitted.tobytes(), n_fitted)
     variants = tuple(NAMES) if scaled or (key, tuple(NAMES)) in cache else ("pca",)
@@ -46,7 +50,7 @@ def every_gene_pca(setup: Setup, n_components: int) -> tuple[Embedding | None, i
     """Return the PCA of all genes, or `None` where the reason is `NO_BASELINE`, and how many cells fitted its axes."""
     matrices, cells = _matrices(setup.cache), setup.cells
     if len(cells) > setup.preset.pca_cells and 0 < sum(matrix.shape[1] for matrix in matrices) <= _STREAMED_GENES:
-        return _streamed_pca(matrices, cells, n_components), len(cells)
+        return _streamed_pca(setup.cache, cells, n_components), len(cells)
     fitted = _capped(setup, np.arange(len(cells)))
     return _fit(setup.cache, cells, fitted, n_components, ("pca",), choose_genes=False).get("pca"), len(fitted)
 
@@ -71,6 +75,10 @@ def _matrices(cache: Cache) -> list[Matrix]:
     ]
 
 
+def _reads_counts(cache: Cache) -> bool:
+    return cache.model is not None and "continuous" not in cache.inputs.kinds.values()
+
+
 def _fit(
     cache: Cache,
     cells: np.ndarray,
@@ -86,7 +94,11 @@ def _fit(
     for matrix in matrices:
         matrix.prefetch(cells[fitted])
     sources, blocks = zip(
-        *(fit_normalisation(m, cells[fitted], choose_genes=choose_genes) for m in matrices), strict=True
+        *(
+            fit_normalisation(m, cells[fitted], choose_genes=choose_genes, expect_counts=_reads_counts(cache))
+            for m in matrices
+        ),
+        strict=True,
     )
     sample = _hstack(list(blocks))
     if not np.isfinite(sample.sum()):
@@ -107,13 +119,15 @@ def _fit(
     return {variant: Embedding(NAMES[variant], values) for variant, values in zip(variants, scores, strict=True)}
 
 
-def _streamed_pca(matrices: list[Matrix], cells: np.ndarray, n_components: int) -> Embedding | None:
+def _streamed_pca(cache: Cache, cells: np.ndarray, n_components: int) -> Embedding | None:
     """Fit on every cell, by summing the scatter matrix over blocks."""
-    rows = np.sort(cells)
+    rows, matrices = np.sort(cells), _matrices(cache)
     sources = []
     for matrix in matrices:
         matrix.prefetch(cells[:SCALE_SAMPLE])
-        source = fit_normalisation(matrix, cells[:SCALE_SAMPLE], choose_genes=False)[0]
+        source = fit_normalisation(
+            matrix, cells[:SCALE_SAMPLE], choose_genes=False, expect_counts=_reads_counts(cache)
+        )[0]
         if source.is_counts:
             totals = np.concatenate([block.sum(axis=1) for block in source.raw_blocks(rows)])
             source = replace(source, total=median_total(totals))

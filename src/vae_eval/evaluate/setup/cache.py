@@ -38,7 +38,7 @@ class Cache:
         self, key: Hashable, embeddings: list[Embedding], compute: Callable[[list[Embedding]], list[T]]
     ) -> list[T]:
         """Return a value for each embedding, computing those that are missing in one go."""
-        if new := [embedding for embedding in embeddings if (key, embedding) not in self]:
+        if new := [embedding for embedding in dict.fromkeys(embeddings) if (key, embedding) not in self]:
             self._values.update(zip(((key, embedding) for embedding in new), compute(new), strict=True))
         return [self._values[key, embedding] for embedding in embeddings]
 
@@ -68,12 +68,14 @@ class Cache:
     def _inputs(self) -> "tuple[Inputs, Inputs | None]":
         if self.model is None:
             raise TypeError("Pass a trained model or, where the tool takes one, an embedding as use_rep.")
-        from vae_eval.models.inputs import Inputs  # imports torch
+        from vae_eval.models.checking import prepare  # imports torch
+        from vae_eval.models.inputs import Inputs
 
         inputs = Inputs(self.model, self.data)
         data = self.model.training.data
         stored = inputs if data is self.data else None if data is None else Inputs(self.model, data)
         inputs.check(stored)
+        prepare(inputs)
         return inputs, stored
 
     def labels(self, key: str, *, cell_types: bool = False) -> Labels:

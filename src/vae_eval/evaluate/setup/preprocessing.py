@@ -52,12 +52,14 @@ class Normalised:
         return _vstack([self.transform(block) for block in self.raw_blocks(ordered)])[np.searchsorted(ordered, rows)]
 
 
-def fit_normalisation(matrix: Matrix, rows: np.ndarray, *, choose_genes: bool) -> tuple[Normalised, Block]:
+def fit_normalisation(
+    matrix: Matrix, rows: np.ndarray, *, choose_genes: bool, expect_counts: bool
+) -> tuple[Normalised, Block]:
     """Learn from these cells how to prepare a matrix, and return them prepared."""
     sample = sparse.csr_array(matrix.read(rows[:SCALE_SAMPLE]), copy=True)
     np.nan_to_num(sample.data, copy=False)
     sample.eliminate_zeros()
-    source = Normalised(matrix, scale_of(sample))
+    source = Normalised(matrix, scale_of(sample, expect_counts=expect_counts))
     ordered = np.sort(rows)
     if choose_genes and matrix.shape[1] > _MANY_GENES and not _nearly_binary(sample, source.scale):
         source = with_variable_genes(source, ordered)

@@ -15,8 +15,14 @@ class Preset:
 
     Attributes
     ----------
+    verified_cells
+        Training cells whose likelihoods verify a split, against half as many held-out ones.
     embedding_cells, neighbour_cells
         Cells that are embedded and scored; and, for batch mixing, cells among which neighbours are sought.
+    label_test_cells, border_cells
+        Cells that show whether the embedding has memorised the labels, and whether they are its clusters.
+    population_cells
+        Cells that define the populations which batches share.
     mixing_cells
         Cells whose mixing is scored, once the data have more than `embedding_cells`.
     pca_cells, cca_cells, null_cells, type_mean_cells
@@ -25,6 +31,7 @@ class Preset:
 
     name: str
     likelihood_cells: int = 2_000
+    verified_cells: int = 4_000
     importance_samples: int = 100
     generated_cells: int = 2_000
     dispersion_cells: int = 1_000
@@ -32,6 +39,9 @@ class Preset:
     neighbour_cells: int = _ALL
     mixing_cells: int = 10_000
     clustered_cells: int = 50_000
+    label_test_cells: int = 5_000
+    border_cells: int = 10_000
+    population_cells: int = 5_000
     predicted_cells: int = 10_000
     decoded_controls: int = 1_024
     pca_cells: int = 20_000

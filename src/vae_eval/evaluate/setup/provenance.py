@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from vae_eval.data.names import name_hashes
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.results import Result, store
 
@@ -41,17 +42,30 @@ def describe(setup: Setup) -> dict[str, Any]:
         coordinates = np.ascontiguousarray(setup.embedding.values, np.float32).view(np.uint32)
         weights = pd.util.hash_array(np.arange(1, coordinates.shape[1] + 1))
         values = _digest(np.einsum("ij,j->i", coordinates, weights) ^ names[setup.cells])
+    columns = {"labels": setup.label_key, "batches": setup.batch_key}
+    digests = {role: _column_digest(setup, key) for role, key in columns.items() if key is not None}
     return {
         "seed": setup.seed,
         "preset": setup.preset.name,
         "sizes": dict(setup.sizes),
         "model": model and {"class": model.name, "config": dict(model.config), "fingerprint": model.fingerprint()},
-        "data": {"n_cells": data.n_obs, "n_features": data.n_vars, "cells": _digest(names), "fingerprint": values},
+        "data": {
+            "n_cells": data.n_obs,
+            "n_features": data.n_vars,
+            "cells": _digest(names),
+            "fingerprint": values,
+            **digests,
+        },
         "versions": {
             "python": platform.python_version(),
             **{package: _version(package) for module, package in _PACKAGES.items() if module in sys.modules},
         },
     }
+
+
+def _column_digest(setup: Setup, key: str) -> str:
+    labels = setup.cache.labels(key)
+    return _digest(name_hashes(pd.Index([*labels.names, ""]))[labels.codes] + 3 * setup.cache.name_hashes)
 
 
 _version = functools.cache(metadata.version)

@@ -9,13 +9,15 @@ import numpy as np
 
 from vae_eval._on_disk import Data
 from vae_eval.data.labels import Labels
-from vae_eval.data.names import random_order
-from vae_eval.evaluate.setup import holdout
 from vae_eval.evaluate.setup.cache import Cache
 from vae_eval.evaluate.setup.conditions import ScreenKeys
 from vae_eval.evaluate.setup.embedding import Embedding
+from vae_eval.evaluate.setup.holdout.claimed import Holdout, claimed_holdout, held_out_conditions
+from vae_eval.evaluate.setup.holdout.labels import has_memorised, labels_seen_in_training
+from vae_eval.evaluate.setup.holdout.verification import verify
 from vae_eval.evaluate.setup.presets import Preset
-from vae_eval.evaluate.setup.streams import Stream
+from vae_eval.evaluate.setup.streams import Stream, Streams
+from vae_eval.metrics.integration.mixing import CLOSE
 from vae_eval.metrics.stats.sampling import Sample, stratified
 
 if TYPE_CHECKING:
@@ -60,6 +62,7 @@ class Setup:
     label_key: str | None = None
     batch_key: str | None = None
     split_key: str | None = None
+    trust_split: bool = False
     screen: ScreenKeys | None = None
     key_added: str | None = None
     notes: Mapping[str, str] = field(default_factory=dict)
@@ -97,23 +100,52 @@ class Setup:
         return None if self.batch_key is None else self.cache.labels(self.batch_key)
 
     @cached_property
-    def holdout(self) -> holdout.Holdout:
-        """Which cells were trained on, and which are held out."""
-        return holdout.find_holdout(self.cache, self.split_key, self.screen)
+    def ood(self) -> np.ndarray:
+        """A mask of the cells of held-out conditions, which only the perturbation task scores."""
+        return held_out_conditions(self.cache, self.split_key, self.screen)
+
+    @cached_property
+    def claimed(self) -> Holdout:
+        """Which cells the model's record and the split column call held out."""
+        return claimed_holdout(self.cache, self.split_key, self.ood)
+
+    @cached_property
+    def holdout(self) -> Holdout:
+        """Which cells are held out, once the claim has been verified as far as it can be."""
+        return self.cache.get(
+            ("holdout", self.split_key, self.trust_split),
+            lambda: verify(
+                self.cache, self.claimed, self.ood, Streams(self.seed), self.preset, trusted=self.trust_split
+            ),
+        )
 
     @cached_property
     def labels_seen(self) -> np.ndarray:
-        """A mask over `cells` of those whose labels the model may have seen in training."""
+        """A mask over `cells` of those whose labels the model is known to have seen, or may have, in training."""
         if self.shared is not None and self.shared.labels_seen is not None:
             return self.shared.labels_seen
-        return holdout.labels_seen_in_training(self.cache, self.label_key)[self.cells]
+        seen = np.zeros(len(self.cells), bool)
+        if self.model is None or self.label_key is None or self.labels is None:
+            return seen
+        if self.model.training.labelled:
+            seen = labels_seen_in_training(self.cache, self.label_key, self.holdout)[self.cells]
+        if self.may_read_labels:
+            held_out, codes = self.holdout.test[self.cells], np.where(self.ood, -1, self.labels.codes)[self.cells]
+            if has_memorised(self.embedding.values, codes, held_out, self.preset.label_test_cells):
+                return seen | ~held_out
+        return seen
+
+    @property
+    def may_read_labels(self) -> bool:
+        """Whether the model's training may have used the labels without its saying so."""
+        return self.model is not None and self.model.may_read_labels and not self.model.training.labelled
 
     @cached_property
     def embeddable(self) -> np.ndarray:
         """A mask of all cells but those of held-out conditions that the model cannot read."""
         if self.shared is not None:
             return self.shared.cells
-        return np.ones(self.data.n_obs, bool) if self.model is None else self.inputs.readable | ~self.holdout.ood
+        return np.ones(self.data.n_obs, bool) if self.model is None else self.inputs.readable | ~self.ood
 
     @property
     def cells(self) -> np.ndarray:
@@ -146,15 +178,17 @@ class Setup:
         """Return the setup that embeds as many cells as the preset allows neighbours to be sought among."""
         if self.cell_sample.is_complete or self.preset.neighbour_cells == self.preset.embedding_cells:
             return self
-        return replace(self, preset=replace(self.preset, embedding_cells=self.preset.neighbour_cells), sizes={})
+        # Among fewer than one cell in ten, a cell's ten closest neighbours would not be there to count.
+        n_cells = max(self.preset.neighbour_cells, -(-self.data.n_obs // CLOSE))
+        return replace(self, preset=replace(self.preset, embedding_cells=n_cells), sizes={})
 
     def rng(self, stream: Stream) -> np.random.Generator:
-        """Return a new generator that depends on the seed and the stream alone, not on what ran before."""
-        return np.random.default_rng([self.seed, stream.value])
+        """Return a new generator for one stream of the call's seed."""
+        return Streams(self.seed).rng(stream)
 
     def shuffled(self, rows: np.ndarray, stream: Stream) -> np.ndarray:
         """Put rows in a random order that follows the cells' names and not their positions."""
-        return rows[random_order(self.cache.name_hashes[rows], self.rng(stream))]
+        return Streams(self.seed).shuffled(rows, self.cache.name_hashes, stream)
 
     def sample(self, rows: np.ndarray, size: int, stream: Stream, logged_as: str) -> np.ndarray:
         """Draw at most `size` of these rows, in a random order."""

@@ -1,6 +1,11 @@
 """The independent random streams of a call."""
 
+from dataclasses import dataclass
 from enum import IntEnum, unique
+
+import numpy as np
+
+from vae_eval.data.names import random_order
 
 
 @unique
@@ -13,6 +18,10 @@ class Stream(IntEnum):
     HELD_OUT_CELLS = 0xE117D18C
     TRAINING_CELLS = 0x406FFEA1
     ENCODED_CELLS = 0x4623106F
+    VERIFICATION = 1
+    SKETCH = 2
+    POPULATIONS = 3
+    OVERLAPPING_LABELS = 4
     LATENT_USE = 0x67B37705
     TRAINING_LIKELIHOOD = 0xDE667461
     HELD_OUT_LIKELIHOOD = 0xD01B7D5A
@@ -41,3 +50,18 @@ class Stream(IntEnum):
     JACKKNIFE_FOLDS = 0x3A452EC4
     PERMUTATION_TEST = 0xAF8D67D0
     CONDITION_BOOTSTRAP = 0xF46609A9
+
+
+@dataclass(frozen=True)
+class Streams:
+    """The random streams of one seed."""
+
+    seed: int
+
+    def rng(self, stream: Stream) -> np.random.Generator:
+        """Return a new generator that depends on the seed and the stream alone, not on what ran before."""
+        return np.random.default_rng([self.seed, stream.value])
+
+    def shuffled(self, rows: np.ndarray, name_hashes: np.ndarray, stream: Stream) -> np.ndarray:
+        """Put rows in a random order that follows the cells' names and not their positions."""
+        return rows[random_order(name_hashes[rows], self.rng(stream))]

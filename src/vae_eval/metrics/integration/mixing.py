@@ -14,6 +14,7 @@ from vae_eval.data.names import listing
 from vae_eval.kernels import threads
 from vae_eval.kernels.neighbors import Neighbors, nearest_others
 from vae_eval.metrics.integration import neighborhoods
+from vae_eval.metrics.integration.batch_groups import Contacts, contacts
 from vae_eval.metrics.integration.cells import EmbeddedCells, Undefined, members_of
 from vae_eval.metrics.stats.groups import group_means, group_sums, ratio
 from vae_eval.metrics.stats.intervals import of_share
@@ -58,6 +59,7 @@ class _WithinLabels(NamedTuple):
     silhouettes: np.ndarray
     cross_batch: np.ndarray
     expected_cross_batch: np.ndarray
+    close: np.ndarray  # the closest neighbours, as cells × neighbours
 
 
 class Mixing:
@@ -163,6 +165,16 @@ class Mixing:
         worst = min(estimates, key=lambda code: estimates[code].high)
         return self.cells.batches.names[worst], estimates[worst]
 
+    def batch_contacts(self) -> Contacts:
+        """Count the close neighbours of the same label between each two batches."""
+        batches, labels = self.cells.batches.codes, self.cells.labels.codes
+        counted = np.append(self._comparable, False)[self._labels]
+        close = self._within.close[counted]
+        weights = neighborhoods.neighbor_weights(close, self._sampling_weights) * self._weights[counted, None]
+        totals = np.zeros((self._n_labels + 1, self._n_batches))
+        np.add.at(totals, (labels, batches), self._sampling_weights)
+        return contacts(self._batches[counted], self._labels[counted], totals[:-1], batches[close], weights)
+
     def label_conservation(self) -> MixingScore:
         """Average over labels the share of close neighbours with the same label, from 0 by chance to 1."""
         self.cells.require(labels=2)
@@ -250,7 +262,9 @@ class Mixing:
         """The statistics within comparable labels, and zeros elsewhere."""
         comparable = np.flatnonzero(self._comparable).tolist()
         members, scored = self.cells.members, members_of(self._labels, self._n_labels)
-        within = _WithinLabels(*np.zeros((4, 1 + len(self.permutation_keys), len(self.rows))))
+        rejected, silhouettes, observed, expected = np.zeros((4, 1 + len(self.permutation_keys), len(self.rows)))
+        closest = np.zeros((len(self.rows), min(CLOSE, self.k)), np.int32)
+        within = _WithinLabels(rejected, silhouettes, observed, expected, closest)
 
         def work(code: int) -> None:
             rows, columns = members[code], scored[code]
@@ -260,6 +274,7 @@ class Mixing:
             within.rejected[:, columns] = self._rejections(graph, permutations)
             within.silhouettes[:, columns] = self._local_silhouettes(graph, permutations, queries)
             close, weights = graph.indices[:, :CLOSE], self._sampling_weights[rows]
+            within.close[columns] = rows[close]
             for i, codes in enumerate(permutations):
                 counts = neighborhoods.cross_class_neighbors(close, codes, queries, weights)
                 within.cross_batch[i, columns], within.expected_cross_batch[i, columns] = counts

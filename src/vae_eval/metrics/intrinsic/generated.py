@@ -1,8 +1,5 @@
 """Distances between a sample of real points and a sample of generated ones."""
 
-import threading
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -15,8 +12,6 @@ NEIGHBOURS = 5
 
 _BANDWIDTH_POINTS = 1000
 
-# scikit-learn's input check swaps the process's warning filters, and two threads at once would leave them changed.
-_sklearn_in_use = threading.Lock()
 
 _documented = doc_params(
     samples="real, generated\n    Two samples in one space, such as principal components: points × dimensions.",
@@ -164,23 +159,6 @@ def in_balls(real: np.ndarray, generated: np.ndarray, k: int) -> dict[str, np.nd
 
     precise = np.any(distances.sweep(real, generated, fold, lambda: np.zeros(len(generated), bool)), axis=0)
     return {"precision": precise, "recall": recalled, "coverage": covered}
-
-
-def discriminant(points: np.ndarray, codes: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Fit a linear discriminant and return its classifier. Unlike a vote of neighbours, it is robust to added noise."""
-    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-
-    classes, sizes = np.unique(codes, return_counts=True)
-    if not 1 < len(classes) < len(np.unique(points, axis=0)):  # one class, or no variance within classes
-        return lambda others: np.full(len(others), classes[sizes.argmax()])
-    with _sklearn_in_use:
-        model = LinearDiscriminantAnalysis().fit(points.astype(np.float64), codes)
-
-    def classify(others: np.ndarray) -> np.ndarray:
-        with _sklearn_in_use:
-            return model.predict(others)
-
-    return classify
 
 
 def _samples(real: ArrayLike, generated: ArrayLike, min_points: int) -> list[np.ndarray]:

@@ -17,6 +17,7 @@ from vae_eval.metrics.linalg.pca import moments
 _BORROWED_CELLS = 20
 _DEPTH_BINS = 12
 _CELLS_PER_BIN = 40
+_FLOORS = np.logspace(-8, 0, 17)  # of the mean variance
 _SMALL_COUNTS = 16
 _LOG_THETAS = np.linspace(np.log(1e-3), np.log(1e3), 19)
 
@@ -56,12 +57,25 @@ def fit_bernoulli(detected: Any, batches: np.ndarray, n_batches: int, depths: np
 
 
 def fit_normal(values: Any, batches: np.ndarray, n_batches: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return means and standard deviations, as batches × features."""
+    """Return means and standard deviations, as batches × features.
+
+    A feature that is nearly constant in these cells, as a rarely detected gene is, would make its next other value
+    all but impossible. So the variances have a floor, chosen by fitting each half of the cells to the other.
+    """
     values = (values.toarray() if sparse.issparse(values) else values).astype(np.float64)
     means = _batch_means(values, batches, n_batches)
-    variances = _batch_means((values - means[batches]) ** 2, batches, n_batches)
-    # A feature that is constant in these cells would otherwise have an infinite density.
-    return means, np.sqrt(np.maximum(variances, variances.mean() / len(batches) or 1e-12))
+    squares = (values - means[batches]) ** 2
+    variances = _batch_means(squares, batches, n_batches)
+    floors = (variances.mean() or 1e-12) * _FLOORS
+    if len(values) < 2:
+        return means, np.sqrt(np.maximum(variances, floors[-1]))
+    halves = np.array([squares[::2].mean(axis=0), squares[1::2].mean(axis=0)])
+    fitted = np.maximum(halves, floors[:, None, None])
+    floor = floors[(np.log(fitted) + halves[::-1] / fitted).sum(axis=(1, 2)).argmin()]
+    # Features that are constant in all these cells say nothing of the floor, but need one most.
+    return means, np.sqrt(
+        np.maximum(variances, np.where(squares.any(axis=0), floor, max(floor, floors[-1] / len(values))))
+    )
 
 
 def _batch_means(values: Any, batches: np.ndarray, n_batches: int) -> np.ndarray:

@@ -1,7 +1,9 @@
 """Leiden clustering at the resolution that best matches given labels."""
 
+import contextlib
 import random
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import sparse
@@ -23,23 +25,35 @@ def best_leiden(
     A run clusters the cells once at the finest resolution, and merges those clusters at each of the others, which
     costs next to nothing. The partition with the best NMI is then refined by Leiden on the cells themselves.
     """
-    import igraph
-
     cells = _Network(graph)
     runs = []
+    with _seeded(rng):
+        for _ in range(n_runs):
+            fine = cells.leiden(RESOLUTIONS[0])
+            members = sparse.csr_array((np.ones(len(fine)), fine, np.arange(len(fine) + 1)))
+            coarse = _Network(members.T @ graph @ members)
+            merged = {resolution: coarse.leiden(resolution, n_iterations=2)[fine] for resolution in RESOLUTIONS}
+            best = max(merged, key=lambda resolution: nmi(codes, merged[resolution][nodes]))
+            runs.append((cells.leiden(best, start=merged[best])[nodes], best))
+    return runs
+
+
+def leiden(graph: sparse.csr_array, resolution: float, rng: np.random.Generator) -> np.ndarray:
+    """Cluster the nodes of a symmetric weighted graph."""
+    with _seeded(rng):
+        return _Network(graph).leiden(resolution, n_iterations=2)
+
+
+@contextlib.contextmanager
+def _seeded(rng: np.random.Generator) -> Iterator[None]:
+    import igraph
+
     with _generator_in_use:
         igraph.set_random_number_generator(random.Random(int(rng.integers(2**63))))
         try:
-            for _ in range(n_runs):
-                fine = cells.leiden(RESOLUTIONS[0])
-                members = sparse.csr_array((np.ones(len(fine)), fine, np.arange(len(fine) + 1)))
-                coarse = _Network(members.T @ graph @ members)
-                merged = {resolution: coarse.leiden(resolution, n_iterations=2)[fine] for resolution in RESOLUTIONS}
-                best = max(merged, key=lambda resolution: nmi(codes, merged[resolution][nodes]))
-                runs.append((cells.leiden(best, start=merged[best])[nodes], best))
+            yield
         finally:
             igraph.set_random_number_generator(random)
-    return runs
 
 
 class _Network:

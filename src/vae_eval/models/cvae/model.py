@@ -57,6 +57,8 @@ class CVAE(Adapter):
     name = "CVAE"
     module: Network
 
+    may_read_labels = False
+
     def __init__(self, config: Mapping[str, Any], names: Mapping[str, Any]) -> None:
         if not isinstance(config, Mapping):
             raise TypeError("Make a CVAE with CVAE.train(adata, ...) or CVAE.load(folder).")

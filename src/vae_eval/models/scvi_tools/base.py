@@ -25,13 +25,11 @@ class ScviTools(Adapter):
     ----------
     logs_terms
         Whether the history's reconstruction and KL curves are known to mean just that.
-    logs_exact_kl
-        Whether its validation KL is that of `encode` from `prior` in closed form, so that it can be computed again.
     """
 
     module: Any
     logs_terms = True
-    logs_exact_kl = False
+    may_read_labels = False
 
     def __init__(self, model: Any, *, reads_labels: bool = False) -> None:
         self._model, self.name, self.module = model, type(model).__name__, model.module
@@ -49,7 +47,7 @@ class ScviTools(Adapter):
     def training(self) -> Training:  # type: ignore[override]
         """What the model remembers of its training, as far as that can be trusted."""
         field = self._field_of[self.modalities[0].name]
-        return read_record(self._model, self, field, logs_terms=self.logs_terms, logs_exact_kl=self.logs_exact_kl)
+        return read_record(self._model, self, field, logs_terms=self.logs_terms)
 
     @property
     def unlabelled(self) -> Mapping[str, Any]:  # type: ignore[override]

@@ -62,6 +62,7 @@ class Unknown(LatentOnly):
     """Any other class. Its latent is what its own `get_latent_representation` gives for a copy of the cells."""
 
     logs_terms = False
+    may_read_labels = True
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)

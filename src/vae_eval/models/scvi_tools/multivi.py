@@ -40,7 +40,7 @@ class MultiVI(ScviTools, Multimodal):
         self._names = {field: modality.name for field, modality in by_field.items()}
         if self.module.modality_weights == "cell":
             remark = "Its per-cell modality weights exist for training cells only, so all cells get equal weights."
-            self.training = replace(self.training, remark=f"{self.training.remark} {remark}")
+            self.training = replace(self.training, note=f"{self.training.note} {remark}".strip())
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the joint posterior of z, and the depths, which the model computes instead of drawing them."""

@@ -19,7 +19,6 @@ class PeakVI(ScviTools):
     """`scvi.model.PEAKVI`."""
 
     decodes_lazily = True
-    logs_exact_kl = True
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)

@@ -20,7 +20,6 @@ Head = tuple[Tensor, Linear]
 class Scvi(ScviTools):
     """`scvi.model.SCVI`, in any configuration."""
 
-    logs_exact_kl = True
     _lazy_decoder: type = DecoderSCVI
 
     def __init__(self, model: Any) -> None:
@@ -97,7 +96,6 @@ class CondScvi(ScviTools):
     def __init__(self, model: Any) -> None:
         super().__init__(model, reads_labels=True)
         self.modalities = (self.modality("X", "X", "counts"),)
-        self.logs_exact_kl = self.module.prior != "mog"
         self.label_key = self._setup.get("fine_labels_key") or self.label_key
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:

@@ -16,7 +16,6 @@ class Scanvi(Scvi):
 
     # Its logged reconstruction error includes the terms of z, and its logged KL leaves them out.
     logs_terms = False
-    logs_exact_kl = False
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)

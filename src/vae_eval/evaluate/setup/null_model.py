@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Normal
 
+from vae_eval.kernels.threads import spans
 from vae_eval.metrics.intrinsic import independent
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.likelihood import Counts, General, Likelihood
-from vae_eval.models.passes import batch_size
+from vae_eval.models.passes import CellScores, batch_size
 
 Decoder = Callable[[Tensor, Tensor], Likelihood]
 
@@ -28,6 +29,7 @@ class NullModel:
         batches = np.zeros(len(rows), int) if self._key is None else inputs.covariates[self._key][rows]
         self._seen, codes = np.unique(batches, return_inverse=True)
         self._decoders = {}
+        self._variances: dict[str, float] = {}
         for name in inputs.matrices:
             present = inputs.present(name)[rows]
             if present.any():
@@ -35,20 +37,39 @@ class NullModel:
 
     def nll(self, inputs: Inputs, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Score cells by modality; NaN where a modality was absent from all the cells of the fit."""
-        nll: dict[str, list[np.ndarray]] = {name: [] for name in inputs.matrices}
-        for batch in inputs.batches(rows, batch_size(inputs)):
+        return {name: losses[0] for name, losses in self._losses(inputs, rows).items()}
+
+    def compare(
+        self, inputs: Inputs, rows: np.ndarray, scores: CellScores
+    ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Return by modality the null's NLL of these cells, and the model's gain over it in nats.
+
+        A density of continuous values can be raised at will by narrowing it on the zeros, with no latent at all. So
+        there the gain is that of the model's means, with the same normal noise in every feature on both sides.
+        """
+        nll, gain = {}, {}
+        for name, (nll[name], squared_error) in self._losses(inputs, rows).items():
+            if name in self._variances:
+                gain[name] = (squared_error - scores.squared_error[name]) / (2 * self._variances[name])
+            else:
+                gain[name] = nll[name] - scores.nll[name]
+        return nll, gain
+
+    def _losses(self, inputs: Inputs, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Return each modality's NLL and, for continuous values, squared error, as 2 × cells."""
+        losses = {name: np.full((2, len(rows)), np.nan) for name in inputs.matrices}
+        size = batch_size(inputs)
+        for span, batch in zip(spans(len(rows), size), inputs.batches(rows, size), strict=True):
             raw = np.zeros(len(batch), int) if self._key is None else batch.covariates[self._key].cpu().numpy()
             # A batch without training cells takes the last row, which is the fit to all cells.
-            codes = torch.from_numpy(
-                np.where(np.isin(raw, self._seen), np.searchsorted(self._seen, raw), len(self._seen))
-            )
-            for name, values in batch.values.items():
-                values = values.cpu().float()
-                decoder = self._decoders.get(name)
-                nll[name].append(
-                    -decoder(values, codes).log_prob(values)[:, 0].numpy() if decoder else np.full(len(batch), np.nan)
-                )
-        return {name: np.concatenate(parts) for name, parts in nll.items()}
+            codes = np.where(np.isin(raw, self._seen), np.searchsorted(self._seen, raw), len(self._seen))
+            for name, decoder in self._decoders.items():
+                values = batch.values[name].cpu().float()
+                likelihood = decoder(values, torch.from_numpy(codes))
+                losses[name][0, span] = -likelihood.log_prob(values)[:, 0].numpy()
+                if name in self._variances:
+                    losses[name][1, span] = (values - likelihood.mean).square().sum(dim=1).numpy()
+        return losses
 
     def _fit(self, inputs: Inputs, name: str, rows: np.ndarray, codes: np.ndarray) -> Decoder:
         values, n_batches = inputs.read(name, rows), len(self._seen) + 1
@@ -60,6 +81,7 @@ class NullModel:
             )
         if inputs.kinds[name] == "continuous":
             means, spreads = map(_tensor, independent.fit_normal(values, codes, n_batches))
+            self._variances[name] = float(spreads[codes].square().mean())
             return lambda x, b: General(Normal(means[b], spreads[b]))
         depths = inputs.stats[name].detected[rows] + 1.0
         rates = _tensor(independent.fit_bernoulli((values > 0).astype(np.float32), codes, n_batches, depths))

@@ -1,0 +1,61 @@
+"""Test whether cells that are called held out fit worse than training cells, as only unseen cells do."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc, fdtrc
+
+_WINSOR = 2.5  # robust standard deviations
+_HETEROGENEOUS_P = 0.002
+_ALIKE_P = 1e-4
+_ALIKE_R2 = 0.05
+
+
+class Gap(NamedTuple):
+    """The extra loss per held-out cell, and its standard error."""
+
+    value: float
+    error: float
+
+
+def generalisation_gaps(loss: np.ndarray, groups: np.ndarray, features: np.ndarray) -> list[Gap]:
+    """Estimate how far each group's loss exceeds that of group 0, for cells of the same `features`.
+
+    The regression's residuals are winsorised, since a few cells have extreme losses, and its errors are robust to
+    unequal variances (White 1980).
+    """
+    n_groups = groups.max()
+    design = np.column_stack([groups[:, None] == np.arange(1, n_groups + 1), _with_intercept(features)])
+    solve = np.linalg.pinv(design, rcond=1e-8)
+    for _ in range(2):
+        fitted = design @ (solve @ loss)
+        reach = _WINSOR * 1.4826 * np.median(np.abs(loss - fitted))
+        loss = fitted + np.clip(loss - fitted, -reach, reach)
+    residuals = (loss - design @ (solve @ loss)) * np.sqrt(len(loss) / max(1, len(loss) - design.shape[1]))
+    return [Gap(float(row @ loss), float(np.linalg.norm(row * residuals))) for row in solve[:n_groups]]
+
+
+def are_alike(gaps: list[Gap]) -> bool:
+    """Say whether no gap is under half their mean, or they differ no more than by chance (Cochran's Q)."""
+    values, errors = np.array(gaps).T
+    weights = 1 / np.maximum(errors, 1e-12) ** 2
+    heterogeneity = weights @ (values - np.average(values, weights=weights)) ** 2
+    return bool(values.min() > values.mean() / 2 or chdtrc(len(gaps) - 1, heterogeneity) > _HETEROGENEOUS_P)
+
+
+def are_exchangeable(held_out: np.ndarray, features: np.ndarray) -> bool:
+    """Say whether the features fail to predict which cells are held out, as they do for a random split."""
+    design = _with_intercept(features)
+    coefficients, _, rank, _ = np.linalg.lstsq(design, held_out.astype(float), rcond=1e-8)
+    unexplained = np.var(held_out - design @ coefficients) / np.var(held_out)
+    used, left = rank - 1, len(held_out) - rank
+    if not used or left < 1:
+        return not used
+    ratio = (1 - unexplained) / used / max(unexplained / left, 1e-300)
+    return bool(fdtrc(used, left, ratio) > _ALIKE_P or 1 - unexplained * (len(held_out) - 1) / left < _ALIKE_R2)
+
+
+def _with_intercept(features: np.ndarray) -> np.ndarray:
+    spread = features.std(axis=0)
+    scaled = (features - features.mean(axis=0))[:, spread > 0] / spread[spread > 0]
+    return np.column_stack([np.ones(len(features)), scaled])
