@@ -17,8 +17,8 @@ _CURVES = {
     "kl": "kl", "kl_local": "kl", "kl_loss": "kl", "kld": "kl", "kl_divergence": "kl",
     "kl_weight": "kl_weight", "beta": "kl_weight",
 }  # fmt: skip
-_NEARBY_EPOCHS = 11
-_JUMP = 6  # times the median step nearby
+_NEARBY_EPOCHS = 21
+_JUMP = 10  # times the median step nearby
 _LEAST_JUMP = 0.005  # of the loss
 _TRAINING = {"train", "training"}
 _VALIDATION = {"val", "valid", "validation", "test"}

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc
 
 _WINSOR = 2.5  # robust standard deviations
+_SMALL = 0.25
 _HETEROGENEOUS_P = 0.002
 _ALIKE_P = 1e-4
 _ALIKE_R2 = 0.05
@@ -35,12 +36,13 @@ def generalisation_gaps(loss: np.ndarray, groups: np.ndarray, features: np.ndarr
     return [Gap(float(row @ loss), float(np.linalg.norm(row * residuals))) for row in solve[:n_groups]]
 
 
-def are_alike(gaps: list[Gap]) -> bool:
-    """Say whether no gap is under half their mean, or they differ no more than by chance (Cochran's Q)."""
+def vanishes_in_part(gaps: list[Gap]) -> bool:
+    """Say whether the gaps differ beyond chance (Cochran's Q), and one of them is small and may well be zero."""
     values, errors = np.array(gaps).T
     weights = 1 / np.maximum(errors, 1e-12) ** 2
     heterogeneity = weights @ (values - np.average(values, weights=weights)) ** 2
-    return bool(values.min() > values.mean() / 2 or chdtrc(len(gaps) - 1, heterogeneity) > _HETEROGENEOUS_P)
+    absent = (values < _SMALL * values.max()) & (values < 2 * errors)
+    return bool(absent.any() and chdtrc(len(gaps) - 1, heterogeneity) < _HETEROGENEOUS_P)
 
 
 def are_exchangeable(held_out: np.ndarray, features: np.ndarray) -> bool:

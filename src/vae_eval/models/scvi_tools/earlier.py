@@ -37,9 +37,12 @@ def latest_run_start(model: Any) -> int:
     n_epochs = len(loss_curve(model.history_))
     if n_latest := len(loss_curve(getattr(getattr(_trainer(model), "logger", None), "history", None))):
         return max(0, n_epochs - n_latest)
-    weight = _curve(model.history_, "kl_weight")
-    if len(weight) == n_epochs and np.ptp(weight if n_epochs else [0]) > 0:  # each run starts its warm-up again
-        return int(np.flatnonzero(np.diff(weight, prepend=np.inf) < 0)[-1])
+    weight = _curve(model.history_, "kl_weight")  # logged every few steps, and so maybe not in every epoch
+    restarts = np.flatnonzero(np.diff(weight) < 0) + 1
+    if not len(restarts) and len(set(weight)) > 1:  # each run would have started its warm-up again
+        return 0
+    if len(restarts) and len(weight) == n_epochs:
+        return int(restarts[-1])
     return last_restart(_curve(model.history_, "elbo_train", "train_loss"))
 
 

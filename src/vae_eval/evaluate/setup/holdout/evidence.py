@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from vae_eval.data.names import name_hashes
 from vae_eval.evaluate.setup.cache import Cache
@@ -11,7 +12,7 @@ from vae_eval.evaluate.setup.holdout.duplicates import near_duplicates
 from vae_eval.evaluate.setup.null_model import NullModel, fit_null_model
 from vae_eval.evaluate.setup.presets import Preset
 from vae_eval.evaluate.setup.streams import Stream, Streams
-from vae_eval.metrics.intrinsic.gap import are_alike, are_exchangeable, generalisation_gaps
+from vae_eval.metrics.intrinsic.gap import are_exchangeable, generalisation_gaps, vanishes_in_part
 from vae_eval.models import passes
 from vae_eval.models.inputs import Rows
 
@@ -36,6 +37,7 @@ _SHORT_RUN_GAP = 0.15  # of the gain
 class _Scored:
     """Per cell, the model's gain over the null model, and features that the gain depends on in any case."""
 
+    cells: Rows
     gain: np.ndarray
     features: np.ndarray
 
@@ -136,11 +138,13 @@ class Evidence:
             return True
         if least <= (self._gap_of_latest_run(gain) if doubtful else 0) or not are_exchangeable(held_out, features):
             return False
-        # Reordering part of the data leaves the gap in the rest, so it must be there throughout.
-        parts = np.r_[
-            np.zeros(len(train.gain), int), 1 + np.argsort(np.argsort(cells.rows)) * _PARTS // len(cells.rows)
-        ]
-        return are_alike(generalisation_gaps(loss, parts, features))
+        # Reordering part of the data leaves a gap in the rest, so it must be there throughout.
+        fingerprints, first = np.unique(cells.inputs.fingerprints, return_index=True)
+        train_rows = first[pd.Index(fingerprints).get_indexer(train.cells.inputs.fingerprints[train.cells.rows])]
+        edges = np.quantile(cells.rows, np.arange(1, _PARTS) / _PARTS)
+        parts = np.searchsorted(edges, np.concatenate([train_rows, cells.rows]))
+        features = np.column_stack([features, np.eye(_PARTS)[parts]])
+        return not vanishes_in_part(generalisation_gaps(loss, (1 + parts) * held_out, features))
 
     def _gap_of_latest_run(self, gain: float) -> float:
         """Bound the gap that the latest run alone could have opened, had earlier training seen every cell.
@@ -191,4 +195,4 @@ class Evidence:
         for covariate in inputs.model.covariates:
             if covariate.categories is not None and len(covariate.categories) <= _MOST_LEVELS:
                 features.append(np.eye(len(covariate.categories))[inputs.covariates[covariate.key][rows]])
-        return _Scored(gain, np.column_stack(features).astype(np.float64))
+        return _Scored(cells, gain, np.column_stack(features).astype(np.float64))
