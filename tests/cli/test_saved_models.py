@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import anndata
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import vae_eval as ve
+from vae_eval.evaluate.setup.arguments import resolve
 
 scvi = pytest.importorskip("scvi")
 
@@ -103,6 +105,54 @@ def test_a_history_saved_without_pyarrow_loads(tmp_path):
         model = trained(scvi.model.SCVI, adata)
         model.save(tmp_path / "m")
     assert ve.models.load(tmp_path / "m", cells()).history["elbo_train"].equals(model.history["elbo_train"])
+
+
+def test_a_save_with_activations_tables_and_pyro_parameters_needs_no_trust(saved, tmp_path):
+    content = torch.load(saved[1] / "model.pt", weights_only=False)
+    content["attr_dict"]["init_params_"]["kwargs"]["kwargs"]["var_activation"] = torch.nn.Softplus(beta=2)
+    constraints = {"scale": torch.distributions.constraints.positive}
+    content["model_state_dict"]["pyro_param_store"] = {"params": {"scale": torch.ones(1)}, "constraints": constraints}
+    table = pd.DataFrame({"kind": pd.Categorical(["a"]), "n": pd.array([None], "Int64"), "day": pd.Timestamp(0)})
+    functions = [torch.exp, torch.nn.functional.softplus, torch.nn.GELU]
+    content["attr_dict"]["extras_"] = [table, np.matrix([[1, 2]]), np.float32, functions]
+    torch.save(content, tmp_path / "model.pt")
+    model = ve.models.load(tmp_path, cells())
+    assert model.module.z_encoder.var_activation.beta == 2
+    assert model.extras_[0].equals(table) and model.extras_[1].tolist() == [[1, 2]] and model.extras_[3] == functions
+
+
+@pytest.mark.parametrize("other", [torch.from_file, np.memmap, pd.read_pickle, pd.HDFStore, torch.nn.functional.linear])
+def test_the_rest_of_those_libraries_is_not_admitted(other, tmp_path):
+    torch.save({"extra": other}, tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="trust=True"):
+        ve.models.load(tmp_path)
+
+
+def test_a_save_that_needs_pyarrow_asks_for_it(tmp_path, monkeypatch):
+    torch.save(pd.array(["a"], "string[pyarrow]"), tmp_path / "model.pt")
+    for module in ("pyarrow", "pyarrow.lib"):
+        monkeypatch.setitem(sys.modules, module, None)
+    for trust in (False, True):
+        with pytest.raises(ModuleNotFoundError, match="Install pyarrow"):
+            ve.models.load(tmp_path, trust=trust)
+
+
+@pytest.mark.parametrize("make", [totalvi, multivi])
+def test_a_minified_multimodal_folder_is_judged_by_its_latent(make, tmp_path):
+    _, model = make()
+    held, mean_and_variance = model.adata, model.get_latent_representation(return_dist=True)
+    held.obsm["X_latent_qzm"], held.obsm["X_latent_qzv"] = mean, variance = mean_and_variance
+    (model.minify_mudata if hasattr(held, "mod") else model.minify_adata)()
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        model.save(tmp_path / "m", save_anndata=True)
+    loaded = ve.models.load(tmp_path / "m")
+    setup = resolve(model.adata, loaded)
+    np.testing.assert_allclose(setup.embedding.values, mean[setup.cells])
+    result = ve.tl.intrinsic(model.adata, loaded)
+    kl = (mean**2 + variance - 1 - np.log(variance)).sum(axis=1) / 2
+    assert kl.min() < result.scores["kl_z"] < kl.max() and "minified" in result.notes["nll_test"]
+    with pytest.raises(ValueError, match="minified"):
+        ve.tl.align(model.adata, loaded)
 
 
 def test_data_that_do_not_fit_are_named(saved):

@@ -91,6 +91,26 @@ def test_class_without_a_latent_is_refused(cells, fit, train):
         ve.tl.gates(cells, model)
 
 
+def test_class_whose_method_refuses_is_refused(cells, fit, train):
+    reference = fit(cells.copy(), scvi.model.CondSCVI, {"labels_key": "cell_type"}, {"prior": "mog"}, epochs=1)
+    scvi.model.DestVI.setup_anndata(cells, batch_key="batch")
+    with pytest.raises(TypeError, match="DestVI.*use_rep"):
+        ve.tl.gates(cells, train(scvi.model.DestVI.from_rna_model(cells, reference), epochs=1))
+
+
+@pytest.mark.slow
+def test_class_in_jax_is_judged_by_its_latent(cells, fit, tmp_path):
+    pytest.importorskip("flax")
+    pytest.importorskip("numpyro")
+    if not hasattr(scvi.model, "JaxSCVI"):
+        pytest.skip("this scvi-tools has no model in JAX")
+    model = fit(cells, scvi.model.JaxSCVI, epochs=1)
+    model.save(tmp_path / "m")
+    loaded = ve.models.load(tmp_path / "m", cells)
+    assert_latent(cells, loaded, model.get_latent_representation())
+    assert ve.tl.gates(cells, loaded, label_key="cell_type").status != "pass"
+
+
 @pytest.mark.parametrize(
     ("family", "setup"), [(SCVI, {}), (SCANVI, {"labels_key": "given", "unlabeled_category": "hidden"})]
 )

@@ -2,8 +2,6 @@
 
 import importlib.util
 import os
-import pickle
-import pkgutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,35 +18,23 @@ from anndata.abc import CSRDataset
 from vae_eval._compiling import import_compiling
 from vae_eval._on_disk import Data, column_of, is_dask
 from vae_eval.data.io.files import SCVI_FILE, data_beside, read_data
+from vae_eval.data.io.pickled import read_pickled
 from vae_eval.data.names import listing, positions
 from vae_eval.data.storage.matrix import Matrix, dense
 from vae_eval.data.storage.readers import in_memory
 from vae_eval.data.storage.subset import Subset, rebuilt
 from vae_eval.models.cvae.model import CVAE, DESCRIPTION_FILE
 
+MINIFIED = "_scvi_adata_minify_type"  # the key of `uns` by which scvi-tools marks minified data
+
 _SETUP_METHODS = ("setup_anndata", "setup_mudata")
-# What an ordinary scvi-tools save holds beside tensors: arrays of names and positions, and the history's tables.
-_ORDINARY = frozenset({
-    "builtins.bytes", "builtins.dict", "builtins.slice", "collections.defaultdict",
-    "numpy.dtype", "numpy.ndarray",
-    "numpy._core.multiarray._reconstruct", "numpy._core.multiarray.scalar",
-    "numpy.core.multiarray._reconstruct", "numpy.core.multiarray.scalar",
-    "pandas.DataFrame", "pandas.Index", "pandas.RangeIndex",
-    "pandas.core.frame.DataFrame", "pandas.core.indexes.base.Index", "pandas.core.indexes.base._new_Index",
-    "pandas.core.indexes.range.RangeIndex",
-    "pandas.core.internals.managers.BlockManager", "pandas._libs.internals._unpickle_block",
-    # pandas 3 keeps column names in string arrays, with or without pyarrow.
-    "pandas.StringDtype", "pandas.arrays.StringArray", "pandas._libs.arrays.__pyx_unpickle_NDArrayBacked",
-    "pandas.arrays.ArrowStringArray",
-    "pyarrow.lib._restore_array", "pyarrow.lib.py_buffer", "pyarrow.lib.type_for_alias",
-})  # fmt: skip
 
 
 def load(folder: str | os.PathLike[str], adata: "Data | None" = None, *, trust: bool = False) -> Any:
     """Load a saved scvi-tools model or :class:`CVAE` on the CPU, for evaluation. The data are not modified.
 
     A scvi-tools file is a pickle, which can hold code. It is read with torch's restricted loader, which admits only
-    the tensors, arrays and tables of an ordinary save.
+    tensors, arrays, tables and activation functions.
 
     Parameters
     ----------
@@ -76,14 +62,17 @@ def load(folder: str | os.PathLike[str], adata: "Data | None" = None, *, trust: 
     if not file.is_file() or not file.name.endswith(SCVI_FILE):
         others = f", or one of its files {listing(files)}" if (files := sorted(path.glob(f"*{SCVI_FILE}"))) else ""
         raise ValueError(f"{str(path)!r} holds no saved model. Pass the folder that model.save() wrote{others}.")
-    saved = _read(file, trust)
+    import_scvi()
+    saved = read_pickled(file, trust=trust)
     try:
         registry = saved["attr_dict"]["registry_"]
         genes = saved["var_names"]
         name = registry["model_name"]
         setup = registry.get("setup_method_name", _SETUP_METHODS[0])
     except (KeyError, TypeError, IndexError) as error:
-        raise ValueError(f"{str(file)!r} is not a scvi-tools model. Pass any other VAE to ve.models.wrap.") from error
+        raise ValueError(
+            f"{str(file)!r} is not a scvi-tools model of one data set. Pass any other VAE to ve.models.wrap."
+        ) from error
     family = _family(name, setup)
     for saved_data in data_beside(file):
         adata = read_data(saved_data)
@@ -104,31 +93,6 @@ def import_scvi() -> ModuleType:
     return import_compiling("scvi")
 
 
-def _read(file: Path, trust: bool) -> Any:
-    where = repr(str(file))
-    remedy = "If you trust where it came from, pass trust=True (in the shell, --trust)."
-    try:
-        if trust:
-            return torch.load(file, "cpu", weights_only=False)
-        needed = set(torch.serialization.get_unsafe_globals_in_checkpoint(file))
-        if needed <= _ORDINARY:
-            with torch.serialization.safe_globals(_allowed(needed)):
-                return torch.load(file, "cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise ValueError(f"{where} is damaged, or holds more than an ordinary save does. {remedy}") from error
-    except Exception as error:  # a damaged archive can raise anything
-        raise ValueError(f"{where} cannot be read as a saved model ({error}). Save the model again.") from error
-    raise ValueError(f"{where} needs {listing(sorted(needed - _ORDINARY))}, and loading it could run code. {remedy}")
-
-
-def _allowed(names: set[str]) -> list[Any]:
-    """List these globals under the names that the file gives them, and the classes of the dtypes that it builds."""
-    # The restricted loader fills only plain dicts.
-    replacements: dict[str, Any] = {"collections.defaultdict": lambda _factory=None: {}}
-    named = [(replacements.get(name) or pkgutil.resolve_name(name), name) for name in names]
-    return [*named, *(getattr(np.dtypes, name) for name in np.dtypes.__all__)]
-
-
 def _family(name: str, setup: str) -> Any:
     scvi = import_scvi()
     family = getattr(scvi.model, str(name), None) or getattr(scvi.external, str(name), None)
@@ -142,8 +106,9 @@ def _family(name: str, setup: str) -> Any:
 def _model_data(data: Data, genes: Any, registry: Mapping[str, Any]) -> Data:
     """Return data for scvi-tools to write to: the model's genes, in the cells whose categories it knows."""
     known = np.ones(data.n_obs, bool)
-    covariates = registry["field_registries"].get("extra_categorical_covs", {}).get("state_registry", {})
-    batches = registry["field_registries"].get("batch", {}).get("state_registry", {})
+    fields = registry["field_registries"]
+    covariates = fields.get("extra_categorical_covs", {}).get("state_registry", {})
+    batches = fields.get("batch", {}).get("state_registry", {})
     levels = {batches.get("original_key"): batches.get("categorical_mapping"), **covariates.get("mappings", {})}
     for key in filter(data.obs.__contains__, levels):
         known &= column_of(data.obs, key).isin(levels[key]).to_numpy()
@@ -152,12 +117,17 @@ def _model_data(data: Data, genes: Any, registry: Mapping[str, Any]) -> Data:
         return _subset(data, genes, cells, "adata")
     mods = genes if isinstance(genes, Mapping) else {name: mod.var_names for name, mod in data.mod.items()}
     positions(pd.Index(list(mods)), pd.Index(list(data.mod)), "modalities", "mdata.mod")
-    proteins = registry["field_registries"].get("proteins", {}).get("data_registry", {}).get("mod_key")
+    proteins = fields.get("proteins", {}).get("data_registry", {}).get("mod_key")
     # scvi-tools fits the proteins' background to a table in memory.
     mdata = type(data)(
         {name: _subset(data[name], mods[name], cells, f"mdata[{name!r}]", load=name == proteins) for name in mods}
     )
     mdata.obs = data.obs.loc[mdata.obs_names]
+    if MINIFIED in data.uns:
+        mdata.uns[MINIFIED] = data.uns[MINIFIED]
+        rows = positions(mdata.obs_names, data.obs_names, "cells", "mdata.obs")
+        for key in data.obsm.keys() & {field["data_registry"].get("attr_key") for field in fields.values()}:
+            mdata.obsm[key] = np.asarray(data.obsm[key])[rows]
     return mdata
 
 
@@ -165,7 +135,7 @@ def _subset(
     adata: anndata.AnnData, genes: Any, cells: pd.Index | None, owner: str, *, load: bool = False
 ) -> anndata.AnnData:
     """Share the matrices where all of them are wanted. Otherwise copy the wanted part, unless it is on disk."""
-    uns = {name: value for name, value in adata.uns.items() if name == "_scvi_adata_minify_type"}
+    uns = {name: value for name, value in adata.uns.items() if name == MINIFIED}
     rows = None if cells is None else np.flatnonzero(adata.obs_names.isin(cells))
     columns = np.arange(adata.n_vars)
     if not np.array_equal(genes, adata.var_names):
@@ -194,7 +164,7 @@ def _load_with_scvi(family: Any, saved: Mapping[str, Any], data: Data) -> Any:
         with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
             torch.save(saved, Path(folder) / SCVI_FILE)
             return family.load(folder, data, accelerator="cpu")
-    except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
             f"The saved {family.__name__} model does not fit these data: {error} "
             "Pass data with the layer and the obs columns that it was set up with."

@@ -82,6 +82,8 @@ def _chosen(wanted: Sequence[str] | None, known: Sequence[str], where: str) -> l
 
 def _of_model(setup: Setup, modalities: Sequence[str] | None) -> list[ModalityData]:
     inputs = setup.inputs
+    if len(inputs.matrices) < 2 and (limit := inputs.model.limits.get("likelihood")):
+        raise ValueError(f"Alignment needs the model's encoder and decoder of each modality. {limit}")
     return [
         ModalityData(name, inputs.present(name), inputs.matrices[name])
         for name in _chosen(modalities, list(inputs.matrices), "the model's modalities")

@@ -7,6 +7,7 @@ import scvi
 
 from vae_eval._on_disk import Data
 from vae_eval.models.interface import Adapter
+from vae_eval.models.saved import MINIFIED
 from vae_eval.models.scvi_tools.latent_only import Minified, Unknown
 
 # By class in `scvi.module`. Each adapter is imported on demand, so a change in scvi-tools breaks one family at most.
@@ -27,14 +28,10 @@ def adapt(model: Any, data: Data) -> Adapter:
     if not model.is_trained_:
         raise ValueError(f"This {name} model is untrained. Call model.train() first.")
     if not getattr(model, "registry_", None):
-        raise TypeError(f"This {name} model was made without data, so its genes are unknown. Use ve.models.wrap.")
+        raise TypeError(f"This {name} model keeps no record of the genes of one data set. Use ve.models.wrap.")
     module = type(model.module)
-    if module.__name__ not in _ADAPTERS or module is not getattr(scvi.module, module.__name__, None):
-        return Unknown(model)
-    adapter = pkgutil.resolve_name(f"{__package__}.{_ADAPTERS[module.__name__]}")(model)
-    without_counts = data.uns.get("_scvi_adata_minify_type") == "latent_posterior_parameters"
-    if without_counts and issubclass(module, scvi.module.VAE):
-        if "latent_qzm" not in model.registry_["field_registries"]:
-            raise ValueError("The data are minified, but this model was not. Pass the original counts.")
-        return Minified(model, adapter)
-    return adapter
+    if module.__name__ in _ADAPTERS and module is getattr(scvi.module, module.__name__, None):
+        adapter = pkgutil.resolve_name(f"{__package__}.{_ADAPTERS[module.__name__]}")(model)
+    else:
+        adapter = Unknown(model)
+    return Minified(model, adapter) if data.uns.get(MINIFIED) == "latent_posterior_parameters" else adapter

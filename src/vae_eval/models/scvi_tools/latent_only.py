@@ -36,20 +36,26 @@ class LatentOnly(ScviTools):
 
 
 class Minified(LatentOnly):
-    """A known model, on data that hold its posteriors in place of the counts."""
+    """Any model, on data that hold its posteriors in place of the counts."""
 
     def __init__(self, model: Any, full: ScviTools) -> None:
         super().__init__(model)
+        # Loading TOTALVI or MULTIVI leaves the posterior's fields behind in the saved registry.
+        saved = getattr(model.adata_manager, "_source_registry", None) or {}
+        fields = {**saved.get("field_registries", {}), **self._fields}
+        if "latent_qzm" not in fields:
+            raise ValueError("The data are minified, but this model was not. Pass the original counts.")
+        self._keys = [fields[field]["data_registry"]["attr_key"] for field in ("latent_qzm", "latent_qzv")]
         self._full = full
-        self.logs_terms = full.logs_terms
-        self.modalities = (self.modality("X", "X", "continuous"),)  # all zero, and never used
+        self.logs_terms, self.may_read_labels = full.logs_terms, full.may_read_labels
+        field = full._field_of[full.modalities[0].name]
+        self.modalities = (self.modality(field, "X", "continuous"),)  # all zero, and never used
         reason = "The data are minified: they hold no counts to score or compare. Pass the original data."
         self.limits = {**full.limits, "likelihood": reason}
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the stored posterior."""
-        keys = (self._fields[field]["data_registry"]["attr_key"] for field in ("latent_qzm", "latent_qzv"))
-        given = (np.asarray(lookup(batch.data.obsm, key, "adata.obsm")[batch.rows]) for key in keys)
+        given = (np.asarray(lookup(batch.data.obsm, key, "adata.obsm")[batch.rows]) for key in self._keys)
         mean, variance = (torch.from_numpy(values).to(**self.placement) for values in given)
         return {"z": Normal(mean, variance.sqrt())}
 
@@ -66,6 +72,8 @@ class Unknown(LatentOnly):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
+        if not isinstance(model.module, torch.nn.Module):  # one in JAX
+            self.module = None
         self._matrices = [
             field
             for field, entry in self._fields.items()
@@ -79,7 +87,7 @@ class Unknown(LatentOnly):
         ]
         counts = any(getattr(field, "is_count_data", False) for field in declared)
         self.modalities = (self.modality(main, "X", "counts" if counts else "continuous"),)
-        which = f"{self.name} (module {type(self.module).__name__})"
+        which = f"{self.name} (module {type(model.module).__name__})"
         self.limits = {
             "likelihood": f"The likelihood of {which} is not known here. Describe it with ve.models.wrap.",
             "prior": f"The prior of {which} is not known here. Describe it with ve.models.wrap.",
@@ -92,7 +100,7 @@ class Unknown(LatentOnly):
             torch.default_generator.manual_seed(0)  # some models average over draws
             try:
                 values = np.array(model.get_latent_representation(cells), np.float32)
-            except (TypeError, AttributeError, NotImplementedError) as error:
+            except (AssertionError, AttributeError, IndexError, NotImplementedError, TypeError) as error:
                 raise TypeError(f"{self.name} gives no latent for an AnnData alone ({error}). {_REMEDY}") from error
         if values.ndim != 2 or len(values) != len(batch):
             raise TypeError(f"{self.name} gives a latent of shape {values.shape} for {len(batch)} cells. {_REMEDY}")
@@ -132,7 +140,7 @@ class Unknown(LatentOnly):
         model = copy.copy(self._model)
         logger = logging.getLogger("scvi")
         model.id = str(uuid.uuid4())
-        stores = [vars(self.module), type(model)._setup_adata_manager_store, type(model)._per_instance_manager_store]
+        stores = [vars(model.module), type(model)._setup_adata_manager_store, type(model)._per_instance_manager_store]
         before = [dict(store) for store in stores]
         level = logger.level
         numpy_state, python_state = np.random.get_state(), random.getstate()

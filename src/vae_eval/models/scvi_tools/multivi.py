@@ -63,7 +63,7 @@ class MultiVI(ScviTools, Multimodal):
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
         """Return a standard normal for z. The depths are given, as an observed library size is."""
-        return super().prior(posterior, batch) | {"depths": posterior["depths"]}
+        return super().prior(posterior, batch) | {name: q for name, q in posterior.items() if name == "depths"}
 
     def dependent_latents(
         self, latents: Mapping[str, Tensor], batch: Batch
