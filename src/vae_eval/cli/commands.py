@@ -241,6 +241,7 @@ def align(
         list[str] | None, typer.Option("--modality", metavar="NAME", help="One to compare; by default all. Repeatable.")
     ] = None,
     label_key: options.LabelKey = None,
+    batch_key: options.BatchKey = None,
     split_key: options.SplitKey = None,
     trust_split: options.TrustSplit = False,
     exact: options.Exact = False,

@@ -23,6 +23,7 @@ def align(
     use_rep: str | Sequence[str] | Mapping[str, str] | None = None,
     modalities: Sequence[str] | None = None,
     label_key: str | None = None,
+    batch_key: str | None = None,
     split_key: str | None = None,
     trust_split: bool = False,
     recall_ks: Iterable[int] = (1, 10, 50),
@@ -51,6 +52,9 @@ def align(
         The modalities to compare, pair by pair. By default all.
     label_key
         Cell types, for label transfer and the scores within types. By default a column with a usual name.
+    batch_key
+        Batches, which may have measured different features, as with two antibody panels. By default the model's, or a
+        column with a usual name.
     split_key
         The `obs` column that marks `train` and `test` cells. By default the model's record, or else
         `obs["split"]`. Only held-out cells are scored; without any split, all are.
@@ -79,7 +83,8 @@ def align(
     `foscttm` and `recall_at_<k>`, both also with the prefix `within_type_`, `modality_mixing`, `modality_entropy`
     and `label_transfer_accuracy`; and `worst_direction_macro_f1`. Their references have the prefixes `cca_`,
     `chance_` and `balanced_`. Predictions add `prediction_mse`, `prediction_pearson` and `type_mean_r`, each also with
-    `baseline_`. Its tables are `per_pair`, `per_direction`, `per_label`, `recall_curve`, `confusion`,
+    `baseline_`; where several modalities are predicted, each has its own error, as `protein.prediction_mse`. Its
+    tables are `per_pair`, `per_direction`, `per_label`, `recall_curve`, `confusion`,
     `per_prediction` and `per_feature`.
 
     Examples
@@ -98,7 +103,14 @@ def align(
     check_counts(k_mixing=k_mixing, k_entropy=k_entropy, k_transfer=k_transfer)
     scored_size(0, sample_size)
     setup = resolve(
-        mdata, model, label_key=label_key, split_key=split_key, trust_split=trust_split, key_added=key_added, rng=rng
+        mdata,
+        model,
+        label_key=label_key,
+        batch_key=batch_key,
+        split_key=split_key,
+        trust_split=trust_split,
+        key_added=key_added,
+        rng=rng,
     )
     result = evaluation.align(
         setup,

@@ -1,7 +1,10 @@
 """The alignment that a model has to beat: CCA between the modalities' principal components."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from vae_eval.data.panels import Panels
 from vae_eval.data.scale import scale_of
 from vae_eval.data.storage.matrix import dense
 from vae_eval.evaluate.alignment.modalities import ModalityData
@@ -44,16 +47,32 @@ def _components(modality: ModalityData, fitted: np.ndarray, wanted: np.ndarray, 
     Every feature is kept and scaled to unit variance. Open regions carry their signal thinly across all of them,
     so a choice of variable features, as made for RNA, would leave a baseline that is too easy to beat.
     """
-    assert modality.matrix is not None
-    first_cells = dense(modality.matrix.read(fitted[:_FIRST_CELLS]))
+    matrix, panels = modality.matrix, modality.panels
+    assert matrix is not None
+    first_cells = dense(matrix.read(fitted[:_FIRST_CELLS]))
+    if panels is not None:
+        first_cells[~panels.measured(fitted[:_FIRST_CELLS])] = 0
     if not np.isfinite(first_cells).all():
         return None
-    source = Normalised(modality.matrix, scale_of(first_cells), float(first_cells.sum(axis=1).mean()))
-    per_cell = max(1, int(np.count_nonzero(first_cells)) // len(first_cells))
-    sample = source.read(fitted[: max(_FITTED_VALUES // per_cell, _CELLS_PER_COMPONENT * n)])
+    source = Normalised(matrix, scale_of(first_cells), float(first_cells.sum(axis=1).mean()))
+    per_cell = max(1, int(np.count_nonzero(first_cells)) // len(first_cells)) if panels is None else matrix.shape[1]
+    fitted = fitted[: max(_FITTED_VALUES // per_cell, _CELLS_PER_COMPONENT * n)]
+    read = source.read if panels is None else _filling(source, panels, fitted)
+    sample = read(fitted)
     if not np.isfinite(sample.sum()):
         return None
     pca = fit_pca(sample, n, scale=True)
     ordered, back = np.unique(wanted, return_inverse=True)
-    scores = np.concatenate([pca.project(source.transform(block)) for block in source.raw_blocks(ordered)])[back]
+    scores = np.concatenate([pca.project(read(ordered[span])) for span in matrix.spans(len(ordered))])[back]
     return scores if scores.size and np.isfinite(scores).all() else None
+
+
+def _filling(source: Normalised, panels: Panels, fitted: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a reader that puts a feature's mean where it was not measured, which adds nothing to a component."""
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        values = panels.scaled(source.matrix.read(rows), rows, source.total if source.is_counts else None)
+        return np.log1p(values) if source.is_counts else values
+
+    means = np.nansum(read(fitted), axis=0) / np.maximum(panels.measured(fitted).sum(axis=0), 1)
+    return lambda rows: np.where(panels.measured(rows), read(rows), means.astype(np.float32))

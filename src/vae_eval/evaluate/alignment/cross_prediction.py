@@ -1,7 +1,7 @@
 """Predict one modality from another, beside the baseline "this cell type's mean"."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import anndata
 import numpy as np
@@ -11,6 +11,7 @@ from scipy import sparse
 from vae_eval._on_disk import Data
 from vae_eval.data.labels import Labels
 from vae_eval.data.names import listing, positions, unknown_key
+from vae_eval.data.panels import members
 from vae_eval.data.storage.matrix import Block, Matrix, dense
 from vae_eval.evaluate.alignment.modalities import ModalityData
 from vae_eval.evaluate.setup.setup import Setup
@@ -37,12 +38,14 @@ class Target:
         return self.view.matrix
 
     def observed(self, rows: np.ndarray) -> Block:
-        """Read cells on the scale of the comparison, as sparse as they are stored."""
+        """Read cells on the scale of the comparison, with NaN for what was not measured."""
         block = self.matrix.read(rows)
-        return self.scaled((block > 0).astype(np.float32) if self.binary else block)
+        return self.scaled((block > 0).astype(np.float32) if self.binary else block, rows)
 
-    def scaled(self, block: Block) -> Block:
-        """Scale each cell to the common total, if there is one."""
+    def scaled(self, block: Block, rows: np.ndarray) -> Block:
+        """Scale each of these cells to the common total, if there is one."""
+        if self.view.panels is not None:
+            return self.view.panels.scaled(block, rows, self.total)
         if self.total is None:
             return block
         totals = np.asarray(block.sum(axis=1)).ravel()
@@ -54,9 +57,10 @@ def model_target(setup: Setup, view: ModalityData, rows: np.ndarray) -> Target:
     kind, stats = setup.inputs.kinds[view.name], setup.inputs.stats[view.name]
     if kind == "continuous":
         return Target(view)
-    return Target(
-        view, float(np.median((stats.detected if kind == "binary" else stats.totals)[rows])), kind == "binary"
-    )
+    totals = (stats.detected if kind == "binary" else stats.totals)[rows]
+    if view.panels is not None:
+        totals = totals / view.panels.shares[view.panels.codes[rows]]
+    return Target(view, float(np.median(totals)), kind == "binary")
 
 
 def given_predictions(
@@ -88,7 +92,10 @@ def given_predictions(
         if not inside.any():
             raise ValueError(f"{where} shares no cell names with {name!r}. Index it by the cells' names.")
         rows[inside] = positions(data.obs_names[inside], cells, "cells", where)
-        yield Target(_with_features(view, matrix.features)), matrix, rows
+        view = _with_features(view, matrix.features)
+        if view.panels is not None:
+            rows[np.count_nonzero(view.panels.holds, axis=1)[view.panels.codes] == 0] = -1
+        yield Target(view), matrix, rows
 
 
 def score_prediction(
@@ -113,20 +120,27 @@ def score_prediction(
     of_model, of_baseline = Agreement(n_features), Agreement(n_features)
     places = np.argsort(setup.shuffled(rows, Stream.PREDICTION_FOLDS))
     sums, start = np.zeros((2, n_groups, n_features)), 0
+    panels = target.view.panels
     for block in predicted:
         span, start = slice(start, start + len(block)), start + len(block)
-        observed, block, groups = dense(target.observed(rows[span])), target.scaled(block), codes[rows[span]]
-        if not (np.isfinite(block).all() and np.isfinite(observed).all()):
+        observed, block, groups = (
+            dense(target.observed(rows[span])),
+            target.scaled(block, rows[span]),
+            codes[rows[span]],
+        )
+        measured = True if panels is None else panels.measured(rows[span])
+        if not (np.isfinite(block) & np.isfinite(observed)).all(where=measured):
             raise ValueError(f"The predicted or observed values of {target.view.name!r} hold NaN or infinity.")
         of_model.add(observed, block, places[span])
         of_baseline.add(observed, baseline[groups], places[span])
         for side, values in enumerate((observed, block)):
-            sums[side] += _members(groups, n_groups) @ values
+            sums[side] += members(groups, n_groups) @ (values if panels is None else np.nan_to_num(values))
 
     result = Result("align")
-    sizes = np.bincount(codes[rows], minlength=n_groups)
-    types = 1 + np.flatnonzero(sizes[1:] >= _LEAST_TYPE_SIZE)
-    means, columns = sums[:, types] / sizes[types, None], dict[str, np.ndarray]()
+    sizes = _sizes(target, rows, codes, n_groups)
+    types = 1 + np.flatnonzero(sizes[1:].max(axis=1) >= _LEAST_TYPE_SIZE)
+    means = sums[:, types] / np.where(sizes[types] >= _LEAST_TYPE_SIZE, sizes[types], np.nan)
+    columns: dict[str, np.ndarray] = {}
     few_types = f"Comparing cell-type means needs two types that differ, with {_LEAST_TYPE_SIZE} scored cells each."
     for prefix, errors, profiles in (("", of_model, means[1]), ("baseline_", of_baseline, baseline[types])):
         result.record(f"{prefix}prediction_mse", intervals.of_mean(errors.cell_errors))
@@ -144,18 +158,24 @@ def score_prediction(
 def _with_features(view: ModalityData, features: pd.Index) -> ModalityData:
     assert view.matrix is not None
     columns = positions(features, view.matrix.features, "features", view.matrix.where)
-    return ModalityData(view.name, view.present, view.matrix.select(columns))
+    return replace(view, matrix=view.matrix.select(columns), panels=view.panels and view.panels.select(columns))
 
 
 def _type_means(target: Target, rows: np.ndarray, codes: np.ndarray, n_groups: int) -> np.ndarray:
     """Average each type's cells. Unlabelled cells (group 0), and types without cells here, get the overall mean."""
     sums = np.zeros((n_groups, target.matrix.shape[1]))
     for span in target.matrix.spans(len(rows)):
-        sums += dense(_members(codes[rows[span]], n_groups) @ target.observed(rows[span]))
-    sizes = np.bincount(codes[rows], minlength=n_groups)[:, None]
+        block = target.observed(rows[span])
+        block = block if target.view.panels is None else np.nan_to_num(block)
+        sums += dense(members(codes[rows[span]], n_groups) @ block)
+    sizes = _sizes(target, rows, codes, n_groups)
+    overall = sums.sum(axis=0) / np.maximum(sizes.sum(axis=0), 1)
     sizes[0] = 0
-    return np.where(sizes > 0, sums / np.maximum(sizes, 1), sums.sum(axis=0) / len(rows)).astype(np.float32)
+    return np.where(sizes > 0, sums / np.maximum(sizes, 1), overall).astype(np.float32)
 
 
-def _members(groups: np.ndarray, n_groups: int) -> Block:
-    return sparse.csr_array((np.ones(len(groups)), (groups, np.arange(len(groups)))), (n_groups, len(groups)))
+def _sizes(target: Target, rows: np.ndarray, codes: np.ndarray, n_groups: int) -> np.ndarray:
+    """Count each group's cells: in one column, or for each feature those that measured it."""
+    if (panels := target.view.panels) is None:
+        return np.bincount(codes[rows], minlength=n_groups)[:, None]
+    return members(codes[rows], n_groups) @ members(panels.codes[rows], len(panels.holds)).T @ panels.holds

@@ -14,7 +14,7 @@ from vae_eval.data.names import listing, obs_column
 from vae_eval.data.storage.matrix import dense
 from vae_eval.evaluate.alignment import cross_prediction
 from vae_eval.evaluate.alignment.cca_baseline import cca_embeddings
-from vae_eval.evaluate.alignment.modalities import FUSED, ModalityData, Reps, find_modalities
+from vae_eval.evaluate.alignment.modalities import FUSED, ModalityData, Reps, find_modalities, with_panels
 from vae_eval.evaluate.alignment.pairing import Options, Pairing
 from vae_eval.evaluate.setup.holdout.claimed import REMEDY
 from vae_eval.evaluate.setup.setup import Setup
@@ -50,8 +50,11 @@ def align(
     result = Result("align")
     labels = _labels(setup, result)
     views = find_modalities(setup, use_rep, modalities)
+    if baseline or predictions is not None or setup.model is not None:
+        views = [with_panels(setup, view) for view in views]
+        _note_panels(result, views)
     result.params |= {"use_rep": use_rep, "modalities": [view.name for view in views], **asdict(options)}
-    result.params |= {"sample_size": sample_size, "label_key": setup.label_key}
+    result.params |= {"sample_size": sample_size, "label_key": setup.label_key, "batch_key": setup.batch_key}
     scores = alignment(options.recall_ks)
     train, scored = _split(setup, result)
     n_modalities = np.sum([view.present for view in views], axis=0)
@@ -80,6 +83,7 @@ def align(
     predicted = dict(_predictions(setup, views, predictions, train, scored, labels, result))
     _average(result, predicted)
     result.show(scores | CROSS_PREDICTION)
+    _errors_by_target(result, predicted)
     for name, parts, axes in (
         ("per_pair", pairs, ["first", "second"]),
         ("per_direction", directions, ["source", "target"]),
@@ -125,7 +129,14 @@ def _score_pairs(
                 cca = cca_embeddings(setup, (a, b), train, rows[both], first.shape[1])
         types = labels and labels.take(rows[both])
         samples.append(scored_sample(len(first), _size(setup, len(first), sample_size), [types.codes] if types else []))
-        pairing = Pairing((a.name, b.name), types, options, samples[-1], generalise=sample_size is None)
+        pairing = Pairing(
+            (a.name, b.name),
+            types,
+            options,
+            samples[-1],
+            _panel_codes((a, b), rows[both]),
+            generalise=sample_size is None,
+        )
         pairing.score(first, second, cca)
         pairing.result.record("n_pairs", both.sum())
         pairing.result.record("n_unpaired", (a.present ^ b.present).sum())
@@ -136,6 +147,38 @@ def _score_pairs(
     if partial := [sample for sample in samples if not sample.is_complete]:
         _note_sample(setup, min(partial[::-1], key=lambda sample: sample.n_uniform), sample_size, result)
     return pairs, directions
+
+
+def _panel_codes(pair: tuple[ModalityData, ModalityData], rows: np.ndarray) -> np.ndarray | None:
+    """Number the combinations of panels among these cells, if there are several."""
+    codes = [view.panels.codes[rows] for view in pair if view.panels is not None]
+    combined = np.unique(codes, axis=1, return_inverse=True)[1].ravel().astype(np.int32) if codes else np.zeros(1)
+    return combined if combined.any() else None
+
+
+def _note_panels(result: Result, views: list[ModalityData]) -> None:
+    lacking = [
+        f"{listing(view.matrix.features[~view.panels.holds.all(axis=0)])} of {view.name!r}"
+        for view in views
+        if view.matrix is not None and view.panels is not None
+    ]
+    if lacking:
+        result.notes["panels"] = (
+            f"Some batches have no values for {' and '.join(lacking)}, which are taken as not measured there. Those "
+            "values count in no prediction or baseline, and a cell's partner is ranked among cells with its panel."
+        )
+
+
+def _errors_by_target(result: Result, predicted: Parts) -> None:
+    """Give each target its own squared errors, if there are several, since their scales differ."""
+    targets = list(dict.fromkeys(target for _, target in predicted))
+    for name in ("prediction_mse", "baseline_prediction_mse") if len(targets) > 1 else ():
+        own = [f"{target}.{name}" for target in targets]
+        result.undefined([name], f"The modalities are on different scales: see {listing(own)}, or prediction_skill.")
+        for target, score in zip(targets, own, strict=True):
+            estimates = [part.estimates[name] for (_, to), part in predicted.items() if to == target]
+            result.record(score, Estimate(*np.mean(estimates, axis=0)))
+    result.show({f"{target}.prediction_mse": CROSS_PREDICTION["prediction_mse"] for target in targets})
 
 
 def _size(setup: Setup, n_pairs: int, sample_size: SampleSize | None) -> int:

@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from vae_eval._on_disk import Data, has_x
 from vae_eval.data.names import listing, lookup, modality_rows, positions, unknown_key
+from vae_eval.data.panels import Panels, find_panels
 from vae_eval.data.storage.matrix import Matrix
 from vae_eval.evaluate.setup.embedding import read_embedding
 from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.evaluate.setup.streams import Stream
 
 Reps = str | Sequence[str] | Mapping[str, str]
 
@@ -24,13 +26,15 @@ FUSED = (
 class ModalityData:
     """One modality. `present` and all row numbers refer to the rows of the whole data set.
 
-    `matrix` holds its measured values and `points` its embedding, where there are any.
+    `matrix` holds its measured values and `points` its embedding, where there are any. It has `panels` if some
+    cells lack some features.
     """
 
     name: str
     present: np.ndarray
     matrix: Matrix | None = None
     points: np.ndarray | None = None
+    panels: Panels | None = None
 
 
 def find_modalities(setup: Setup, use_rep: Reps | None, modalities: Sequence[str] | None) -> list[ModalityData]:
@@ -68,6 +72,18 @@ def find_modalities(setup: Setup, use_rep: Reps | None, modalities: Sequence[str
             "Pass the latents of one model, not a separate reduction of each modality."
         )
     return views
+
+
+def with_panels(setup: Setup, view: ModalityData) -> ModalityData:
+    """Look for features that some batches did not measure. Any category that the model reads may be the panel."""
+    batchings = [] if setup.batches is None else [setup.batches.codes]
+    for covariate in () if setup.model is None else setup.model.covariates:
+        if covariate.categories is not None and covariate.key != setup.batch_key:
+            batchings.append(setup.inputs.covariates[covariate.key])
+    if view.matrix is None or not batchings:
+        return view
+    rows = setup.shuffled(np.flatnonzero(view.present), Stream.PANEL_CELLS)
+    return replace(view, panels=find_panels(view.matrix, rows, batchings))
 
 
 def _chosen(wanted: Sequence[str] | None, known: Sequence[str], where: str) -> list[str]:

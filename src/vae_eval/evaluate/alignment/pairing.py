@@ -38,16 +38,25 @@ class Pairing:
     `result` gathers the scores and tables of the pair, and `directions` the scores from each side.
     The intervals of a sample that is not complete cover what all these cells would give or, to `generalise` as those
     of a complete one do, what other cells like them would.
+    With `panels`, a code per cell, a partner is ranked within its panel: which features a cell has is no match.
     """
 
     def __init__(
-        self, names: tuple[str, str], labels: Labels | None, options: Options, sample: Sample, *, generalise: bool
+        self,
+        names: tuple[str, str],
+        labels: Labels | None,
+        options: Options,
+        sample: Sample,
+        panels: np.ndarray | None,
+        *,
+        generalise: bool,
     ) -> None:
         self.result, self.directions = Result("align"), (Result("align"), Result("align"))
         self._names = names
         self._labels = labels
         self._options = options
         self._sample = sample
+        self._panels = panels
         self._generalise = generalise
         self._per_cell: dict[str, np.ndarray] = {}
         self._curve: dict[str, np.ndarray] = {}
@@ -90,15 +99,21 @@ class Pairing:
 
     def _match(self, prefix: str, points: list[np.ndarray]) -> None:
         n, codes = len(points[0]), None if self._labels is None else self._labels.codes
+        n_others, among = np.array([n - 1]), f"There are only {n:,} paired cells"
+        if self._panels is not None and codes is not None:
+            codes = np.where(codes < 0, -1, codes * (self._panels.max() + 1) + self._panels)
         overall, within_type = alignment.partner_ranks(points[0], points[1], codes, self._sample.rows)
-        self._rank_scores(prefix, overall, np.array([n - 1]), f"There are only {n:,} paired cells", not prefix)
+        if self._panels is not None:
+            overall = alignment.partner_ranks(points[0], points[1], self._panels, self._sample.rows)[1]
+            n_others, among = alignment.rivals_within(self._panels), "No panel has enough paired cells"
+        self._rank_scores(prefix, overall, n_others, among, not prefix)
         if codes is not None:
-            n_others = alignment.rivals_within(codes)
-            self._rank_scores(
-                f"{prefix}within_type_", within_type, n_others, "No cell type has enough paired cells", not prefix
-            )
+            too_few = "No cell type has enough paired cells"
+            self._rank_scores(f"{prefix}within_type_", within_type, alignment.rivals_within(codes), too_few, not prefix)
         ks = self._curve_ks
-        self._curve |= {"chance": ks / n, f"{prefix}recall": overall.recall_curve(ks, self._sample.weights)}
+        sizes, counts = np.unique(n_others + 1, return_counts=True)
+        chance = np.average(np.minimum(ks[:, None] / sizes, 1), axis=1, weights=counts)
+        self._curve |= {"chance": chance, f"{prefix}recall": overall.recall_curve(ks, self._sample.weights)}
 
     def _rank_scores(self, prefix: str, ranks: Ranks, n_others: np.ndarray, too_few: str, chance: bool) -> None:
         """Record the scores of the sample's `ranks`, and the chance levels that follow from all cells' `n_others`."""

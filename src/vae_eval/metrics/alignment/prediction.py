@@ -14,46 +14,49 @@ class Agreement:
     """Running sums from which MSE and Pearson's r follow, with intervals over cells."""
 
     def __init__(self, n_features: int) -> None:
-        self._sums, self._sizes = np.zeros((_FOLDS, 6, n_features)), np.zeros(_FOLDS, np.int64)
+        self._sums = np.zeros((_FOLDS, 7, n_features))
         self._origin = np.zeros((2, n_features))
         self._errors: list[np.ndarray] = []
 
     def add(self, observed: np.ndarray, predicted: np.ndarray, positions: np.ndarray) -> None:
-        """Take in dense cells × features. `positions` numbers the cells in a random order, for the intervals."""
+        """Take in dense cells × features, where an observed NaN counts nowhere.
+
+        `positions` numbers the cells in a random order, for the intervals.
+        """
         if not self._errors:
-            self._origin[:] = observed[0], predicted[0]
+            self._origin[:] = np.nan_to_num([observed[0], predicted[0]])
         observed, predicted = (np.require(block, np.float32, ["C", "W"]) for block in (observed, predicted))
         self._errors.append(_accumulate(observed, predicted, self._origin, positions % _FOLDS, self._sums))
-        self._sizes += np.bincount(positions % _FOLDS, minlength=_FOLDS)
 
     @property
     def cell_errors(self) -> np.ndarray:
-        """Each cell's mean squared error, in the order in which the cells came."""
-        return np.concatenate(self._errors)
+        """Each cell's squared error over the mean number of values in a cell, in the order in which the cells came."""
+        errors = np.concatenate(self._errors)
+        return errors * len(errors) / self._sums[:, 6].sum()
 
     @property
     def mse(self) -> np.ndarray:
         """Each feature's mean squared error."""
-        return self._sums[:, 5].sum(axis=0) / self._sizes.sum()
+        errors, n = self._sums[:, 5:].sum(axis=0)
+        return errors / np.where(n > 0, n, np.nan)
 
     @property
     def pearson(self) -> np.ndarray:
         """Each feature's correlation across cells: NaN where either side is constant."""
-        return self._correlate(self._sums.sum(axis=0), self._sizes.sum())[0]
+        return self._correlate(self._sums.sum(axis=0))[0]
 
     def mean_pearson(self) -> Estimate:
         """Average r over the features whose observed values vary. A constant prediction of one counts as 0."""
-        sums, n = self._sums.sum(axis=0), self._sizes.sum()
-        whole, varies = self._correlate(sums, n)
+        sums = self._sums.sum(axis=0)
+        whole, varies = self._correlate(sums)
         if not varies.any():
             return Estimate(np.nan)
-        remainders = [
-            self._correlate(sums - part, n - size) for part, size in zip(self._sums, self._sizes, strict=True)
-        ]
+        remainders = [self._correlate(sums - part) for part in self._sums]
         left_out = [np.nan_to_num(r[kept]).mean() for r, kept in remainders if kept.any()]
         return intervals.of_jackknife(np.nan_to_num(whole[varies]).mean(), np.array(left_out))
 
-    def _correlate(self, sums: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
+    def _correlate(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        n = np.maximum(sums[6], 1)
         means, squares, product = sums[:2] / n, sums[2:4] / n, sums[4] / n
         variances = squares - means**2
         varies = variances > _CONSTANT**2 * ((means + self._origin) ** 2 + squares)
@@ -65,9 +68,12 @@ def profile_agreement(observed: np.ndarray, predicted: np.ndarray) -> float:
     """Correlate two tables of groups × features, once each feature's mean over the groups is taken off.
 
     Without that step, any prediction that knows which features are abundant would score near 1.
-    A prediction that is the same for all groups scores 0.
+    A prediction that is the same for all groups scores 0. Where an observed value is NaN, neither table counts.
     """
-    a, b = (table - table.mean(axis=0) for table in (observed, predicted))
+    measured = ~np.isnan(observed)
+    observed, predicted = (np.where(measured, table, 0) for table in (observed, predicted))
+    n_groups = np.maximum(measured.sum(axis=0), 1)
+    a, b = ((table - table.sum(axis=0) / n_groups) * measured for table in (observed, predicted))
     lengths = np.linalg.norm(a), np.linalg.norm(b)
     if lengths[0] <= _CONSTANT * np.linalg.norm(observed):
         return np.nan
@@ -78,13 +84,15 @@ def profile_agreement(observed: np.ndarray, predicted: np.ndarray) -> float:
 def _accumulate(
     observed: np.ndarray, predicted: np.ndarray, origin: np.ndarray, folds: np.ndarray, sums: np.ndarray
 ) -> np.ndarray:
-    """Add each cell's moments about `origin` to its fold's sums, and return the cells' mean squared errors."""
+    """Add each cell's moments about `origin` to its fold's sums, and return the cells' summed squared errors."""
     n_cells, n_features = observed.shape
     errors = np.empty(n_cells)
     for cell in range(n_cells):
         fold = folds[cell]
         total = 0.0
         for j in range(n_features):
+            if np.isnan(observed[cell, j]):
+                continue
             y, p = observed[cell, j] - origin[0, j], predicted[cell, j] - origin[1, j]
             error = (np.float64(observed[cell, j]) - predicted[cell, j]) ** 2
             sums[fold, 0, j] += y
@@ -93,6 +101,7 @@ def _accumulate(
             sums[fold, 3, j] += p * p
             sums[fold, 4, j] += y * p
             sums[fold, 5, j] += error
+            sums[fold, 6, j] += 1
             total += error
-        errors[cell] = total / n_features
+        errors[cell] = total
     return errors

@@ -123,7 +123,8 @@ class TotalVI(ScviTools, Multimodal):
         if masks is None:
             return None
         everything = np.ones(self.module.n_input_proteins)
-        table = np.array([masks.get(str(panel), everything) for panel in range(self.module.n_panel)], bool)
+        # Sparse proteins leave each mask as a matrix of one row.
+        table = np.array([np.ravel(masks.get(str(panel), everything)) for panel in range(self.module.n_panel)], bool)
         return torch.from_numpy(table).to(panels.device)[panels]
 
 
