@@ -24,6 +24,8 @@ shared_params = doc_params(
     A trained scvi-tools model, a :class:`vae_eval.models.CVAE`, or one from :func:`vae_eval.models.wrap`.""",
     use_rep="""use_rep
     An `obsm` key, or `"X"`, to score in place of a model. Use the full latent, not a UMAP of it.""",
+    layer="""layer
+    The layer with the counts, or their logs, from which PCA is computed. By default the model's input, or else `X`.""",
     label_key="""label_key
     The `obs` column of cell types. By default the model's, else one with a usual name such as `cell_type`.""",
     batch_key="""batch_key

@@ -164,6 +164,7 @@ def probe(
     model: options.OptionalModel = None,
     trust: options.Trust = False,
     use_rep: options.UseRep = None,
+    layer: options.Layer = None,
     label_key: options.LabelKey = None,
     split_key: options.SplitKey = None,
     trust_split: options.TrustSplit = False,
@@ -182,6 +183,7 @@ def scib(
     model: options.OptionalModel = None,
     trust: options.Trust = False,
     use_rep: options.UseRep = None,
+    layer: options.Layer = None,
     unintegrated_rep: Annotated[
         str | None, typer.Option(metavar="KEY", help="An obsm key with the cells before integration. By default PCA.")
     ] = None,

@@ -14,7 +14,7 @@ from vae_eval._progress import track
 from vae_eval.data.labels import BATCH_COLUMNS, customary_columns, encode
 from vae_eval.data.names import listing, lookup, modality_rows, obs_column, positions
 from vae_eval.data.scale import DESCRIPTIONS, Scale, scale_of
-from vae_eval.data.storage.matrix import Matrix, dense
+from vae_eval.data.storage.matrix import Matrix, dense, table_values
 from vae_eval.kernels import threads
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, NotFiniteError
 from vae_eval.models.likelihood import Kind
@@ -286,7 +286,7 @@ def _matrix(data: Any, modality: Modality) -> Matrix:
         table, where = lookup(adata.obsm, modality.obsm, f"{owner}.obsm"), f"{owner}.obsm[{modality.obsm!r}]"
         if hasattr(table, "columns"):
             table = loaded(table)
-            matrix = Matrix(table.to_numpy(), table.columns.astype(str), where)
+            matrix = Matrix(table_values(table), table.columns.astype(str), where)
         elif table.shape[1] == len(modality.features):
             matrix = Matrix(table, modality.features, where)
         else:

@@ -20,6 +20,7 @@ def cluster(
     *,
     label_key: str | None = None,
     use_rep: str | None = None,
+    layer: str | None = None,
     method: Literal["leiden", "kmeans"] = "leiden",
     key_added: str | None = None,
     rng: Seed = 0,
@@ -29,10 +30,11 @@ def cluster(
     Parameters
     ----------
     adata
-        An AnnData or MuData. The PCA is computed from the model's input, or else from `X`.
+        An AnnData or MuData.
     {model}
     {label_key}
     {use_rep}
+    {layer}
     method
         `"leiden"` takes, for each embedding, the resolution whose clusters best match the labels.
         `"kmeans"` makes as many clusters as there are labels.
@@ -49,5 +51,5 @@ def cluster(
     --------
     >>> ari = ve.tl.cluster(adata, model, label_key="cell_type").scores["ari"]
     """
-    setup = resolve(adata, model, use_rep=use_rep, label_key=label_key, key_added=key_added, rng=rng)
+    setup = resolve(adata, model, use_rep=use_rep, layer=layer, label_key=label_key, key_added=key_added, rng=rng)
     return store_result(setup, evaluation.cluster(require_labels(setup), method=method))

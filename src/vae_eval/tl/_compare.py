@@ -23,6 +23,7 @@ def compare(
     split_key: str | None = None,
     trust_split: bool = False,
     group_key: str | None = None,
+    layer: str | None = None,
     key_added: str | None = None,
     rng: Seed = 0,
 ) -> Result:
@@ -39,6 +40,7 @@ def compare(
     split_key, group_key
         As in :func:`vae_eval.tl.probe`. Likelihoods are taken on the cells that all the models held out.
     {trust_split}
+    {layer}
     {key_added}
     {rng}
 
@@ -53,7 +55,7 @@ def compare(
     >>> result = ve.tl.compare(adata, {{"CVAE": model, "counts": "X"}}, batch_key="batch")
     >>> ranking = result.table[["macro_f1", "standing"]]
     """
-    setup = resolve(adata, split_key=split_key, trust_split=trust_split, key_added=key_added, rng=rng)
+    setup = resolve(adata, layer=layer, split_key=split_key, trust_split=trust_split, key_added=key_added, rng=rng)
     for key in filter(None, (label_key, batch_key, group_key)):
         setup.cache.labels(key)  # raise on a bad column before any model runs
     setup, resolved = resolve_candidates(setup, candidates, label_key=label_key, batch_key=batch_key)

@@ -22,6 +22,7 @@ def mixing(
     batch_key: str | None = None,
     label_key: str | None = None,
     use_rep: str | None = None,
+    layer: str | None = None,
     k: int = 100,
     alpha: float = 0.01,
     sample_size: SampleSize = "auto",
@@ -39,6 +40,7 @@ def mixing(
         The `obs` column whose groups should mix: batches, or any condition. By default the model's, or `"batch"`.
     {label_key}
     {use_rep}
+    {layer}
     k
         The neighbours of each cell, itself not counted, for kBET and the local silhouette.
     alpha
@@ -67,7 +69,14 @@ def mixing(
     True
     """
     setup = resolve(
-        adata, model, use_rep=use_rep, label_key=label_key, batch_key=batch_key, key_added=key_added, rng=rng
+        adata,
+        model,
+        use_rep=use_rep,
+        layer=layer,
+        label_key=label_key,
+        batch_key=batch_key,
+        key_added=key_added,
+        rng=rng,
     )
     _refuse_others_columns(adata, key_added or "mixing")
     result = evaluation.mixing(setup, k=k, alpha=alpha, sample_size=sample_size, per_cell=True)

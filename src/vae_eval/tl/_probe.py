@@ -18,6 +18,7 @@ def probe(
     *,
     label_key: str | None = None,
     use_rep: str | None = None,
+    layer: str | None = None,
     split_key: str | None = None,
     trust_split: bool = False,
     group_key: str | None = None,
@@ -31,10 +32,11 @@ def probe(
     Parameters
     ----------
     adata
-        An AnnData or MuData. The PCA is computed from the model's input, or else from `X`.
+        An AnnData or MuData.
     {model}
     {label_key}
     {use_rep}
+    {layer}
     split_key
         An `obs` column: the probe learns from its `train` cells and is scored on its `test` cells.
         By default it is cross-validated. Cells marked `ood` are never used.
@@ -59,6 +61,7 @@ def probe(
         adata,
         model,
         use_rep=use_rep,
+        layer=layer,
         label_key=label_key,
         split_key=split_key,
         trust_split=trust_split,

@@ -19,6 +19,7 @@ def scib(
     batch_key: str | None = None,
     label_key: str | None = None,
     use_rep: str | None = None,
+    layer: str | None = None,
     unintegrated_rep: str | None = None,
     sample_size: SampleSize = "auto",
     key_added: str | None = None,
@@ -34,6 +35,7 @@ def scib(
     {batch_key}
     {label_key}
     {use_rep}
+    {layer}
     unintegrated_rep
         An `obsm` key, or `"X"`, with the cells before integration, for `pcr_comparison`. By default 50 principal
         components of all genes, after log-normalising if they are counts.
@@ -57,6 +59,13 @@ def scib(
     >>> total = ve.tl.scib(adata, model, batch_key="batch", label_key="cell_type").scores["total"]
     """
     setup = resolve(
-        adata, model, use_rep=use_rep, label_key=label_key, batch_key=batch_key, key_added=key_added, rng=rng
+        adata,
+        model,
+        use_rep=use_rep,
+        layer=layer,
+        label_key=label_key,
+        batch_key=batch_key,
+        key_added=key_added,
+        rng=rng,
     )
     return store_result(setup, evaluation.scib(setup, unintegrated_rep=unintegrated_rep, sample_size=sample_size))

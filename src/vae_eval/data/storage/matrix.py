@@ -131,6 +131,14 @@ def dense(block: Any) -> np.ndarray:
     return block.toarray() if sparse.issparse(block) else np.array(block, order="C")
 
 
+def table_values(table: pd.DataFrame) -> np.ndarray:
+    """Return a table as an array. Nullable, arrow-backed or mixed numbers become floats, with NaN where missing."""
+    values = table.to_numpy()
+    if values.dtype == object and all(map(pd.api.types.is_numeric_dtype, table.infer_objects().dtypes)):
+        return table.to_numpy(float, na_value=np.nan)
+    return values
+
+
 def _zero_absent(present: np.ndarray, block: Block) -> Block:
     return sparse.diags_array(present.astype(np.float32)) @ block
 

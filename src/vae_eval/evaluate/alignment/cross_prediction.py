@@ -80,7 +80,7 @@ def given_predictions(
             if text := [column for column, kind in table.dtypes.items() if not pd.api.types.is_numeric_dtype(kind)]:
                 raise TypeError(f"{where} has columns that are not numeric ({listing(text)}). Keep the features only.")
             matrix, cells = (
-                Matrix(table.to_numpy(np.float32), table.columns.astype(str), where),
+                Matrix(table.to_numpy(np.float32, na_value=np.nan), table.columns.astype(str), where),
                 table.index.astype(str),
             )
         else:

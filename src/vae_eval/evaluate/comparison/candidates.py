@@ -102,7 +102,15 @@ def _candidate(base: Setup, name: str, entry: object) -> Candidate:
     if isinstance(entry, str):
         return Candidate(name, replace(base, use_rep=entry))
     return Candidate(
-        name, resolve(base.data, entry, split_key=base.split_key, trust_split=base.trust_split, rng=base.seed)
+        name,
+        resolve(
+            base.data,
+            entry,
+            layer=base.cache.layer,
+            split_key=base.split_key,
+            trust_split=base.trust_split,
+            rng=base.seed,
+        ),
     )
 
 

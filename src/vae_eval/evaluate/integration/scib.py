@@ -1,7 +1,7 @@
 """The scIB suite of an embedding."""
 
 from vae_eval.evaluate.integration.cells import batched_cells
-from vae_eval.evaluate.setup.baseline import every_gene_pca
+from vae_eval.evaluate.setup.baseline import NO_BASELINE, every_gene_pca
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.integration.scib import Suite, allow_for_sampled_axes, scib_scores
@@ -10,7 +10,7 @@ from vae_eval.metrics.stats.sampling import SampleSize, scored_size
 from vae_eval.results import Result
 
 _COMPONENTS = 50
-_NO_PCA = "X is missing, constant or not finite, so there is no PCA to compare with. Pass unintegrated_rep."
+_NO_PCA = f"{NO_BASELINE} Or pass unintegrated_rep."
 
 
 def scib(setup: Setup, *, unintegrated_rep: str | None = None, sample_size: SampleSize = "auto") -> Result:

@@ -7,7 +7,7 @@ import numpy as np
 
 from vae_eval._on_disk import Data
 from vae_eval.data import labels
-from vae_eval.data.names import obs_column
+from vae_eval.data.names import UnknownKeyError, lookup, obs_column
 from vae_eval.evaluate.setup.cache import Cache
 from vae_eval.evaluate.setup.conditions import ScreenKeys
 from vae_eval.evaluate.setup.presets import SINGLE_TOOL, Preset
@@ -24,6 +24,7 @@ def resolve(
     model: object = None,
     *,
     use_rep: str | None = None,
+    layer: str | None = None,
     split_key: str | None = None,
     trust_split: bool = False,
     screen: ScreenKeys | None = None,
@@ -43,6 +44,8 @@ def resolve(
         raise TypeError(f"trust_split must be True or False, not {trust_split!r}. Name the column with split_key.")
     store.check_key(key_added)
     store.entries(data)
+    if layer is not None:
+        _check_layer(data, layer)
     seed = int(rng) if isinstance(rng, int | np.integer) else int(np.random.default_rng(rng).integers(2**63))
     if seed < 0:
         raise ValueError(f"rng must be a seed of 0 or more, or a Generator, not {rng}.")
@@ -52,7 +55,7 @@ def resolve(
         from vae_eval.models.resolve import adapter_for  # imports torch
 
         adapter = adapter_for(model, data)
-    cache = Cache(data, adapter)
+    cache = Cache(data, adapter, layer)
     chosen, notes = choose_keys([cache], keys, reserved=None if screen is None else screen.perturbation_key)
     for key in () if screen is None else filter(None, (screen.perturbation_key, screen.groupby)):
         obs_column(data, key)
@@ -96,6 +99,16 @@ def choose_keys(
                 f"If they are cell types, pass label_key={key!r}."
             )
     return chosen, notes
+
+
+def _check_layer(data: Data, layer: str) -> None:
+    tables = list(getattr(data, "mod", {"": data}).values())
+    try:
+        lookup({name: None for adata in tables for name in adata.layers}, layer, "adata.layers")
+    except UnknownKeyError as error:
+        if all(adata.raw is None for adata in tables):
+            raise
+        raise UnknownKeyError(f"{error} If the counts are in adata.raw, pass adata.raw.to_adata().") from None
 
 
 def _options(caches: Sequence[Cache], argument: str) -> list[tuple[Cache, str, str]]:

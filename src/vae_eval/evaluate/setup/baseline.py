@@ -15,7 +15,10 @@ from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.kernels import threads
 from vae_eval.metrics.linalg.pca import PCA, fit_pca
 
-NO_BASELINE = "There is no PCA to compare with, since X is missing, constant or not finite. Put the counts in X."
+NO_BASELINE = (
+    "There is no PCA to compare with, since X is missing, constant or not finite. Put the counts in X, or name their "
+    "layer with layer=. If they are only in adata.raw, pass adata.raw.to_adata()."
+)
 NAMES = {"pca": "PCA", "scaled_pca": "PCA of scaled genes"}
 
 USUAL_COMPONENTS = 30
@@ -62,21 +65,23 @@ def _capped(setup: Setup, places: np.ndarray) -> np.ndarray:
 
 
 def _matrices(cache: Cache) -> list[Matrix]:
-    """List what the model reads; without a model, `X` of the data or of each modality."""
-    data = cache.data
-    if cache.model is not None:
+    """List the chosen layer, or else what the model reads, or else `X`. A modality without the layer gives its `X`."""
+    data, layer = cache.data, cache.layer
+    if cache.model is not None and layer is None:
         return list(cache.inputs.matrices.values())
     if not hasattr(data, "mod"):
-        return [Matrix.of(data)] if has_x(data) else []
+        return [Matrix.of(data, layer)] if layer is not None or has_x(data) else []
+    layers = {name: layer if layer in list(adata.layers) else None for name, adata in data.mod.items()}
     return [
-        Matrix.of(adata, owner=f"mdata[{name!r}]").take(modality_rows(data, name))
+        Matrix.of(adata, layers[name], f"mdata[{name!r}]").take(modality_rows(data, name))
         for name, adata in data.mod.items()
-        if has_x(adata) and data.obs_names.isin(adata.obs_names).all()  # else it would set the absent cells apart
+        # A modality that lacks some cells would set them apart.
+        if (layers[name] is not None or has_x(adata)) and data.obs_names.isin(adata.obs_names).all()
     ]
 
 
 def _reads_counts(cache: Cache) -> bool:
-    return cache.model is not None and "continuous" not in cache.inputs.kinds.values()
+    return cache.layer is None and cache.model is not None and "continuous" not in cache.inputs.kinds.values()
 
 
 def _fit(

@@ -22,10 +22,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """Values are stored under everything that they depend on, so the order of the requests plays no part."""
+    """Values are stored under everything that they depend on, so the order of the requests plays no part.
+
+    With a `layer`, the PCA baseline is made from that, and not from the model's input or `X`.
+    """
 
     data: Data
     model: "Adapter | None"
+    layer: str | None = None
     _values: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:

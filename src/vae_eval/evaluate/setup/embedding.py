@@ -7,7 +7,7 @@ import pandas as pd
 
 from vae_eval._on_disk import Data, loaded
 from vae_eval.data.names import listing, lookup
-from vae_eval.data.storage.matrix import Matrix, dense
+from vae_eval.data.storage.matrix import Matrix, dense, table_values
 from vae_eval.kernels.neighbors import nearest
 
 _MAX_VALUES = 2**29
@@ -53,7 +53,7 @@ def read_embedding(data: Data, key: str, rows: np.ndarray) -> Embedding:
         source = matrix.source
     else:
         matrix, source = None, loaded(lookup(data.obsm, key, "adata.obsm"))
-    source = source.to_numpy() if isinstance(source, pd.DataFrame) else source
+    source = table_values(source) if isinstance(source, pd.DataFrame) else source
     source = source[:, None] if len(source.shape) == 1 else source
     if len(source.shape) != 2 or source.shape[1] == 0 or np.dtype(source.dtype).kind not in "biuf":
         raise ValueError(f"{key!r} is no embedding: it must be a numeric table of cells × dimensions.")

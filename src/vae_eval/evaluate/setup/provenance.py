@@ -28,6 +28,8 @@ def store_result(setup: Setup, result: R) -> R:
     results: list[Result] = [result, *result.parts.values()]
     for part in results:
         part.provenance = record | part.provenance
+    if setup.cache.layer is not None:
+        result.params["layer"] = setup.cache.layer
     result.notes = {**setup.notes, **result.notes}
     return store.write(setup.data, result, setup.key_added)
 
