@@ -12,7 +12,7 @@ import pandas as pd
 
 import vae_eval as ve
 from benchmarks import real_data
-from vae_eval.evaluate.alignment.cca_baseline import cca_embeddings
+from vae_eval.evaluate.alignment.cca_baseline import principal_components
 from vae_eval.evaluate.alignment.modalities import find_modalities
 from vae_eval.evaluate.setup.arguments import resolve
 
@@ -26,7 +26,7 @@ def linear_latents(mdata):
     """Split the cells, and store a CCA of the training cells in each modality's `obsm["X_cca"]`."""
     ve.pp.split(mdata, test_size=0.3)
     setup, train = resolve(mdata), (mdata.obs["split"] == "train").to_numpy()
-    latents = cca_embeddings(setup, find_modalities(setup, None, None), train, np.arange(mdata.n_obs), 10)
+    latents = principal_components(setup, find_modalities(setup, None, None), train, np.arange(mdata.n_obs)).cca(10)
     for adata, z in zip(mdata.mod.values(), latents, strict=True):
         adata.obsm["X_cca"] = z
     return mdata

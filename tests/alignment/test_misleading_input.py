@@ -33,9 +33,9 @@ def test_one_distant_cell_does_not_make_two_embeddings_one(paired, blobs):
         ("cosine", lambda z: 2 * z),
     ],
 )
-def test_a_near_copy_of_a_fused_embedding_is_pointed_out(paired, blobs, metric, copy):
+def test_a_near_copy_of_a_fused_embedding_gets_no_score(paired, blobs, metric, copy):
     result = ve.tl.align(paired(a=blobs[0], b=copy(blobs[0])), use_rep="X_z", metric=metric)
-    assert "of 400 cells lie on their partner" in result.notes["fused"]
+    assert "lie on their partner" in result.notes["fused"] and np.isnan(result.scores["foscttm"])
 
 
 def test_a_pair_of_a_few_cells_does_not_sway_the_means(paired, blobs):

@@ -82,13 +82,15 @@ def test_a_model_that_knows_only_the_panel_predicts_and_aligns_nothing(column):
 
 def test_zeros_that_chance_or_biology_explain_are_measurements():
     mdata = with_gaps(1)
+    mdata["protein"].X = mdata["protein"].X.copy()
     mdata["protein"].X[:, 0] = np.isin(np.arange(N), [0, 2, 4])  # too rare to be missed in the other batch
     genes = np.random.default_rng(0).poisson(1, (N, 600)).astype(np.float32)
     genes[SMALL, :6] = 0
     rna = ad.AnnData(pd.DataFrame(genes, mdata.obs_names).add_prefix("gene"))
     mdata = mudata.MuData({"rna": rna, "protein": mdata["protein"]})
     assert "panels" not in ve.tl.align(mdata, predictions={"rna": rna}).notes
-    rna.X[SMALL, :100] = 0
+    genes[SMALL, :100] = 0
+    rna.X = genes
     assert "95 more of 'rna'" in ve.tl.align(mdata, predictions={"rna": rna}).notes["panels"]
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from vae_eval import get
 from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
-from vae_eval.data.names import listing, unknown_key
+from vae_eval.data.names import UnknownKeyError, listing, unknown_key
 from vae_eval.pl import _confusion, _style
 from vae_eval.results import Result, scores
 
@@ -62,7 +62,10 @@ def align(
     if not kinds:
         score = {"foscttm": "within_type_foscttm", "confusion": "label_transfer_accuracy"}.get(kind or "", "foscttm")
         why = "Pass a model or predictions to ve.tl.align." if kind == "features" else result.notes.get(score, "")
-        raise ValueError(f"This alignment has nothing to draw for {kind or 'any panel'}. {why}")
+        # With no panel at all, a report goes on without this plot.
+        raise (ValueError if kind else UnknownKeyError)(
+            f"This alignment has nothing to draw for {kind or 'any panel'}. {why}"
+        )
     figure = None
     width, height = _panel_size(result, pair, kinds)
     if ax is None and kind is None:

@@ -22,6 +22,8 @@ def checks(judge: Judge, result: Result) -> list[Check]:
         replace(_pair(judge, result, row, names), subject=" and ".join(names) if len(pairs) > 1 else "")
         for names, row in pairs.iterrows()
     ] or [judge.skip("alignment", result.notes["foscttm"])]
+    if len(pairs) and "fused" in result.notes:
+        matching.append(judge.skip("alignment", result.notes["fused"]))
     predictions = result.tables.get("per_prediction", pd.DataFrame())
     return matching + [_prediction(judge, result, row, names) for names, row in predictions.iterrows()]
 

@@ -1,6 +1,7 @@
 """The alignment that a model has to beat: CCA between the modalities' principal components."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,10 +21,21 @@ _MAX_COMPONENTS = 50
 _CELLS_PER_COMPONENT = 20  # with fewer, CCA finds correlations in noise
 
 
-def cca_embeddings(
-    setup: Setup, pair: tuple[ModalityData, ModalityData], train: np.ndarray, scored: np.ndarray, n_dims: int
-) -> list[np.ndarray] | str:
-    """Fit CCA on the paired cells of the mask `train`, and embed the rows `scored`; or say why that cannot be done."""
+class Components(NamedTuple):
+    """Each modality's principal components, in the cells that fit the CCA and in those that are scored."""
+
+    fitted: list[np.ndarray]
+    scored: list[np.ndarray]
+
+    def cca(self, n_dims: int) -> list[np.ndarray]:
+        """Fit the CCA, and embed the scored cells from each modality."""
+        return fit_cca(self.fitted[0], self.fitted[1], n_dims).project(*self.scored)
+
+
+def principal_components(
+    setup: Setup, pair: tuple[ModalityData, ModalityData], train: np.ndarray, scored: np.ndarray
+) -> Components | str:
+    """Reduce the paired cells of the mask `train`, and the rows `scored`; or say why that cannot be done."""
     if any(modality.matrix is None for modality in pair):
         return "There is no CCA to compare with, since that needs a MuData with each modality's values in its X."
     rows = np.flatnonzero(train & pair[0].present & pair[1].present)
@@ -38,7 +50,7 @@ def cca_embeddings(
             return f"There is no CCA to compare with, since the values of {modality.name!r} are constant or not finite."
         fitted.append(scores[: len(rows)])
         embedded.append(scores[len(rows) :])
-    return fit_cca(fitted[0], fitted[1], n_dims).project(*embedded)
+    return Components(fitted, embedded)
 
 
 def _components(modality: ModalityData, fitted: np.ndarray, wanted: np.ndarray, n: int) -> np.ndarray | None:

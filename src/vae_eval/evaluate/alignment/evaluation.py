@@ -13,13 +13,14 @@ from vae_eval.data.labels import Labels
 from vae_eval.data.names import listing, obs_column
 from vae_eval.data.storage.matrix import dense
 from vae_eval.evaluate.alignment import cross_prediction
-from vae_eval.evaluate.alignment.cca_baseline import cca_embeddings
+from vae_eval.evaluate.alignment.cca_baseline import principal_components
 from vae_eval.evaluate.alignment.modalities import FUSED, ModalityData, Reps, find_modalities, with_panels
 from vae_eval.evaluate.alignment.pairing import Options, Pairing
 from vae_eval.evaluate.setup.holdout.claimed import REMEDY
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.threads import serial_blas
+from vae_eval.metrics.alignment.fusion import sign_of_fusion
 from vae_eval.metrics.alignment.matching import are_one_embedding
 from vae_eval.metrics.stats.sampling import Sample, SampleSize, scored_sample, scored_size
 from vae_eval.protocol.alignment import LEAST_PAIRS
@@ -28,6 +29,7 @@ from vae_eval.results.scores import CROSS_PREDICTION, alignment
 
 Parts = dict[tuple[str, str], Result]
 
+_SWITCHED_OFF = "The CCA baseline was switched off."
 _MAX_TYPES = 1_000
 _WORST_OF_PAIRS = ("worst_direction_macro_f1", "cca_worst_direction_macro_f1", "chance_worst_direction_macro_f1")
 _LEAST_SHARE_OF_CAP = 6
@@ -74,7 +76,7 @@ def align(
     _average(result, _large_enough(pairs, result))
     result.undefined(
         [name for name in (*scores, "cca_foscttm") if name not in result.estimates],
-        skip_reason or "No two modalities share two scored cells.",
+        skip_reason or result.notes.get("fused", "No two modalities share two scored cells."),
     )
     _count_cells(result, views, len(paired), n_modalities == 1)
     if options.metric == "cosine":
@@ -123,10 +125,17 @@ def _score_pairs(
         first, second = (embeddings[view.name][slice(None) if both.all() else both] for view in (a, b))
         if are_one_embedding(first, second):
             raise ValueError(f"{a.name!r} and {b.name!r} have the same embedding, identical in every cell. {FUSED}")
-        cca: list[np.ndarray] | str = "The CCA baseline was switched off."
-        if baseline:
-            with serial_blas():
-                cca = cca_embeddings(setup, (a, b), train, rows[both], first.shape[1])
+        with serial_blas():
+            reduced = principal_components(setup, (a, b), train, rows[both]) if baseline else _SWITCHED_OFF
+            cca = reduced if isinstance(reduced, str) else reduced.cca(first.shape[1])
+            values = None if isinstance(reduced, str) else reduced.scored
+            sign = sign_of_fusion(first, second, values, options.metric)
+        if sign:
+            result.notes["fused"] = (
+                f"{a.name!r} and {b.name!r} hold one embedding, given twice with small differences: {sign}. {FUSED} "
+                "If that was done, the model has memorised these pairs: score cells that it was not trained on."
+            )
+            continue
         types = labels and labels.take(rows[both])
         samples.append(scored_sample(len(first), _size(setup, len(first), sample_size), [types.codes] if types else []))
         pairing = Pairing(
@@ -140,8 +149,6 @@ def _score_pairs(
         pairing.score(first, second, cca)
         pairing.result.record("n_pairs", both.sum())
         pairing.result.record("n_unpaired", (a.present ^ b.present).sum())
-        if "fused" in pairing.result.notes:
-            result.notes["fused"] = pairing.result.notes["fused"]
         pairs[a.name, b.name] = pairing.result
         directions[a.name, b.name], directions[b.name, a.name] = pairing.directions
     if partial := [sample for sample in samples if not sample.is_complete]:

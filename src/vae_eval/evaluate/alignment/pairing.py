@@ -76,7 +76,6 @@ class Pairing:
             self.result.undefined(["modality_mixing", "modality_entropy"], reason)
         else:
             self._mix(foreign)
-            self._note_fusion(points)
         if isinstance(baseline, str):
             self.result.undefined(["cca_foscttm", "foscttm_gain"], baseline)
         else:
@@ -88,14 +87,6 @@ class Pairing:
         self.result.tables["recall_curve"] = pd.DataFrame(self._curve, pd.Index(self._curve_ks, name="k"))
         if self._labels is not None:
             self.result.tables["per_label"] = self._per_label(self._labels)
-
-    def _note_fusion(self, points: list[np.ndarray]) -> None:
-        n, same = len(points[0]), alignment.count_coincident(points[0], points[1])
-        if 2 * same > n:
-            self.result.notes["fused"] = (
-                f"{same:,} of {n:,} cells lie on their partner in {self._names[0]!r} and {self._names[1]!r}. "
-                "If these are copies of one fused embedding, the scores say nothing about the model."
-            )
 
     def _match(self, prefix: str, points: list[np.ndarray]) -> None:
         n, codes = len(points[0]), None if self._labels is None else self._labels.codes

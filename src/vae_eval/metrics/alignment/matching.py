@@ -16,8 +16,7 @@ from vae_eval.metrics.stats.sampling import scored_size
 
 Metric = Literal["euclidean", "cosine"]
 
-# Differences, as shares of the embedding's range, that rounding alone can make in single and in half precision.
-_FUSED, _COINCIDENT = 1e-5, 1e-3
+_FUSED = 1e-5  # a difference, as a share of the embedding's range, that rounding alone can make
 _RANGE_CELLS = 1_000
 _UNDERFLOW = 1e-19  # a difference whose square is lost in single precision
 
@@ -146,12 +145,8 @@ def is_collapsed(points: np.ndarray, metric: Metric = "euclidean") -> bool:
 
 def are_one_embedding(first: np.ndarray, second: np.ndarray) -> bool:
     """Say whether every cell has the same coordinates in both, as when a fused embedding is given twice."""
-    return not is_collapsed(first) and bool(_coincide(first, second, _FUSED).all())
-
-
-def count_coincident(first: np.ndarray, second: np.ndarray) -> int:
-    """Count the cells that lie on their partner, more closely than two separate measurements would put them."""
-    return int(_coincide(first, second, _COINCIDENT).sum())
+    low, high = np.quantile(first[:_RANGE_CELLS], [0.05, 0.95], axis=0)  # a range without outliers
+    return not is_collapsed(first) and bool(np.abs(first - second).max() <= _FUSED * (high - low).max())
 
 
 def partner_ranks(
@@ -236,12 +231,6 @@ def _exact_ranks(first: ArrayLike, second: ArrayLike, metric: Metric) -> Ranks:
     first = np.asarray(first)
     scored_size(len(np.atleast_1d(first)), "all")
     return partner_ranks(*coordinates(first, second, metric))[0]
-
-
-def _coincide(first: np.ndarray, second: np.ndarray, share: float) -> np.ndarray:
-    """Mark the cells whose coordinates agree within a share of the range, of which outliers are no part."""
-    low, high = np.quantile(first[:_RANGE_CELLS], [0.05, 0.95], axis=0)
-    return np.abs(first - second).max(axis=1) <= share * (high - low).max()
 
 
 def _unit_rows(points: np.ndarray) -> np.ndarray:
