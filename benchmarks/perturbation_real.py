@@ -101,29 +101,21 @@ def kang():
 
 
 def simulated():
-    """Judge the true effects and the CVAE on planted structure, and count passes on screens with no effects."""
+    """Judge the true effects and the CVAE on planted structure."""
     cells = ve.datasets.simulate_screen()
     for scheme in ("doubles", "singles"):
         ve.pp.hold_out_perturbations(cells, scheme=scheme, **KEY)
         yield f"true effects, {scheme}", cells, ve.tl.perturb_response(cells, predictions=cells.varm["shifts"].T, **KEY)
         model = ve.models.CVAE.train(cells, embeddings="embedding", **KEY)
         yield f"CVAE, {scheme}", cells, ve.tl.perturb_response(cells, model, **KEY)
-    passes = 0
-    for seed in range(200):
-        cells = ve.datasets.simulate_screen(
-            effect=0, n_singles=20, n_doubles=0, n_genes=100, n_cells=30, n_controls=200, rng=seed
-        )
-        found = ve.metrics.profiles(cells.X, cells.obs["perturbation"]).set_axis(cells.var_names, axis=1)
-        noise = found.drop("control")[:12] - found.loc["control"]
-        passes += ve.tl.perturb_response(cells, predictions=noise, rng=seed, **KEY).status == "pass"
-    print(f"With no effects, and the measured noise itself as the prediction, {passes} of 200 seeds pass.")
 
 
 def report(title, verdict):
     """Print a verdict with its scores and baselines."""
     scores, skill = verdict.scores, verdict.estimates["skill"]
     print(f"\n{title}: {verdict.status}, flags {list(verdict.flags['flag'])}, {verdict.params['n_deciding']} deciding")
-    print(f"skill {skill.value:.2f} ({skill.low:.2f} to {skill.high:.2f});", scores.round(2).to_dict())
+    shown = scores[[prefix + name for name in ("r2", "pearson") for prefix in ("", "baseline_", "ceiling_")]]
+    print(f"skill {skill.value:.2f} ({skill.low:.2f} to {skill.high:.2f});", shown.round(2).to_dict())
     print(verdict.tables.get("baselines", pd.DataFrame()).round(2), flush=True)
 
 

@@ -11,7 +11,7 @@ import vae_eval as ve
 
 PARTS = ["tl", "pp", "pl", "get", "datasets", "metrics", "models", "protocol", "results"]
 PUBLIC = {f"{part}.{name}": getattr(getattr(ve, part), name) for part in PARTS for name in getattr(ve, part).__all__}
-PUBLIC |= {f"models.CVAE.{name}": getattr(ve.models.CVAE, name) for name in ("train", "save", "load")}
+PUBLIC |= {f"models.CVAE.{name}": getattr(ve.models.CVAE, name) for name in ("train", "predict", "save", "load")}
 PUBLIC["report"] = ve.report
 FUNCTIONS = [name for name, value in PUBLIC.items() if not inspect.isclass(value)]
 

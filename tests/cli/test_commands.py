@@ -1,13 +1,18 @@
+import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import anndata
 import pytest
+import typer
 
 import vae_eval as ve
+from vae_eval.cli import exits
+from vae_eval.cli.commands import app
 
 
 def record(name="out.json"):
@@ -115,6 +120,45 @@ def test_perturb_passes_true_shifts_and_fails_reversed_ones(command, screen):
         assert outcome.code == code, outcome
 
 
+def test_compare_ranks_files_and_writes_a_page(command, screen):
+    ve.pp.hold_out_perturbations(screen, perturbation_key="perturbation", scheme="doubles")
+    screen.write_h5ad("split.h5ad")
+    shifts = screen.varm["shifts"].T
+    shifts.to_parquet("true.parquet")
+    (shifts / 3).to_csv("small.csv.gz")
+    files = ["--predictions", "true=true.parquet", "--predictions", "small.csv.gz"]
+    outcome = command("compare", "split.h5ad", "--perturbation-key", "perturbation", *files, "-o", "out.html")
+    assert (
+        outcome.code == 0 and "'true' is best" in outcome.out and "baseline: no change" in Path("out.html").read_text()
+    )
+    assert (
+        command("compare", "split.h5ad", "--perturbation-key", "perturbation", *files, "-o", "true.parquet").code == 2
+    )
+
+
+def test_every_argument_that_an_error_names_is_an_option(command):
+    sources = [*Path(ve.__file__).parent.glob("evaluate/perturbation/**/*.py")]
+    sources += [
+        Path(ve.__file__).parent / name
+        for name in ("data/perturbations.py", "data/guides.py", "evaluate/setup/conditions.py")
+    ]
+    texts = [
+        node.value
+        for path in sources
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant)
+    ]
+    named = {name for text in texts for name in re.findall(r"\b(\w+)=", str(text))} - {
+        "extrapolates"
+    }  # for wrapped models
+    assert len(named) > 8
+    for name in ("perturb", "compare"):
+        options = {
+            option for parameter in typer.main.get_command(app).commands[name].params for option in parameter.opts
+        }
+        assert {exits._with_options(f"{argument}=").rstrip("=") for argument in named} <= options
+
+
 def test_run_holds_out_conditions_and_judges_their_responses(command, screen):
     options = ["--perturbation-key", "perturbation", "--scheme", "doubles", "--epochs", 1, "--no-stop-early"]
     command("run", "screen.h5ad", *options, "--preset", "smoke", "-o", "out.json")
@@ -143,6 +187,8 @@ def test_run_holds_out_conditions_and_judges_their_responses(command, screen):
         ("run DATA --save-model table.csv --overwrite", "folder"),
         ("run DATA --scheme doubles", "pass --perturbation-key"),
         ("perturb DATA --perturbation-key batch", "--predictions"),
+        ("perturb DATA", "--perturbation-key"),
+        ("compare DATA", "--predictions"),
         ("report DATA -o out.html", "no results"),
     ],
 )

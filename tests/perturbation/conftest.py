@@ -1,3 +1,6 @@
+import anndata as ad
+import numpy as np
+import pandas as pd
 import pytest
 
 import vae_eval as ve
@@ -34,6 +37,28 @@ def held_out(screen):
 
 
 @pytest.fixture(scope="session")
+def _both(simulate):
+    both = simulate(n_cells=100, n_controls=800)
+    ve.pp.hold_out_perturbations(both, perturbation_key="perturbation", scheme="doubles")
+    return both
+
+
+@pytest.fixture
+def halves(_both):
+    """Real cells, and a second draw of the same screen as predicted cells."""
+    return _both[::2].copy(), _both[1::2].copy()
+
+
+@pytest.fixture(scope="session")
+def logged():
+    def log_normalise(adata, total=1e4):
+        counts = adata.to_df().to_numpy()
+        return ad.AnnData(np.log1p(total * counts / counts.sum(axis=1, keepdims=True)), adata.obs, adata.var)
+
+    return log_normalise
+
+
+@pytest.fixture(scope="session")
 def judge():
     return lambda adata, predictions=None, model=None, **options: ve.tl.perturb_response(
         adata, model, predictions=predictions, **{"perturbation_key": "perturbation", **options}
@@ -48,10 +73,6 @@ def cvae(_screen):
 @pytest.fixture(scope="session")
 def _cell_types():
     """Three cell types, each with its own response to one stimulus, and the true shifts."""
-    import anndata as ad
-    import numpy as np
-    import pandas as pd
-
     rng, genes, parts = np.random.default_rng(0), [f"G{i}" for i in range(80)], {}
     common = rng.normal(0, 0.4, 80)
     for seed, name in enumerate(["B", "NK", "T"]):

@@ -5,23 +5,10 @@ import pytest
 from scipy import sparse
 
 import vae_eval as ve
-from vae_eval.data.scale import log_normalise
 
 
 def same(first, second, tolerance=1e-4):
     pd.testing.assert_frame_equal(first.intervals, second.intervals, atol=tolerance)
-
-
-def logged(adata):
-    return ad.AnnData(sparse.csr_matrix(log_normalise(sparse.csr_array(adata.X), 1e4)), adata.obs, adata.var)
-
-
-@pytest.fixture
-def halves(simulate):
-    """Real cells, and a second draw of the same screen as predicted cells."""
-    both = simulate(n_cells=100, n_controls=800)
-    ve.pp.hold_out_perturbations(both, perturbation_key="perturbation", scheme="doubles")
-    return both[::2].copy(), both[1::2].copy()
 
 
 @pytest.mark.parametrize(("control", "sep"), [("ctrl", "+"), ("non-targeting", "_"), ("NT", "|")])
@@ -52,7 +39,7 @@ def test_sparse_counts_are_never_dense(halves, judge, monkeypatch):
     toarray = sparse.csr_array.toarray
 
     def small_only(self, *arguments):
-        assert self.shape[0] <= 200
+        assert self.shape[0] <= 1000  # a sample, of 4,200 cells
         return toarray(self, *arguments)
 
     for kind in (sparse.csr_array, sparse.csr_matrix):
@@ -60,19 +47,19 @@ def test_sparse_counts_are_never_dense(halves, judge, monkeypatch):
     assert judge(*halves).status == "pass"
 
 
-def test_predicted_cells(halves, judge):
+def test_predicted_cells(halves, judge, logged):
     real, predicted = halves
     verdict = judge(real, predicted)
     same(judge(real, predicted[:, ::-1]), verdict)
-    assert "predicted control cells" in verdict.notes["controls"]
-    assert judge(logged(real), logged(predicted), values="log").scores["r2"] == pytest.approx(
+    assert "compared directly" in verdict.notes["controls"]
+    assert judge(logged(real), predicted, values="log", prediction_values="counts").scores["r2"] == pytest.approx(
         verdict.scores["r2"], abs=0.02
     )
     assert judge(real, logged(predicted), prediction_values="log").status == "pass"
     assert "100 predicted genes" in judge(real, predicted[:, :100]).notes["genes"]
 
 
-def test_small_expected_counts_are_not_taken_for_logs(halves, judge):
+def test_small_expected_counts_are_not_taken_for_logs(halves, judge, logged):
     real, predicted = halves
     sums = predicted.to_df().groupby(predicted.obs["perturbation"].astype(str)).sum()
     means = ad.AnnData(
@@ -80,7 +67,7 @@ def test_small_expected_counts_are_not_taken_for_logs(halves, judge):
         pd.DataFrame({"perturbation": sums.index}, list(sums.index)),
         real.var,
     )
-    assert judge(real, means).scores["r2"] == pytest.approx(judge(real, predicted).scores["r2"], abs=1e-4)
+    assert judge(real, means).scores["r2"] == judge(real, means, prediction_values="counts").scores["r2"] > 0.8
     with pytest.raises(ValueError, match="expected counts"):
         judge(logged(real), means, values="log")
 
@@ -90,10 +77,10 @@ def test_copied_controls_do_not_flatter(halves, judge):
     perturbed = predicted[predicted.obs["perturbation"] != "control"]
     verdict = judge(real, ad.concat([perturbed, real[real.obs["perturbation"] == "control"]]))
     same(verdict, judge(real, perturbed))
-    assert "half of the real controls" in verdict.notes["controls"]
+    assert "like the real ones" in verdict.notes["controls"]
 
 
-def test_scales_are_never_mixed(halves, judge):
+def test_scales_are_never_mixed(halves, judge, logged):
     real, predicted = halves
     for adata, cells, values in [
         (real, logged(predicted), "counts"),
@@ -125,6 +112,14 @@ def test_bad_input_is_refused_and_changes_nothing(screen, truth, held_out, judge
         (KeyError, "no control cells", truth, {"control": "DMSO"}),
         (ValueError, "one row for each", truth, {"values": "shifts"}),
         (ValueError, "n_top", truth, {"n_top": 0}),
+        (ValueError, "target_sum", truth, {"target_sum": -1}),
+        (ValueError, "suite must be", truth, {"suite": "VCC25"}),
+        (ValueError, "raw counts of real and predicted cells", truth, {"suite": "vcc"}),
+        (ValueError, "text in 'note'", truth.assign(note="x"), {}),
+        (ValueError, "more than one fold", truth, {"folds": [held_out[:2], held_out[1:]]}),
+        (ValueError, "no fold for", truth, {"folds": [held_out[:2]], "held_out": held_out}),
+        (KeyError, "'fold' is not in", truth, {"folds": "fold"}),
+        (ValueError, "more than one target", truth, {"target_key": "split"}),
     ]:
         with pytest.raises(error, match=message):
             judge(screen, predictions, **options)
@@ -183,7 +178,7 @@ def test_the_simulator_is_seeded_and_draws_around_its_shifts(simulate, truth):
 
 @pytest.mark.parametrize("step", [2, 4])
 def test_a_table_of_some_genes_is_judged_by_their_noise_alone(screen, truth, judge, step):
-    verdict = judge(screen, truth.iloc[:, ::step])
+    verdict = judge(screen, truth.iloc[:, ::step], thresholds={"genes_predicted": 0})
     assert verdict.status == "pass" and (verdict.tables["baselines"]["error"] > 0).all()
     for score in ("skill", "interaction_skill"):
         assert verdict.scores[score] == pytest.approx(judge(screen, truth).scores[score], abs=0.12)

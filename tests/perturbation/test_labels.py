@@ -1,6 +1,7 @@
 import pandas as pd
 import pytest
 
+from vae_eval.data.guides import guide_targets
 from vae_eval.data.perturbations import read_perturbations
 
 GENES = pd.Index(["A", "B", "C", "HLA-A", "NKX2-1", "NT5E", "CTRL", "A_B2", "B2", "KLF1"])
@@ -80,3 +81,31 @@ def test_a_double_under_a_doubtful_separator_is_not_taken_for_a_single(sep, sing
 def test_names_with_punctuation_stay_whole():
     labels = ["non-targeting", "HLA-A", "HLA", "A-1", "1", "anti-B", "positive control", "IFN-beta 6h"]
     assert read(labels)[1:] == [(label,) for label in labels[1:]]
+
+
+@pytest.mark.parametrize(
+    "form", ["{}g{}", "{}_sg{}", "{}-guide-{}", "sg{}_{}", "{}-{}", "{}.{}", "{}_gRNA{}", "{}_g{}"]
+)
+def test_guides_are_recognised(form):
+    labels = [form.format(target, number) for target in ("KLF1", "Stat1", "HLA-A") for number in (1, 2)]
+    assert list(guide_targets(labels, set(GENES)).values()) == ["KLF1", "KLF1", "Stat1", "Stat1", "HLA-A", "HLA-A"]
+
+
+def test_gene_families_doses_and_numbered_drugs_are_no_guides():
+    labels = [
+        "ATG5",
+        "ATG7",
+        "Atg5",
+        "Atg7",
+        "Smg1",
+        "Smg6",
+        "NKX2-1",
+        "NKX2-5",
+        "G1",
+        "G2",
+        "IFN_10",
+        "IFN_100",
+        "drug1",
+        "drug2",
+    ]
+    assert not guide_targets(labels, set(GENES))

@@ -41,7 +41,12 @@ def test_weights_act_as_the_table_that_they_stand_for():
     weights, table, values = Weights.of(terms, 9).times(factors), table * factors[:, None], rng.random((9, 4))
     np.testing.assert_allclose(weights @ values, table @ values, rtol=1e-6)
     np.testing.assert_allclose(weights.noise(values[:, 0]), table**2 @ values[:, 0], rtol=1e-6)
-    np.testing.assert_allclose(weights.largest[[0, 5]], table.max(axis=0)[[0, 5]], rtol=1e-6)
+    np.testing.assert_array_equal(weights.exceed(0.3), table.max(axis=0) >= 0.3)
+    joined = Weights.join(
+        [(weights, np.arange(5) * 2, np.arange(9) + 1), (weights, np.arange(5) * 2 + 1, np.arange(9))], (10, 10)
+    )
+    np.testing.assert_allclose((joined @ np.eye(10))[::2, 1:], table, rtol=1e-6)
+    np.testing.assert_allclose((joined @ np.eye(10))[1::2, :9], table, rtol=1e-6)
 
 
 @pytest.mark.parametrize("n_genes", [50, 90])
@@ -49,7 +54,7 @@ def test_the_linear_baseline_of_a_large_screen_is_the_exact_one(monkeypatch, n_g
     table = np.random.default_rng(0).normal(size=(60, n_genes)).astype(np.float32)
     conditions = Conditions([(f"G{i % 50}",) for i in range(63)], np.zeros(63, int), {f"G{i}": i for i in range(50)})
     training, wanted = (
-        TrainingShifts(conditions[np.arange(60)], table, lambda _: np.zeros(len(table)), np.zeros(1)),
+        TrainingShifts.without_noise(conditions[np.arange(60)], table),
         np.arange(60, 63),
     )
     exact = fit_baselines(training, conditions[wanted])[0]["linear"].shifts
@@ -62,9 +67,7 @@ def test_memory_does_not_grow_with_the_square_of_the_conditions(judge):
     rng, labels = np.random.default_rng(0), [f"T{i}" for i in range(12_000)]
     true = pd.DataFrame(rng.normal(size=(12_000, 12)).astype(np.float32), labels, [f"G{i}" for i in range(12)])
     conditions = Conditions([(label,) for label in labels], np.zeros(12_000, int), {})
-    training = TrainingShifts(
-        conditions[np.arange(9000)], true.to_numpy()[:9000], lambda _: np.zeros(9000), np.zeros(1)
-    )
+    training = TrainingShifts.without_noise(conditions[np.arange(9000)], true.to_numpy()[:9000])
     tracemalloc.start()
     fit_baselines(training, conditions[np.arange(9000, 12_000)])
     peak = tracemalloc.get_traced_memory()[1]

@@ -5,15 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse, stats
-from scipy.spatial.distance import cdist
+from scipy.spatial.distance import cdist, pdist
 from sklearn.linear_model import TheilSenRegressor
-from sklearn.metrics import r2_score
+from sklearn.metrics import mean_squared_error, r2_score
+from sklearn.preprocessing import minmax_scale
 
 import vae_eval as ve
-from vae_eval.evaluate.perturbation.screen import log_noise
 from vae_eval.kernels.group_sums import GroupSums
 from vae_eval.metrics.perturbation import detection, shifts
 from vae_eval.metrics.perturbation.baselines import Conditions, TrainingShifts, fit_baselines
+from vae_eval.metrics.perturbation.pseudobulks import Scaling
 
 seeds = st.integers(0, 10_000)
 
@@ -116,21 +117,21 @@ def test_the_noise_of_profiles_is_that_between_repeats(library):
     cells = ve.datasets.simulate_screen(n_singles=1, n_doubles=0, n_null=0, effect=0, n_controls=5920, library=library)
     sums = GroupSums.zeros(200, cells.n_vars)
     sums.add(cells.X, np.arange(6000) // 30)
-    profiles, noise = np.log1p(sums.rates()), log_noise(sums.rates(), sums.variances())
+    profiles, noise = np.log1p(sums.rates()), Scaling().noise(sums.rates(), sums.variances())
     assert noise.mean(axis=0).sum() == pytest.approx(profiles.var(axis=0, ddof=1).sum(), rel=0.1)
 
 
 def test_benjamini_hochberg():
     z = np.random.default_rng(0).normal(0, 2, (5, 200))
     expected = stats.false_discovery_control(2 * stats.norm.sf(abs(z)), axis=1)
-    assert (detection.significant_genes(3 * z, np.full(z.shape, 9)) == (expected <= 0.05)).all()
+    assert (detection.significant_genes(abs(z)) == (expected <= 0.05)).all()
 
 
 def test_the_linear_baseline_follows_its_paper():
     rng, n = np.random.default_rng(0), 15
     table = rng.normal(size=(n, 60)).astype(np.float32)
     conditions = Conditions([(f"G{i}",) for i in range(n + 3)], np.zeros(n + 3, int), {f"G{i}": i for i in range(60)})
-    training = TrainingShifts(conditions[np.arange(n)], table, lambda _: np.zeros(len(table)), np.zeros(1))
+    training = TrainingShifts.without_noise(conditions[np.arange(n)], table)
     found = fit_baselines(training, conditions[np.arange(n, n + 3)])[0]["linear"].shifts
 
     y = np.column_stack([table.T, np.zeros(60)])
@@ -145,6 +146,25 @@ def test_the_linear_baseline_follows_its_paper():
         @ np.linalg.inv(targets.T @ targets + ridge)
     )
     assert found == pytest.approx((genes @ w @ genes[n : n + 3].T + mean).T, abs=1e-4)
+
+
+@given(seeds)
+def test_the_energy_distance_against_pairwise_means(seed):
+    rng = np.random.default_rng(seed)
+    x, y = rng.normal(size=(9, 4)), rng.normal(1, 2, size=(14, 4))
+    expected = 2 * cdist(x, y).mean() - pdist(x).mean() - pdist(y).mean()
+    assert ve.metrics.energy_distance(x, y) == pytest.approx(expected, abs=1e-4)
+    assert ve.metrics.energy_distance(x, y[:1]) == pytest.approx(2 * cdist(x, y[:1]).mean() - pdist(x).mean(), abs=1e-4)
+
+
+@given(seeds)
+def test_weighted_mse_against_scikit_learn(seed):
+    true, predicted, _ = tables(seed)
+    statistics = np.random.default_rng(seed + 1).normal(size=true.shape)
+    weights = minmax_scale(np.abs(statistics), axis=1) ** 2
+    expected = [mean_squared_error(t, p, sample_weight=w) for t, p, w in zip(true, predicted, weights, strict=True)]
+    assert ve.metrics.weighted_mse(true, predicted, statistics) == pytest.approx(expected)
+    assert np.isnan(ve.metrics.weighted_mse(true, predicted, np.ones_like(true))).all()
 
 
 def distance_correlation(x, y):

@@ -28,6 +28,38 @@ def test_the_cvae_predicts_singles_from_embeddings(simulate, judge):
     assert verdict.status == "inconclusive" and "no embedding" in verdict.notes["skill"]
 
 
+def test_predicted_cells_are_judged_as_the_model_is(screen, cvae, judge, held_out):
+    state, before = torch.get_rng_state(), screen.copy()
+    cells = cvae.predict(screen, ["control", *held_out], n_cells=100)
+    assert cells.shape == (1900, 120) and cells.obs_names.is_unique and (cells.X.data == cells.X.data.round()).all()
+    assert set(screen.obs["perturbation"][cells.obs["control_cell"]]) == {"control"} and "split" not in cells.obs
+    assert torch.equal(state, torch.get_rng_state()) and screen.obs.equals(before.obs)
+    assert (cvae.predict(screen[::-1], ["control", *held_out], n_cells=100).X != cells.X).nnz == 0
+    of_model, of_cells = judge(screen, model=cvae).scores, judge(screen, cells).scores
+    assert of_cells["skill"] == pytest.approx(of_model["skill"], abs=0.1)
+    assert of_cells["energy_distance"] == pytest.approx(of_model["energy_distance"], abs=0.15)
+    means = cvae.predict(screen, held_out, n_cells=100, sample=False)
+    assert judge(screen, means).scores["energy_distance"] > of_cells["energy_distance"] + 0.2
+    assert cvae.predict(screen, n_cells=2).obs["perturbation"].nunique() == screen.obs["perturbation"].nunique()
+
+
+def test_predict_refuses_what_it_cannot_decode(screen, cvae):
+    perturbed = screen[screen.obs["perturbation"] != "control"].copy()
+    for message, adata, options in [
+        ("no embedding", screen, {"perturbations": "unknown"}),
+        ("n_cells", screen, {"n_cells": 0}),
+        ("control cells", perturbed, {}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            cvae.predict(adata, **options)
+
+
+def test_a_model_must_read_the_genes_that_respond(screen, judge):
+    model = ve.models.CVAE.train(screen[:, :30].copy(), epochs=1, **KEY)
+    assert judge(screen, model=model).checks.set_index("check")["status"]["genes_predicted"] == "inconclusive"
+    assert "genes_predicted" not in set(judge(screen[:, :30].copy(), model=model).checks["check"])
+
+
 def test_leaks_are_found_even_without_the_training_cells(screen, cvae, judge):
     for adata in (screen, screen[screen.obs["split"] != "train"].copy()):
         verdict = judge(adata, model=cvae, held_out=["G1"])

@@ -1,7 +1,10 @@
+import itertools
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 import vae_eval as ve
 
@@ -35,3 +38,32 @@ def test_plots_of_groups(cell_types, judge):
     assert len(ve.pl.shift(adata, perturbation="stimulated").axes) == 3
     assert ve.pl.shift(adata, perturbation=("stimulated", "T")).get_title() == "stimulated in T, seen"
     assert [label.get_text() for label in ve.pl.perturbations(adata).get_yticklabels()] == ["stimulated in B"]
+
+
+def test_gene_names_neither_overlap_nor_cross(screen, truth, held_out, judge):
+    judge(screen, truth)
+    ax = ve.pl.shift(screen, perturbation=held_out[0], n_names=14)
+    ax.figure.canvas.draw()
+    assert "log1p counts per 10,000" in ax.get_xlabel()
+
+    def turn(a, b, c):
+        return np.sign((b[0] - a[0]) * (c[1] - a[1]) - (b[1] - a[1]) * (c[0] - a[0]))
+
+    for first, second in itertools.combinations(ax.texts, 2):
+        assert not Text.get_window_extent(first).overlaps(Text.get_window_extent(second))
+        (a, b), (c, d) = ((text.xy, text.xyann) for text in (first, second))
+        assert turn(a, b, c) == turn(a, b, d) or turn(c, d, a) == turn(c, d, b)
+
+
+def test_the_view_of_cells_separates_real_cells_from_controls(halves, judge, held_out):
+    real, predicted = halves
+    judge(real, real.varm["shifts"].T)
+    with pytest.raises(KeyError, match="predicted cells"):
+        ve.pl.shift(real, view="cells")
+    best = judge(real, predicted).per_perturbation.query("decides")["ceiling_r2"].idxmax()
+    control, measured, guessed = (
+        c.get_offsets()[:, 0] for c in ve.pl.shift(real, perturbation=best, view="cells").collections
+    )
+    assert abs(guessed.mean() - measured.mean()) < 0.2 * (measured.mean() - control.mean())
+    for score in ("error", "energy_distance", "expression_r2"):
+        assert len(ve.pl.perturbations(real, score=score).collections) >= 4

@@ -54,7 +54,7 @@ def test_a_cleaner_copy_of_the_sum_never_passes(simulate, judge, n_controls):
         adata = simulate(interaction=0, n_doubles=24, n_controls=n_controls, rng=seed)
         truth = adata.varm["shifts"].T
         verdict = judge(adata, sums(truth, list(truth.index[-16:])), rng=seed)
-        assert verdict.status != "pass" and verdict.scores["r2"] > verdict.scores["baseline_r2"] + 0.03
+        assert verdict.status != "pass" and verdict.scores["pearson"] > verdict.scores["baseline_pearson"]
 
 
 @pytest.mark.parametrize("name", ["mean", "linear"])
@@ -66,7 +66,7 @@ def test_baselines_do_not_pass_on_unseen_singles(simulate, judge, name):
     conditions = Conditions(
         [(g,) for g in shifts.index], np.zeros(40, int), {g: i for i, g in enumerate(adata.var_names)}
     )
-    training = TrainingShifts(conditions[np.arange(25)], shifts.to_numpy()[:25], lambda _: np.zeros(25), np.zeros(1))
+    training = TrainingShifts.without_noise(conditions[np.arange(25)], shifts.to_numpy()[:25])
     predicted = fit_baselines(training, conditions[np.arange(25, 40)])[0][name].shifts
     verdict = judge(adata, pd.DataFrame(predicted, shifts.index[25:], shifts.columns))
     assert verdict.status == "fail" and verdict.scores["skill"] <= 0
@@ -145,8 +145,9 @@ def test_each_kind_is_judged_apart(simulate, judge):
 def test_a_pass_needs_every_condition_and_a_real_baseline(screen, truth, held_out, judge):
     partial = judge(screen, truth.drop(held_out[0]))
     assert partial.status == "inconclusive" and held_out[0] in partial.summary
+    assert judge(screen, truth / 2 + sums(truth, list(truth.index)) / 2, thresholds={"skill": 0.99}).status == "fail"
+    del screen.obs["split"]
     assert judge(screen, truth, held_out=list(truth.index)).status == "inconclusive"
-    assert judge(screen, truth, thresholds={"skill": 0.99}).status == "fail"
 
 
 @pytest.mark.parametrize(("replicate_key", "unit"), [(None, "cells"), ("donor", "replicates")])

@@ -42,15 +42,16 @@ def _options(
     """Declare the options that come before a command."""
 
 
-def _start(
+def start(
     data: Path, outputs: list[Path] | None, overwrite: bool, *reads: Path | None, model_folder: Path | None = None
 ) -> "Job":
+    """Check a command's outputs, and read its data."""
     from vae_eval.cli.job import Job  # imports pandas, which --help does without
 
     return Job(data, outputs, overwrite, reads=reads, model_folder=model_folder)
 
 
-def _evaluate(
+def evaluate(
     tool: str,
     *,
     data: Path,
@@ -62,14 +63,18 @@ def _evaluate(
 ) -> NoReturn:
     """Run a function of `ve.tl`. A command's other options are its keyword arguments."""
     arguments = options.tool_arguments(**given)
-    job = _start(data, outputs, overwrite, model, predictions := arguments.get("predictions"))
+    job = start(data, outputs, overwrite, model, predictions := arguments.get("predictions"))
     loaded = None if model is None else ve.models.load(model, job.data, trust=trust)
     if predictions is not None:
-        arguments["predictions"] = job.read_predictions(predictions)
-    _finish(job, getattr(ve.tl, tool)(job.data, loaded, **arguments))
+        from vae_eval.data.io.tables import read_predictions
+
+        labels = [arguments[key] for key in ("perturbation_key", "groupby", "folds")]
+        arguments["predictions"] = read_predictions(predictions, labels)
+    finish(job, getattr(ve.tl, tool)(job.data, loaded, **arguments))
 
 
-def _finish(job: "Job", result: "Result", model: "CVAE | None" = None) -> NoReturn:
+def finish(job: "Job", result: "Result", model: "CVAE | None" = None) -> NoReturn:
+    """Print the result, write the outputs, and exit by the status."""
     exits.show(repr(result))
     job.write(result.tool, model)
     raise typer.Exit(exits.BY_STATUS[getattr(result, "status", "pass")])
@@ -98,6 +103,8 @@ def gates(
     groupby: options.Groupby = None,
     control: options.Control = None,
     held_out: options.HeldOut = None,
+    target_key: options.TargetKey = None,
+    sep: options.Sep = None,
     preset: options.Preset = "default",
     thresholds: options.Thresholds = None,
     stop_early: options.StopEarly = True,
@@ -106,7 +113,7 @@ def gates(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Judge a saved model: what passed, what failed, why, and what to do."""
-    _evaluate("gates", **locals())
+    evaluate("gates", **locals())
 
 
 @app.command()
@@ -121,6 +128,8 @@ def run(
     groupby: options.Groupby = None,
     control: options.Control = None,
     held_out: options.HeldOut = None,
+    target_key: options.TargetKey = None,
+    sep: options.Sep = None,
     scheme: Annotated[
         Literal["singles", "doubles"], typer.Option(help="Which perturbations a new split holds out.")
     ] = "singles",
@@ -134,20 +143,28 @@ def run(
 ) -> None:
     """Split the cells, train the reference CVAE on their 2,000 most variable genes, and judge it."""
     arguments = options.tool_arguments(seed=seed, thresholds=thresholds, held_out=held_out, groupby=groupby)
-    if perturbation_key is None and (control or held_out or groupby or scheme != "singles"):
+    if perturbation_key is None and (control or held_out or groupby or target_key or sep or scheme != "singles"):
         raise ValueError("Only a screen has a control, held-out labels, groups or a scheme: pass perturbation_key too.")
-    job = _start(data, outputs, overwrite, model_folder=save_model)
+    job = start(data, outputs, overwrite, model_folder=save_model)
     if mods := getattr(job.data, "mod", None):
         raise TypeError(f"The CVAE trains on one modality. Name it after the file, as in {data / next(iter(mods))}")
-    job.require_columns(label_key, batch_key, split_key, perturbation_key, groupby)
-    screen: dict[str, Any] = {"perturbation_key": perturbation_key, "control": control}
+    job.require_columns(label_key, batch_key, split_key, perturbation_key, groupby, target_key)
+    # The CVAE is conditioned on the targets, and not on their guides.
+    screen: dict[str, Any] = {"perturbation_key": target_key or perturbation_key, "control": control, "sep": sep}
+    arguments["target_key"] = target_key
     if split_key is None and "split" not in job.data.obs:
         if perturbation_key is None:
             ve.pp.split(job.data, stratify=label_key, rng=seed)
         else:
             kind: Any = "cell_type" if groupby else scheme
             ve.pp.hold_out_perturbations(
-                job.data, **screen, scheme=kind, groupby=groupby, held_out=arguments["held_out"], rng=seed
+                job.data,
+                **screen,
+                scheme=kind,
+                groupby=groupby,
+                held_out=arguments["held_out"],
+                target_key=target_key,
+                rng=seed,
             )
     genes = ve.pp.variable_genes(job.data, **screen, layer=layer, split_key=split_key)
     keys: dict[str, Any] = {**screen, "batch_key": batch_key, "split_key": split_key}
@@ -155,7 +172,7 @@ def run(
     verdict = ve.tl.gates(
         job.data, model, **keys, **arguments, label_key=label_key, preset=preset, stop_early=stop_early
     )
-    _finish(job, verdict, model)
+    finish(job, verdict, model)
 
 
 @app.command()
@@ -174,7 +191,7 @@ def probe(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Measure how well cell types are predicted from a latent or an embedding, compared with PCA."""
-    _evaluate("probe", **locals())
+    evaluate("probe", **locals())
 
 
 @app.command()
@@ -195,39 +212,7 @@ def scib(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Compute the scIB metrics of batch integration for a latent or an embedding."""
-    _evaluate("scib", **locals())
-
-
-@app.command()
-def perturb(
-    data: options.Data,
-    perturbation_key: options.PerturbationKey,
-    model: options.OptionalModel = None,
-    trust: options.Trust = False,
-    predictions: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Predicted cells (.h5ad) or shifts (.csv, perturbations by genes)."),
-    ] = None,
-    control: options.Control = None,
-    held_out: options.HeldOut = None,
-    groupby: options.Groupby = None,
-    split_key: options.SplitKey = None,
-    replicate_key: options.ReplicateKey = None,
-    values: Annotated[
-        options.Values, typer.Option(help="What X holds: counts, log-normalised values, or one shift per row.")
-    ] = "counts",
-    prediction_values: Annotated[
-        options.Values | None, typer.Option(help="What predicted cells hold, if it differs from --values.")
-    ] = None,
-    layer: options.Layer = None,
-    n_top: Annotated[int, typer.Option(min=1, metavar="N", help="The number of top genes to compare.")] = 20,
-    thresholds: options.Thresholds = None,
-    seed: options.Seed = 0,
-    outputs: options.Outputs = None,
-    overwrite: options.Overwrite = False,
-) -> None:
-    """Judge predicted responses to held-out perturbations, against simple baselines."""
-    _evaluate("perturb_response", **locals())
+    evaluate("scib", **locals())
 
 
 @app.command()
@@ -252,7 +237,7 @@ def align(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Measure how close each cell lies to its match in the other modality."""
-    _evaluate("align", **locals())
+    evaluate("align", **locals())
 
 
 @app.command()
@@ -265,7 +250,7 @@ def report(
     """Print a result that is stored in the data, or write it as a page or as JSON."""
     from vae_eval.report.writing import default_key
 
-    job = _start(data, outputs, overwrite)
+    job = start(data, outputs, overwrite)
     key = default_key(job.data) if key is None else key
     exits.show(repr(ve.get.result(job.data, key)))
     job.write(key)

@@ -5,11 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
 import vae_eval as ve
-from vae_eval._on_disk import Data
 from vae_eval.cli import exits
 from vae_eval.data.io import files
 from vae_eval.data.io.drafts import replacing
@@ -53,11 +51,6 @@ class Job:
         """Subset the genes lazily. A subset made by anndata would load all of `raw`."""
         columns = np.flatnonzero(self.data.var_names.isin(genes))
         return rebuilt(self.data, None, columns, lambda matrix: Subset(matrix, None, columns), {})
-
-    @staticmethod
-    def read_predictions(path: Path) -> "Data | pd.DataFrame":
-        """Read predicted cells, or a table of predicted shifts."""
-        return files.read_numbers(path) if path.suffix.lower() in files.TABLE_SUFFIXES else files.read_data(path)
 
     def write(self, key: str, model: "ve.models.CVAE | None" = None) -> None:
         """Write every output to a temporary file, and rename them only when all are complete."""

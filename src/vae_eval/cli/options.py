@@ -37,6 +37,7 @@ HeldOut = Annotated[
     list[str] | None,
     typer.Option(metavar="LABEL", help="A held-out perturbation; with --groupby, PERTURBATION=GROUP. Repeatable."),
 ]
+Sep = Annotated[str | None, typer.Option(metavar="TEXT", help="What joins two targets in a label, if that is unclear.")]
 Seed = Annotated[int, typer.Option("--seed", "--rng", min=0, metavar="N", help="The seed of every random draw.")]
 
 LabelKey = Annotated[str | None, column("Cell types. By default the model's, else a column with a usual name.")]
@@ -47,10 +48,8 @@ TrustSplit = Annotated[
 ]
 SplitKey = Annotated[str | None, column("Marks the cells as train or test.")]
 GroupKey = Annotated[str | None, column("Groups, such as donors, that are never split between train and test.")]
-ReplicateKey = Annotated[str | None, column("Donors or batches, within which controls are halved.")]
-_PERTURBATION = column("Perturbations, such as control, A and A+B.")
-PerturbationKey = Annotated[str, _PERTURBATION]
-OptionalPerturbationKey = Annotated[str | None, _PERTURBATION]
+OptionalPerturbationKey = Annotated[str | None, column("Perturbations, such as control, A and A+B.")]
+TargetKey = Annotated[str | None, column("The target of each guide, where the perturbations are guides.")]
 Groupby = Annotated[str | None, column("Cell types within which responses are measured.")]
 
 Outputs = Annotated[

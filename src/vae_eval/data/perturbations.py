@@ -1,12 +1,13 @@
 """Reduce perturbation labels, however they are spelled, to sets of targets. The empty set is the control."""
 
 import re
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
+from vae_eval.data.guides import guide_targets, guides_message, read_targets
 from vae_eval.data.labels import MAX_LEVELS, Labels, encode
 from vae_eval.data.names import listing, unknown_key
 
@@ -35,11 +36,14 @@ class Naming:
         The labels, and parts of labels, that stand for no target.
     known
         Names that are one target: genes, and labels that cannot be split.
+    guides
+        The label of each guide's target, where the labels are guides.
     """
 
     controls: frozenset[str]
     known: frozenset[str]
     sep: str | None = None
+    guides: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, labels: Iterable[str], genes: Iterable[str], control: Control, sep: str | None) -> "Naming":
@@ -69,6 +73,7 @@ class Naming:
 
     def targets(self, label: str) -> Targets:
         """Return the sorted targets of a label."""
+        label = self.guides.get(label, label)
         parts = [label] if label in self.controls or label in self.known else _plain_parts(label, self.sep)
         targets = {target for part in parts for target in self._read(part, label)}
         return tuple(sorted(target for target in targets if not self._is_control(target)))
@@ -113,6 +118,15 @@ class Perturbations:
         """Mark the control cells. A cell with no label is none."""
         return np.array([not targets for targets in self.targets] + [False])[self.labels.codes]
 
+    @property
+    def by_guide(self) -> bool:
+        """Whether the labels are guides, which `naming` maps to their targets."""
+        return any(guide != target for guide, target in self.naming.guides.items())
+
+    def apparent_guides(self, genes: pd.Index) -> dict[str, str]:
+        """Map the targets that look like sibling guides to their gene, unless the guides' targets were given."""
+        return {} if self.naming.guides else guide_targets(sorted(set().union(*self.targets)), set(genes))
+
     def conditions(self, groups: Labels | None) -> tuple[list[Targets], np.ndarray, np.ndarray]:
         """List the targets and group of each perturbation in each group, and give each cell its place in the list.
 
@@ -137,18 +151,34 @@ def most_labels(n_cells: int) -> int:
 
 
 def read_perturbations(
-    values: pd.Series, genes: pd.Index, where: str, control: Control, sep: str | None, *, needs_control: bool = True
+    values: pd.Series,
+    genes: pd.Index,
+    where: str,
+    control: Control,
+    sep: str | None,
+    *,
+    needs_control: bool = True,
+    guide_values: pd.Series | None = None,
 ) -> Perturbations:
-    """Read a column of labels; `where` names it in errors."""
+    """Read a column of labels; `where` names it in errors. If they are guides, `guide_values` has their targets."""
     labels = encode(values, f"values of {where}", most=most_labels(len(values)) if needs_control else MOST_CONDITIONS)
     names = genes.astype(str).tolist()
-    naming = Naming.of(labels.names, names, control, sep)
-    targets = [naming.targets(label) for label in labels.names]
-    if sep is None:
-        _refuse_hidden_combinations(set().union(*targets), set(names), naming.controls)
+    guides = {} if guide_values is None else read_targets(labels, guide_values, "The column of targets")
+    if control is not None:
+        control = [guides.get(label, label) for label in map(text_of, np.atleast_1d(np.asarray(control, object)))]
+    spelled = {str(guides.get(label, label)) for label in labels.names}
+    naming = replace(Naming.of(spelled, names, control, sep), guides=guides)
+    try:
+        targets = [naming.targets(label) for label in labels.names]
+        if sep is None:
+            _refuse_hidden_combinations(set().union(*targets), set(names), naming.controls)
+    except ValueError as error:
+        if not guides and (apparent := guide_targets(labels.names, set(names))):
+            raise ValueError(guides_message(apparent)) from error
+        raise
     if needs_control and () not in targets:
         if control is not None:
-            raise unknown_key(control, f"{where}, so there are no control cells", labels.names)
+            raise unknown_key(control[0], f"{where}, so there are no control cells", labels.names)
         raise ValueError(
             f"No label in {where} looks like a control ({listing(labels.names)}). Name the unperturbed cells' "
             "label with control= or, if each row is already a shift, pass values='shifts' to ve.tl.perturb_response."
@@ -158,20 +188,23 @@ def read_perturbations(
     return Perturbations(labels, targets, naming)
 
 
+def entries_of(held_out: Iterable, groups: Labels | None) -> list:
+    """List the entries of `held_out`, which may also be one label or one (perturbation, group) pair."""
+    is_pair = (
+        groups is not None and isinstance(held_out, tuple) and len(held_out) == 2 and held_out[1] in list(groups.names)
+    )
+    return [held_out] if is_pair or isinstance(held_out, str) or not isinstance(held_out, Iterable) else list(held_out)
+
+
 def read_held_out(
     held_out: Iterable, naming: Naming, targets: list[Targets], in_group: np.ndarray, groups: Labels | None
 ) -> np.ndarray:
     """Mark the conditions that `held_out` lists: labels, meaning every group, or (perturbation, group) pairs."""
-    is_pair = (
-        groups is not None and isinstance(held_out, tuple) and len(held_out) == 2 and held_out[1] in list(groups.names)
-    )
-    if is_pair or isinstance(held_out, str) or not isinstance(held_out, Iterable):
-        held_out = [held_out]
     rows: dict[Targets, list[int]] = {}
     for row, members in enumerate(targets):
         rows.setdefault(members, []).append(row)
     chosen = np.zeros(len(targets), bool)
-    for entry in held_out:
+    for entry in entries_of(held_out, groups):
         pair = isinstance(entry, tuple | list | np.ndarray)
         if pair and (groups is None or len(entry) != 2):
             raise ValueError(

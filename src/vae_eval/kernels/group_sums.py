@@ -59,9 +59,6 @@ class GroupSums:
             [slice(start, stop) for start, stop in zip(cuts[:-1], cuts[1:], strict=True)],
         )
 
-    def __getitem__(self, groups: np.ndarray) -> "GroupSums":
-        return GroupSums(self.cells[groups], self.genes[groups])
-
     @property
     def sizes(self) -> np.ndarray:
         """The number of cells in each group."""
@@ -71,6 +68,13 @@ class GroupSums:
         """Return each group's summed counts, scaled to `total`. Its profile is the log1p of these."""
         totals = self.cells[:, 1:2]
         return np.maximum(self.genes[:, :, 0] * (total / np.where(totals > 0, totals, 1)), 0, dtype=np.float32)
+
+    def means(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each group's plain means, and their sampling variances."""
+        n = np.maximum(self.cells[:, :1], 1)
+        means = self.genes[:, :, 0] / n
+        variances = np.maximum(self.genes[:, :, 1] / n - means**2, 0) / np.maximum(n - 1, 1)
+        return means.astype(np.float32), variances.astype(np.float32)
 
     def variances(self) -> np.ndarray:
         """Return the sampling variance of `rates`, that of a ratio of sums. It is zero without two cells."""

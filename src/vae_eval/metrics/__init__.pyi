@@ -22,9 +22,11 @@ from .intrinsic.generated import mmd as mmd
 from .intrinsic.generated import precision_recall as precision_recall
 from .labels.agreement import ari as ari
 from .labels.agreement import nmi as nmi
+from .perturbation.energy import energy_distance as energy_distance
 from .perturbation.interactions import interaction_fit as interaction_fit
 from .perturbation.shifts import discrimination as discrimination
 from .perturbation.shifts import profiles as profiles
 from .perturbation.shifts import shift_pearson as shift_pearson
 from .perturbation.shifts import shift_r2 as shift_r2
 from .perturbation.shifts import top_de as top_de
+from .perturbation.shifts import weighted_mse as weighted_mse

@@ -1,17 +1,22 @@
 """Encode control cells, and decode them as if they had been perturbed."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from vae_eval._progress import track
 from vae_eval.data.names import listing
 from vae_eval.data.perturbations import Targets
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Covariate
+from vae_eval.models.likelihood import Likelihood, array
 from vae_eval.models.passes import batch_size, decode_sample
+
+Use = Callable[[int, Likelihood], None]
 
 
 @dataclass(frozen=True)
@@ -37,28 +42,50 @@ def conditioning(model: Adapter, key: str) -> Covariate:
     )
 
 
-def decoded_totals(
-    inputs: Inputs, key: str, controls: np.ndarray, examples: np.ndarray, rng: np.random.Generator, logged: bool
-) -> np.ndarray:
-    """Sum the decoder's means over the `controls`: as they are, then with `obs[key]` of each row in `examples`.
+def counterfactuals(
+    inputs: Inputs, key: str, controls: np.ndarray, values: np.ndarray, rng: np.random.Generator, use: Use
+) -> None:
+    """Decode the `controls` with each of these `values` of the covariate `key`, and call `use(place, likelihood)`.
 
-    Every sum uses the same latent draws and library sizes, so the decoder's own bias cancels in a shift.
-    Only the first modality is decoded, and `logged` means are first put back by expm1.
+    All values get the same latent draws and library sizes. Cells go in batches, and only the first modality is decoded.
     """
     model = inputs.model
-    modality = model.modalities[0]
-    perturbed = torch.from_numpy(inputs.covariates[key][examples])
-    totals = torch.zeros(1 + len(examples), len(modality.features), dtype=torch.float64)
     for batch in inputs.batches(controls, batch_size(inputs)):
         with model.evaluating():
             model.seed(rng)
             latents = {name: q.sample() for name, q in model.encode(batch).items()}
             seed = rng.integers(2**63)
-            control = batch.covariates[key]
-            conditions = [control, *(value.expand_as(control) for value in perturbed.to(control))]
-            for place, condition in enumerate(track(conditions, "Decoding perturbations")):
+            like = batch.covariates[key]
+            for place, value in enumerate(track(torch.from_numpy(values).to(like.device), "Decoding perturbations")):
                 model.seed(np.random.default_rng(seed))  # some decoders draw numbers themselves
-                changed = replace(batch, values={}, covariates={**batch.covariates, key: condition.contiguous()})
-                means = decode_sample(model, latents, changed)[modality.name].mean
-                totals[place] += (means.expm1() if logged else means).sum(dim=0).cpu()
-    return totals.numpy()
+                covariates = {**batch.covariates, key: value.to(like).expand(len(like), *value.shape).contiguous()}
+                decoded = decode_sample(model, latents, replace(batch, values={}, covariates=covariates))
+                use(place, decoded[model.modalities[0].name])
+
+
+def decoded_means(
+    inputs: Inputs, key: str, controls: np.ndarray, values: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Average the decoder's means over the `controls`, for each of these values of the covariate."""
+    totals = torch.zeros(len(values), len(inputs.model.modalities[0].features), dtype=torch.float64)
+
+    def add(place: int, likelihood: Likelihood) -> None:
+        totals[place] += likelihood.mean.sum(dim=0).cpu()
+
+    counterfactuals(inputs, key, controls, values, rng, add)
+    return totals.numpy() / len(controls)
+
+
+def decoded_cells(
+    inputs: Inputs, key: str, controls: np.ndarray, values: np.ndarray, rng: np.random.Generator, *, sample: bool = True
+) -> list[sparse.csr_array]:
+    """Return, for each value of the covariate, a cell for each of the `controls`: drawn, or else the expected one."""
+    parts: list[list[sparse.csr_array]] = [[] for _ in values]
+
+    def draw(place: int, likelihood: Likelihood) -> None:
+        stream = rng.spawn(1)[0]
+        inputs.model.seed(stream)
+        parts[place].append(sparse.csr_array(likelihood.sample(stream) if sample else array(likelihood.mean)))
+
+    counterfactuals(inputs, key, controls, values, rng, draw)
+    return [sparse.vstack(blocks, "csr") for blocks in parts]

@@ -15,7 +15,9 @@ from vae_eval.results import Result
 from vae_eval.results.scores import BEST, COMPARED, Standing
 
 _MAIN_SCORES = ("macro_f1", "nmi", "iwae", "within_label_mixing", "label_conservation", "kbet_rejection")
+_RESPONSE_SCORES = ("r2", "centred_pearson", "weighted_r2", "top_de_overlap", "energy_distance")
 _PER_ROW = 3
+_CUT_OFF = dict.fromkeys(("skill", "r2", "weighted_r2"), -1.0)
 
 
 @shared_params
@@ -53,7 +55,11 @@ def compare(adata: Data, key: str | None = None, *, score: str | None = None, ax
         ax.legend(fontsize=8)
         return ax
     defined = result.table.columns[result.table.notna().any()]
-    scores = list(dict.fromkeys([result.params["ranked_by"], *(name for name in _MAIN_SCORES if name in defined)]))
+    scores = list(
+        dict.fromkeys(
+            [result.params["ranked_by"], *(name for name in _RESPONSE_SCORES + _MAIN_SCORES if name in defined)]
+        )
+    )
     n_columns = 2 if len(scores) == 4 else min(len(scores), _PER_ROW)
     n_rows = -(-len(scores) // n_columns)
     margin = 0.07 * min(34, max(map(len, result.table.index)))
@@ -76,21 +82,31 @@ def _panel(ax: Axes, result: Result, score: str) -> Axes:
     record = COMPARED[score]
     rows = np.arange(len(table))
     standing = table["standing"]
-    value = table["value"]
+    lowest = _CUT_OFF.get(score, record.low)
+    value = table["value"].clip(lower=lowest)
+    is_baseline = np.array(result.params.get("roles", "")) == "baseline"
     best = standing.isin(BEST)
     if best.any():
-        top = value[best].item()
-        ax.axvline(top, color=_style.REFERENCE, linestyle=":", linewidth=1)
-        ends = (top + table[["gap_low", "gap_high"]]).clip(record.low, record.high)
+        top = table["value"][best].item()
+        ax.axvline(max(top, lowest), color=_style.REFERENCE, linestyle=":", linewidth=1)
+        ends = (top + table[["gap_low", "gap_high"]]).clip(lowest, record.high)
         ax.hlines(rows, ends["gap_low"], ends["gap_high"], color=_style.REFERENCE, linewidth=1.2)
     for label, chosen, style in (
         ("best", best, {"marker": "*", "markersize": 12}),
         ("not significantly worse", standing == Standing.TIED, {"marker": "o"}),
         ("worse", standing == Standing.WORSE, {"marker": "o", "markerfacecolor": "white"}),
-        ("not ranked", standing.isin([Standing.ALONE, Standing.NOT_COMPARABLE]), {"marker": "x"}),
+        ("not ranked", standing.isin([Standing.ALONE, Standing.NOT_COMPARABLE, Standing.UNTESTED]), {"marker": "x"}),
     ):
-        if chosen.any():
-            ax.plot(value[chosen], rows[chosen], linestyle="", color=_style.MODEL, label=label, zorder=3, **style)
+        for members, colour, name in (
+            (chosen & ~is_baseline, _style.MODEL, label),
+            (chosen & is_baseline, _style.BASELINE, f"baseline, {label}"),
+        ):
+            if members.any():
+                ax.plot(value[members], rows[members], linestyle="", color=colour, label=name, zorder=3, **style)
+    if (ceiling := standing == Standing.CEILING).any():
+        ax.plot(value[ceiling], rows[ceiling], "D", color="black", markersize=5, label="perfect prediction")
+    for row in rows[table["value"] < lowest]:
+        ax.annotate(f"{table['value'].iloc[row]:.1f}", (lowest, row), (6, 2), textcoords="offset points", fontsize=7)
     if (pca := result.table.get(f"pca_{score}")) is not None and pca.notna().any():
         ax.plot(pca, rows, "|", color=_style.BASELINE, markersize=12, markeredgewidth=2, label="PCA of equal size")
     for row in rows[value.isna()]:

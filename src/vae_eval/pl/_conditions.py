@@ -4,23 +4,19 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from vae_eval import get
+from vae_eval._docs import doc_params
 from vae_eval._on_disk import Data
 from vae_eval.pl._style import REFERENCE, short
 from vae_eval.results import Result
 
 Condition = str | tuple[str, str]
 
-STORED = """
-adata
-    The data that :func:`vae_eval.tl.perturb_response` or :func:`vae_eval.tl.gates` was run on.
-key
-    The stored result; by default the latest that has what is drawn.
+_EXAMPLE = """
+>>> ve.pp.hold_out_perturbations(screen, perturbation_key="perturbation", scheme="doubles")
+>>> verdict = ve.tl.perturb_response(screen, perturbation_key="perturbation", predictions=screen.varm["shifts"].T)
 """
-EXAMPLE = """
->>> adata = ve.datasets.simulate_screen(n_singles=12, n_doubles=40, n_genes=100, n_cells=30)
->>> ve.pp.hold_out_perturbations(adata, perturbation_key="perturbation", scheme="doubles")
->>> verdict = ve.tl.perturb_response(adata, perturbation_key="perturbation", predictions=adata.varm["shifts"].T)
-"""
+with_example = doc_params(example=_EXAMPLE, stored="{stored}")
+UNITS = {"counts": "log1p counts per 10,000", "log": "mean log expression", "shifts": "units of the data"}
 LEADER = {"arrowstyle": "-", "color": REFERENCE, "linewidth": 0.4}
 
 
@@ -28,6 +24,11 @@ def find(adata: Data, key: str | None, table: str, needs: str = "") -> Result:
     """Return the perturbation result that has this table."""
     made_by = f"ve.tl.perturb_response{needs}"
     return get.find(adata, key, lambda result: result.tool == "perturb_response" and table in result.tables, made_by)
+
+
+def unit(result: Result) -> str:
+    """Name what a shift is a difference of."""
+    return UNITS[result.params.get("scale", "shifts" if result.params["values"] == "shifts" else "counts")]
 
 
 def label(condition: object) -> str:

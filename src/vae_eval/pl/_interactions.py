@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from vae_eval._docs import doc_params
+from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
 from vae_eval.pl import _conditions
 from vae_eval.pl._style import BAD, GOOD, REFERENCE, crowding, panel
@@ -12,7 +12,8 @@ from vae_eval.results.display import number
 _MARKS = {"synergy": (GOOD, "^"), "additive": (REFERENCE, "o"), "suppression": (BAD, "v")}
 
 
-@doc_params(stored=_conditions.STORED, example=_conditions.EXAMPLE)
+@shared_params
+@_conditions.with_example
 def interactions(adata: Data, key: str | None = None, *, n_names: int = 4, ax: Axes | None = None) -> Axes:
     """Plot each held-out double's predicted against its true gain on the sum of its singles.
 
@@ -33,7 +34,7 @@ def interactions(adata: Data, key: str | None = None, *, n_names: int = 4, ax: A
     Examples
     --------
     {example}
-    >>> ax = ve.pl.interactions(adata)
+    >>> ax = ve.pl.interactions(screen)
     """
     result = _conditions.find(adata, key, "interactions", " on held-out doubles whose singles were trained on")
     table = result.tables["interactions"].dropna(subset="true_gain")

@@ -9,6 +9,7 @@ import pandas as pd
 from vae_eval._call import one_call
 from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data, set_obs
+from vae_eval.data.guides import guides_message
 from vae_eval.data.labels import encode
 from vae_eval.data.names import listing, obs_column, unknown_key
 from vae_eval.data.perturbations import Control, Targets, name_of, read_held_out, read_perturbations
@@ -29,6 +30,7 @@ def hold_out_perturbations(
     held_out: Sequence[str | tuple[str, str]] | None = None,
     share: float = 0.3,
     test_size: float = 0.1,
+    target_key: str | None = None,
     sep: str | None = None,
     key_added: str = SPLIT_COLUMN,
     rng: int | np.random.Generator | None = 0,
@@ -41,6 +43,9 @@ def hold_out_perturbations(
         An AnnData or MuData.
     perturbation_key, control, sep
         The `obs` column of perturbations, read as in :func:`vae_eval.tl.perturb_response`.
+    target_key
+        Where the perturbations are guides, the `obs` column of their targets. All guides of a target are then held out
+        together. Labels that look like guides are refused without it.
     scheme
         `"singles"`: some targets are held out, with every combination that holds one of them. `"doubles"`:
         some of the combinations whose singles all stay in training. `"cell_type"`: each perturbation is held out in
@@ -78,7 +83,17 @@ def hold_out_perturbations(
     where = f"obs[{perturbation_key!r}]"
     column = obs_column(adata, perturbation_key)
     # With one row for each label the rows are shifts, which need no control.
-    perturbations = read_perturbations(column, adata.var_names, where, control, sep, needs_control=not column.is_unique)
+    perturbations = read_perturbations(
+        column,
+        adata.var_names,
+        where,
+        control,
+        sep,
+        needs_control=not column.is_unique,
+        guide_values=None if target_key is None else obs_column(adata, target_key),
+    )
+    if guides := perturbations.apparent_guides(adata.var_names):
+        raise ValueError(guides_message(guides))
     groups = None if groupby is None else encode(obs_column(adata, groupby), f"obs[{groupby!r}]", cell_types=True)
     targets, in_group, codes = perturbations.conditions(groups)
     names = pd.Index([name_of(members) for members in targets], object)

@@ -20,6 +20,7 @@ def variable_genes(
     split_key: str | None = None,
     perturbation_key: str | None = None,
     control: Control = None,
+    sep: str | None = None,
 ) -> pd.Index:
     """Choose the 2,000 most variable genes to train on, without looking at held-out cells.
 
@@ -34,7 +35,7 @@ def variable_genes(
         The layer with the counts, in place of `X`.
     split_key
         The `obs` column whose `train` cells are used. By default `"split"`; without that, all cells are.
-    perturbation_key, control
+    perturbation_key, control, sep
         The `obs` column of perturbations, whose measured targets are kept too.
 
     Returns
@@ -58,6 +59,6 @@ def variable_genes(
     if perturbation_key is not None:
         column = obs_column(adata, perturbation_key)
         where = f"obs[{perturbation_key!r}]"
-        targets = read_perturbations(column, adata.var_names, where, control, None).targets
+        targets = read_perturbations(column, adata.var_names, where, control, sep).targets
         chosen |= adata.var_names.isin(set().union(*targets))
     return adata.var_names[chosen]

@@ -3,8 +3,11 @@
 import math
 from dataclasses import replace
 
+import pandas as pd
+
 from vae_eval.protocol.judge import Check, Judge
 from vae_eval.results import Estimate, Result
+from vae_eval.results.display import number
 
 QUESTION = "Are unseen responses predicted?"
 
@@ -13,20 +16,16 @@ _CHANCE = 0.5
 
 def checks(judge: Judge, result: Result) -> list[Check]:
     """Judge the held-out conditions as a whole and, where there are several large kinds of them, each kind too."""
-    judged = [_leakage(judge, result)]
-    if math.isnan(result.estimates["skill"].value):
-        return [
-            *judged,
-            judge.skip("skill", result.notes["skill"]),
-            judge.skip("discrimination", result.notes["skill"]),
-        ]
+    judged = [_leakage(judge, result), *_gene_coverage(judge, result)]
     scores = result.estimates
+    if math.isnan(scores["skill"].value) or result.params["n_copied"]:
+        reason = result.notes.get("skill", "Scores of predictions that were made from the held-out cells mean nothing.")
+        return [*judged, judge.skip("skill", reason), judge.skip("discrimination", reason)]
     kinds = result.tables["by_kind"]
-    baselines = " or ".join(dict.fromkeys(kinds["baseline"])).replace("_", " ")
-    n = result.params["n_deciding"]
-    judged.append(_skill(judge, result, scores["skill"], scores["ceiling_skill"].value, baselines, n))
+    table = result.tables["per_perturbation"]
+    judged.append(_skill(judge, result, scores["skill"], scores["ceiling_skill"].value, table[table["decides"]]))
     if not math.isnan(scores["discrimination_p"].value):
-        judged.append(_discrimination(judge, scores["discrimination"].value, scores["discrimination_p"].value))
+        judged.append(_discrimination(judge, result, scores["discrimination"].value, scores["discrimination_p"].value))
     elif judge.side("response_variety", scores["variety"]) == "fail":
         reason = f"The predictions are nearly alike, and the true responses are not. {result.notes['discrimination_p']}"
         judged.append(judge.decide("discrimination", "inconclusive", reason))
@@ -34,8 +33,9 @@ def checks(judge: Judge, result: Result) -> list[Check]:
         judged.append(judge.skip("discrimination", result.notes["discrimination_p"]))
     for kind in kinds[kinds["discrimination_p"].notna() & (len(kinds) > 1)].itertuples():
         skill = Estimate(kind.skill, kind.skill_low, kind.skill_high)
-        beats_baseline = _skill(judge, result, skill, kind.ceiling_skill, kind.baseline.replace("_", " "), kind.n)
-        discriminates = _discrimination(judge, kind.discrimination, kind.discrimination_p)
+        rows = table[table["decides"] & (table["kind"] == kind.Index)]
+        beats_baseline = _skill(judge, result, skill, kind.ceiling_skill, rows)
+        discriminates = _discrimination(judge, result, kind.discrimination, kind.discrimination_p)
         judged += [replace(check, subject=kind.Index) for check in (beats_baseline, discriminates)]
     judged += [*_coverage(judge, result), *_variety(judge, result), _de_genes(judge, result)]
     return judged + _interactions(judge, result)
@@ -44,38 +44,73 @@ def checks(judge: Judge, result: Result) -> list[Check]:
 def _leakage(judge: Judge, result: Result) -> Check:
     params = result.params
     if params["n_leaked"]:
-        reason = f"Conditions that are called held out were trained on, and so were scored as seen: {params['leaked']}."
-        return judge.decide("held_out_conditions", "fail", reason, Estimate(params["n_leaked"]))
-    if not params["leakage_checked"]:
-        return judge.skip(
-            "held_out_conditions", "Leakage was not checked, as there is no record of the training cells."
+        reason = (
+            f"Conditions that are called held out were trained on, and so were scored as seen: {params['leaked']}. "
+            f"{params['leak']}"
         )
+        return judge.decide("held_out_conditions", "fail", reason, Estimate(params["n_leaked"]))
+    if params["n_copied"]:
+        reason = (
+            f"The predictions for {params['copied']} were made from the held-out cells: they copy these cells, or "
+            "follow their sampling noise, which no model can predict."
+        )
+        return judge.decide("held_out_conditions", "fail", reason, Estimate(params["n_copied"]))
     if not params["n_held_out"]:
         return judge.skip("held_out_conditions", result.notes["skill"])
+    if not params["leakage_checked"]:
+        reason = "No copy of the held-out data was found. What the model was trained on is not on record."
+        return judge.skip("held_out_conditions", reason)
     reason = "By the model's own record, it was trained on no cell of a held-out condition."
     return judge.decide("held_out_conditions", "pass", reason, Estimate(0))
 
 
-def _skill(judge: Judge, result: Result, skill: Estimate, ceiling: float, baselines: str, n: int) -> Check:
+def _gene_coverage(judge: Judge, result: Result) -> list[Check]:
+    coverage = result.estimates["gene_coverage"]
+    if coverage.value == 1:
+        return []
+    reason = f"The predicted genes hold {coverage.value:.0%} of the held-out conditions' response (squared shifts)."
+    if judge.side("genes_predicted", coverage) == "pass":
+        return [judge.decide("genes_predicted", "pass", reason, coverage)]
+    if gaps := result.params["unpredicted_genes"]:
+        reason += f" Genes that respond and have no prediction include {gaps}."
+    remedy = "Predict the genes that respond, or subset the data to the predicted genes for a verdict on those alone."
+    return [judge.decide("genes_predicted", "inconclusive", reason, coverage, remedy=remedy)]
+
+
+def _skill(judge: Judge, result: Result, skill: Estimate, ceiling: float, conditions: pd.DataFrame) -> Check:
     unit = result.params["resampled"]
     status = judge.side("skill", skill)
-    verb = f"removes {skill.value:.0%} of" if skill.value >= 0 else f"has {1 - skill.value:.2f} times"
+    n, n_folds = len(conditions), conditions["fold"].nunique()
+    baselines = " or ".join(conditions["baseline"].value_counts().index).replace("_", " ")
+    error, baseline_error = (number(max(conditions[name].sum(), 0)) for name in ("error", "baseline_error"))
     reason = (
-        f"On {n:,} held-out condition{'s' * (n > 1)} the model {verb} the squared error of the best baseline "
-        f"({baselines}): skill {_with_interval(skill)}"
-        + ("." if math.isnan(ceiling) else f", where sampling noise allows {ceiling:.2f}.")
+        f"On {n:,} held-out condition{'s' * (n > 1)}{f' in {n_folds:,} folds' * (n_folds > 1)} the model's squared "
+        f"error is {error}, and that of the best baseline ({baselines}) is {baseline_error}"
+        f"{'' if math.isnan(ceiling) else ', both net of sampling noise'}: skill {_with_interval(skill)}, where 0 is a "
+        "tie and 1 is perfect."
     )
     remedy = "The model is not shown to beat the baseline. More held-out conditions, or more cells, would settle it."
     scope = ""
+    if status == "inconclusive" and result.params["unmeasured_noise"]:
+        reason += " Its upper end allows for sampling noise that the predictions may hold, and that cannot be measured."
+        remedy += " If the predictions are means of sampled cells, pass those cells; if they are cells, predict more."
+    if ceiling < 1:
+        reason += f" The baseline's error is barely above the noise, so a perfect prediction can expect {ceiling:.2f}."
+        if status == "fail" and skill.high >= 0:
+            status = "inconclusive"
     if unit is None:
         status, remedy = "inconclusive", "Hold out at least 10 perturbations, or pass cells in place of shifts."
         reason += " That is too few to judge without cells to resample."
     elif unit != "conditions":
-        scope = f"The verdict holds for {result.params['deciding']} only, not for unseen conditions in general."
+        named = result.params["deciding"] if result.params["n_deciding"] <= 3 else "these conditions"
+        scope = f"The verdict holds for {named} only, not for unseen conditions in general."
         reason += f" With so few conditions, the interval comes from resampling {unit}. {scope}"
     if status == "pass" and not result.params["n_training"]:
         status = "inconclusive"
-        remedy = "Include the training perturbations in the data, and list the others in held_out=."
+        remedy = (
+            "Include the training perturbations in the data and list the others in held_out= or, for cross-validated "
+            "predictions, pass folds=."
+        )
         reason += (
             " With no training perturbation in the data no other baseline can be fitted, and this one is too easy."
         )
@@ -84,7 +119,7 @@ def _skill(judge: Judge, result: Result, skill: Estimate, ceiling: float, baseli
     return replace(check, flag=check.rule.flag) if status == "inconclusive" and skill.low <= 0 else check
 
 
-def _discrimination(judge: Judge, score: float, p_value: float) -> Check:
+def _discrimination(judge: Judge, result: Result, score: float, p_value: float) -> Check:
     status = judge.side("discrimination", Estimate(p_value))
     verb = "are" if status == "pass" else "are not shown to be"
     reason = (
@@ -92,6 +127,9 @@ def _discrimination(judge: Judge, score: float, p_value: float) -> Check:
         f"where chance is {_CHANCE} (p = {p_value:.3f})."
     )
     remedy = "Check that each prediction carries the right label, and that the decoder uses the perturbation."
+    if status == "fail" and math.isnan(result.estimates["variety"].value):
+        status, remedy = "inconclusive", "Hold out conditions whose responses differ more, or measure more cells."
+        reason += " The true responses barely differ beyond noise."
     return judge.decide("discrimination", status, reason, Estimate(p_value), remedy=remedy)
 
 
@@ -129,12 +167,12 @@ def _de_genes(judge: Judge, result: Result) -> Check:
 
 
 def _interactions(judge: Judge, result: Result) -> list[Check]:
-    if "interaction_skill" not in result.estimates:
+    if "interactions" not in result.tables:
         return []
     skill = result.estimates["interaction_skill"]
     n = len(result.tables["interactions"])
     reason = (
-        f"On {n:,} held-out double{'s' * (n > 1)}, skill against the best multiple of the sum of the singles is "
+        f"On {n:,} held-out double{'s' * (n > 1)}, skill against the best additive model of the singles is "
         f"{_with_interval(skill)}."
     )
     if math.isnan(skill.low):
@@ -143,5 +181,5 @@ def _interactions(judge: Judge, result: Result) -> list[Check]:
 
 
 def _with_interval(estimate: Estimate) -> str:
-    interval = "" if math.isnan(estimate.low) else f" (95% interval {estimate.low:.2f} to {estimate.high:.2f})"
-    return f"{estimate.value:.2f}{interval}"
+    interval = "" if math.isnan(estimate.low) else f" (95% interval {estimate.low:z.2f} to {estimate.high:z.2f})"
+    return f"{estimate.value:z.2f}{interval}"

@@ -215,15 +215,15 @@ TABLE: dict[str, tuple[Rule, ...]] = {
     "perturb_response": (
         Rule(
             "held_out_conditions", 2, "decides", "Held-out conditions were not trained on",
-            "The number of conditions that are called held out but have training cells. Predicting these is "
-            "reconstruction, so none is allowed.",
+            "The number of conditions that are called held out but have training cells or sibling guides in training, "
+            "or whose predictions copy the held-out cells. Predicting these is reconstruction, so none is allowed.",
             flag="leakage",
         ),
         Rule(
             "skill", 2, "task", "Beats the simple baselines",
             "The share of the best baseline's squared error that the model removes, on held-out conditions with a "
-            "detectable effect. The small margin covers the approximations in taking the baselines' own noise off "
-            "their errors, and a gain below it would not repay the model.",
+            "detectable effect, with every side's sampling noise taken off. A gain below the small margin would not "
+            "repay the model.",
             "above", 0.05, "no_better_than_baseline",
         ),
         Rule(
@@ -236,6 +236,12 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "conditions_predicted", 2, "decides", "Predicts every held-out condition",
             "The number of held-out conditions with an effect but no prediction. A pass on the others could be a pass "
             "on the easy ones.",
+        ),
+        Rule(
+            "genes_predicted", 2, "decides", "Predicts the genes that respond",
+            "The share of the held-out conditions' squared significant shifts that lies in predicted genes. With more "
+            "than a fifth missing, a pass could be a pass on the easy genes, and the verdict is inconclusive.",
+            "above", 0.8,
         ),
         Rule(
             "response_variety", 2, "informs", "Responses differ between perturbations",
@@ -257,8 +263,8 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         ),
         Rule(
             "interactions", 2, "informs", "Predicts interactions in doubles",
-            "The share of squared error that the model removes from the best multiple of that sum, with the same "
-            "margin as skill.",
+            "The share of squared error that the model removes from the best multiple of the sum of the singles, or "
+            "from a denoised sum, with the same margin as skill.",
             "above", 0.05,
         ),
     ),

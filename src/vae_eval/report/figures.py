@@ -39,11 +39,13 @@ class Image(NamedTuple):
 
 def images(adata: Data, key: str) -> Iterator[Image]:
     """Draw every plot that the result under `key` has the tables for."""
-    for plot, caption in CAPTIONS.items():
+    views = [(plot, caption, dict[str, str]()) for plot, caption in CAPTIONS.items()]
+    views.insert(list(CAPTIONS).index("shift") + 1, ("shift", "Control, real and predicted cells", {"view": "cells"}))
+    for plot, caption, options in views:
         with plt.ioff(), plt.style.context("default"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such labels in the browser's fonts
             try:
-                figure = getattr(pl, plot)(adata, key).figure
+                figure = getattr(pl, plot)(adata, key, **options).figure
             except UnknownKeyError:
                 continue
             buffer = io.BytesIO()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jinja2
+import numpy as np
 import pandas as pd
 
 from vae_eval import get
@@ -24,8 +25,8 @@ _TITLES = {
     "align": "Alignment of modalities",
     "compare": "Comparison",
 }
-_SHOWN_ELSEWHERE = ("outcome", "gates", "checks", "flags", "history")
-_EXPANDED = ("table", "per_class", "per_batch", "per_label", "per_perturbation", "per_direction")
+_SHOWN_ELSEWHERE = ("outcome", "gates", "checks", "flags", "history", "cells")
+_EXPANDED = ("table", "per_class", "per_batch", "per_label", "per_perturbation", "per_direction", "vcc")
 
 
 class _Table(NamedTuple):
@@ -82,6 +83,8 @@ def _part(name: str, result: Result) -> _Part:
 def _table(name: str, table: pd.DataFrame) -> _Table:
     if table.columns.name is None and "held_out" in table:  # these rows decide the verdict, so show them first
         table = table.sort_values("held_out", ascending=False, kind="stable")
+    if "top_de" in table:  # the genes that respond most, in the conditions that decide
+        table = table.iloc[np.lexsort((-table["true"].abs(), ~table["top_de"], table["baseline"].isna()))]
     shown = table.iloc[:_MOST_ROWS, :_MOST_COLUMNS]
     remark = ""
     if shown.shape != table.shape:

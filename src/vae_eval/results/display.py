@@ -10,6 +10,7 @@ import pandas as pd
 REFERENCES = {
     "pca": "PCA",
     "cca": "CCA",
+    "control": "controls",
     "baseline": "baseline",
     "ceiling": "ceiling",
     "balanced": "balanced",
@@ -50,7 +51,7 @@ def number(value: float) -> str:
         return "n/a"
     if abs(value) >= 100 or value == round(value):
         return f"{value:,.0f}"
-    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}" if abs(value) >= 1 else f"{value:.3f}"
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}" if abs(value) >= 1 else f"{value:z.3f}"
 
 
 def cell_text(value: object) -> str:

@@ -31,6 +31,8 @@ class Standing(StrEnum):
     ALONE = "no rival"
     NOT_COMPARABLE = "not comparable"
     UNDEFINED = "undefined"
+    UNTESTED = "no interval"
+    CEILING = "ceiling"
 
 
 BEST = [Standing.BEST, Standing.NARROWLY_BEST]
@@ -122,17 +124,32 @@ RESPONSE = by_name(
     Score("top_de_jaccard", "Jaccard index of the top DE genes"),
     Score("discrimination", "Discrimination"),
     Score("skill", "Skill against the best baseline", low=-math.inf),
+    Score("centred_pearson", "Pearson r from the perturbed mean", low=-1),
+    _unbounded("weighted_mse", "Weighted MSE", "lower", 0),
+    Score("weighted_r2", "Weighted R²", low=-math.inf),
+    Score("expression_r2", "R² of mean expression"),
+    Score("top_expression_r2", "R² of mean expression, top 100 DE genes"),
+    _unbounded("energy_distance", "Energy distance", "lower"),
     Score("interaction_skill", "Skill against the additive model", low=-math.inf),
     Score("interaction_pearson", "Pearson r of the interaction", low=-1),
     Score("synergy_auroc", "AUROC for synergy"),
     Score("suppression_auroc", "AUROC for suppression"),
+)
+VCC = by_name(
+    Score("vcc.pds_cosine", "Perturbation discrimination score"),
+    _unbounded("vcc.expr_mse_unbiased_capped_norm", "Normalised unbiased MSE", "lower"),
+    Score("vcc.de_wilcoxon_direction_fidelity_yield_raw", "DE direction fidelity and yield"),
+    Score("vcc.de_wilcoxon_direction_reach_raw", "DE direction reach"),
+    Score("vcc.de_wilcoxon_sig_jaccard", "Jaccard index of the DE genes"),
+    _unbounded("vcc.de_wilcoxon_lfc_nmae", "Normalised MAE of log fold changes", "lower", 0),
+    _unbounded("vcc.total", "Virtual Cell Challenge total", "higher"),
 )
 CROSS_PREDICTION = by_name(
     _unbounded("prediction_mse", "Mean squared error", "lower", 0),
     Score("prediction_pearson", "Mean Pearson r per feature", low=-1),
     Score("type_mean_r", "Correlation of cell-type means", low=-1),
 )
-COMPARED = INTRINSIC | PROBE | CLUSTER | MIXING | MIXING_BY_LABEL
+COMPARED = INTRINSIC | PROBE | CLUSTER | MIXING | MIXING_BY_LABEL | RESPONSE | VCC
 
 
 def alignment(recall_ks: tuple[int, ...]) -> dict[str, Score]:

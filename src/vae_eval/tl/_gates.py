@@ -28,6 +28,7 @@ def gates(
     control: str | None = None,
     held_out: Sequence[object] | None = None,
     groupby: str | None = None,
+    target_key: str | None = None,
     sep: str | None = None,
     extrapolates: bool = False,
     preset: str = "default",
@@ -50,7 +51,7 @@ def gates(
     {batch_key}
     {split_key}
     {trust_split}
-    perturbation_key, control, held_out, groupby, sep, extrapolates
+    perturbation_key, control, held_out, groupby, target_key, sep, extrapolates
         Also judge predicted responses to perturbations, as in :func:`vae_eval.tl.perturb_response`.
     preset
         `"smoke"` computes everything on few cells and cannot give a pass. `"default"` caps each costly check
@@ -77,9 +78,9 @@ def gates(
     judge = Judge(thresholds)
     screen = None
     if perturbation_key is not None:
-        screen = ScreenKeys(perturbation_key, control, held_out, groupby, sep, extrapolates)
-    elif any(given is not None for given in (control, held_out, groupby)):
-        raise ValueError("control, held_out and groupby describe a perturbation screen: pass perturbation_key too.")
+        screen = ScreenKeys(perturbation_key, control, held_out, groupby, sep, extrapolates, target_key)
+    elif any(given is not None for given in (control, held_out, groupby, target_key)):
+        raise ValueError("control, held_out, groupby and target_key describe a screen: pass perturbation_key too.")
     setup = resolve(
         adata,
         model,

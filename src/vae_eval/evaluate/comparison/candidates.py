@@ -1,19 +1,29 @@
 """What is compared, and the scores that it is compared by."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+import anndata
 import numpy as np
+import pandas as pd
 
+from vae_eval.data.io.tables import is_prediction_file
 from vae_eval.data.names import unknown_key
+from vae_eval.evaluate.perturbation.held_out import PAPER
+from vae_eval.evaluate.perturbation.scores import MEANS
+from vae_eval.evaluate.perturbation.skill import Draws
 from vae_eval.evaluate.setup.arguments import choose_keys, resolve
 from vae_eval.evaluate.setup.paired import Paired, PairedResult
 from vae_eval.evaluate.setup.setup import Setup, Shared
 from vae_eval.results import Result, store
+from vae_eval.results.scores import VCC
 
 # By the tool that makes them, in the order of the table.
 SCORES = {
+    "perturb_response": ("skill", *MEANS, *PAPER, *VCC),
     "probe": ("macro_f1", "accuracy"),
     "cluster": ("nmi", "ari"),
     "intrinsic": ("iwae", "elbo", "nll_test"),
@@ -27,7 +37,8 @@ class Candidate:
     """A model or embedding with its `setup`, or else a `stored` result.
 
     `result` holds its scores and the reasons for those that are undefined. `unranked` names the scores that were
-    taken on other cells or labels than the rest, and so are only shown.
+    taken on other cells or labels than the rest, and so are only shown. In a screen, `predictors` are its models or
+    predictions, one for each run, and the baselines and the ceiling join the candidates under their own `role`.
     """
 
     name: str
@@ -36,14 +47,29 @@ class Candidate:
     result: Result = field(default_factory=lambda: Result("compare"))
     paired: dict[str, Paired] = field(default_factory=dict)
     unranked: set[str] = field(default_factory=set)
+    predictors: list[object] = field(default_factory=list)
+    draws: dict[str, Draws] = field(default_factory=dict)
+    origins: list[dict[str, object]] = field(default_factory=list)
+    verdict: str = ""
+    role: str = "candidate"
+    vouched_for: bool = False
 
     def adopt(self, result: Result) -> None:
-        """Take over the scores of a tool's result."""
+        """Take over the scores of a tool's result. Those of labels that it may have been told are not ranked."""
         for name, estimate in result.estimates.items():
             self.result.notes.pop(name, None)
             self.result.record(name, estimate, or_else=result.notes.get(name, ""))
         if isinstance(result, PairedResult):
             self.paired |= result.paired
+        doubts: list[str] = [key for key in ("labels_seen", "circular") if key in result.notes]
+        doubts += ["covariate"] * bool(result.params.get("encoder_reads_labels"))
+        for key in doubts:
+            note = f"{self.name!r}: {result.notes[key]}"
+            if not (key == "labels_seen" and self.vouched_for):
+                self.unranked |= {*SCORES["probe"], *SCORES["cluster"], "label_conservation"}
+                vouch = " To vouch that it never saw the scored labels, pass trust_split=True." * (key == "labels_seen")
+                note = f"{self.name!r} is not ranked by labels. {result.notes[key]}{vouch}"
+            self.result.notes[key] = note
 
 
 Live = dict[Candidate, Setup]
@@ -61,8 +87,9 @@ def resolve_candidates(
         raise ValueError("The candidates' names must differ when written as text. Rename them.")
     candidates, cells = [], np.ones(base.data.n_obs, bool)
     for name, entry in entries.items():
-        with _concerning(str(name)):
-            candidates.append(_candidate(base, str(name), entry))
+        with concerning(str(name)):
+            candidates.append(_candidate(base, str(name), entry, embeds=base.screen is None or any(given.values())))
+            candidates[-1].vouched_for = base.trust_split
             if (setup := candidates[-1].setup) is not None:
                 cells &= setup.embeddable
     live = {candidate: candidate.setup for candidate in candidates if candidate.setup is not None}
@@ -70,7 +97,7 @@ def resolve_candidates(
         return base, candidates
 
     caches = [setup.cache for setup in live.values()]
-    keys, notes = choose_keys(caches, given)
+    keys, notes = choose_keys(caches, given, None if base.screen is None else base.screen.perturbation_key)
     base = replace(base, label_key=keys["label_key"], batch_key=keys["batch_key"], notes=notes)
     # The one PCA is made from the model that reads the most features, and from X without any.
     widest = max(caches, key=lambda c: 0 if c.model is None else sum(len(m.features) for m in c.model.modalities))
@@ -78,7 +105,7 @@ def resolve_candidates(
         candidate.setup = replace(
             base, cache=setup.cache, use_rep=setup.use_rep, shared=Shared(cells, widest), sizes={}
         )
-        with _concerning(candidate.name):
+        with concerning(candidate.name):
             _ = candidate.setup.embedding
     return base, candidates
 
@@ -89,7 +116,23 @@ def undefined_for(candidates: Iterable[Candidate], tool: str, reason: str) -> No
         candidate.result.undefined(SCORES[tool], reason)
 
 
-def _candidate(base: Setup, name: str, entry: object) -> Candidate:
+def _candidate(base: Setup, name: str, entry: object, *, embeds: bool) -> Candidate:
+    """Sort out what an entry is. A model's latent is scored only with `embeds`."""
+    is_key = isinstance(entry, str) and (entry in base.data.obsm or entry in store.entries(base.data))
+    is_file = isinstance(entry, os.PathLike) or (
+        isinstance(entry, str) and not is_key and is_prediction_file(Path(entry))
+    )
+    if (
+        is_file
+        or isinstance(entry, list | tuple | anndata.AnnData)
+        or (isinstance(entry, pd.DataFrame) and base.screen)
+    ):
+        if base.screen is None:
+            raise TypeError("Predictions, and lists of runs, are compared in a screen: pass perturbation_key.")
+        runs = list(entry) if isinstance(entry, list | tuple) else [entry]
+        if not runs:
+            raise ValueError("A list of runs is empty. Put models or predictions in it.")
+        return Candidate(name, predictors=runs)
     if isinstance(entry, Result):
         return Candidate(name, stored=entry)
     if isinstance(entry, str) and entry != "X" and entry not in base.data.obsm:
@@ -101,21 +144,14 @@ def _candidate(base: Setup, name: str, entry: object) -> Candidate:
         raise TypeError("A candidate must be a model, a result or a key. Put an embedding in adata.obsm.")
     if isinstance(entry, str):
         return Candidate(name, replace(base, use_rep=entry))
-    return Candidate(
-        name,
-        resolve(
-            base.data,
-            entry,
-            layer=base.cache.layer,
-            split_key=base.split_key,
-            trust_split=base.trust_split,
-            rng=base.seed,
-        ),
-    )
+    predictors = [] if base.screen is None else [entry]
+    setup = replace(base, cache=resolve(base.data, entry, layer=base.cache.layer).cache, sizes={}) if embeds else None
+    return Candidate(name, setup, predictors=predictors)
 
 
 @contextlib.contextmanager
-def _concerning(name: str) -> Iterator[None]:
+def concerning(name: str) -> Iterator[None]:
+    """Name the candidate in any error."""
     try:
         yield
     except (ValueError, KeyError, TypeError) as error:

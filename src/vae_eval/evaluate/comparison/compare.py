@@ -1,26 +1,39 @@
 """Run a comparison, and gather it into one table."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
+from vae_eval.data.names import listing
 from vae_eval.evaluate.comparison import ranking, stored
 from vae_eval.evaluate.comparison.candidates import SCORES, Candidate
 from vae_eval.evaluate.comparison.embeddings import MIXING_SETTINGS, compare_labels, compare_mixing
 from vae_eval.evaluate.comparison.likelihoods import compare_likelihoods
+from vae_eval.evaluate.comparison.responses import compare_responses
 from vae_eval.evaluate.labels.cells import why_no_labels
+from vae_eval.evaluate.perturbation.inputs.reading import Options
+from vae_eval.evaluate.perturbation.inputs.scales import Values
 from vae_eval.evaluate.setup import provenance
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.results import Estimate, Result
 from vae_eval.results.scores import COMPARED
 
-_SUMMARISED = ("nmi", "iwae", "within_label_mixing")
+_SUMMARISED = ("macro_f1", "nmi", "iwae", "within_label_mixing")
 _BASELINES = ("pca_macro_f1", "pca_accuracy", "pca_nmi", "pca_ari")
 
 
-def compare(base: Setup, candidates: list[Candidate], *, group_key: str | None) -> Result:
+def compare(
+    base: Setup,
+    candidates: list[Candidate],
+    *,
+    group_key: str | None,
+    options: Options,
+    prediction_values: Values | Mapping[str, Values] | None,
+) -> Result:
     """Score every candidate by each tool that the data allow. `base` holds the data, the keys and the seed."""
+    stored.refuse_stale(base, candidates)
     live = {candidate: candidate.setup for candidate in candidates if candidate.setup is not None}
     result = Result(
         "compare", {"split_key": base.split_key, "group_key": group_key, "method": "leiden", **MIXING_SETTINGS}
@@ -36,6 +49,7 @@ def compare(base: Setup, candidates: list[Candidate], *, group_key: str | None) 
     if any(setup.model is not None for setup in live.values()):
         compare_likelihoods(live, result)
     stored.adopt_likelihoods(candidates)
+    references = [] if base.screen is None else compare_responses(base, candidates, options, prediction_values, result)
 
     for setup in live.values():
         base.sizes.update(setup.sizes)
@@ -45,14 +59,15 @@ def compare(base: Setup, candidates: list[Candidate], *, group_key: str | None) 
         result.tables["differences"] = differences
         result.notes["differences"] = stored.describe_differences(differences)
     result.provenance["candidates"] = {candidate.name: _origin(candidate) for candidate in candidates}
-    _tabulate(candidates, result)
+    _tabulate(candidates + references, result)
     return result
 
 
 def _origin(candidate: Candidate) -> dict[str, Any]:
     if candidate.setup is not None:
         return {"use_rep": candidate.setup.use_rep, **provenance.describe(candidate.setup)}
-    assert candidate.stored is not None
+    if candidate.stored is None:
+        return {"runs": candidate.origins}
     return {"stored": candidate.stored.tool, **candidate.stored.provenance}
 
 
@@ -83,6 +98,8 @@ def _tabulate(candidates: list[Candidate], result: Result) -> None:
     table = pd.DataFrame([candidate.result.scores[columns].to_numpy() for candidate in candidates], names, columns)
     gaps = per_score.loc[lead][["gap", "gap_low", "gap_high", "standing"]]
     table = pd.concat([table[[lead]], gaps, table.drop(columns=lead)], axis=1)
+    if any(candidate.verdict for candidate in candidates):
+        table.insert(len(gaps.columns) + 1, "verdict", [candidate.verdict for candidate in candidates])
     summarised = dict.fromkeys([lead, *(score for score in _SUMMARISED if n_ranked.get(score, 0) > 1)])
     finding = " ".join(ranking.summary(score, per_score.loc[score]) for score in summarised)
     gains = [c.result.estimates.get("macro_f1_gain", Estimate(math.nan)).low for c in candidates]
@@ -90,6 +107,13 @@ def _tabulate(candidates: list[Candidate], result: Result) -> None:
         finding += " No candidate's macro_f1 is clearly above that of PCA with as many dimensions."
     if summarised.keys() & set(SCORES["mixing"]):
         finding += " Mixing alone also rewards an embedding that blurs everything."
+    verdicts = {c.name: c.verdict for c in candidates if c.verdict}
+    if verdicts:
+        passing = [name for name, status in verdicts.items() if status == "pass"]
+        finding += (
+            f" The verdict is a pass for {listing(passing)}." if passing else " No candidate's verdict is a pass."
+        )
+    result.params["roles"] = [candidate.role for candidate in candidates]
     result.params["ranked_by"] = lead
     result.notes = {"summary": finding, **result.notes}
     result.tables = {

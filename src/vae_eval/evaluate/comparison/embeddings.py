@@ -37,7 +37,8 @@ def compare_labels(live: Live, result: Result, group_key: str | None) -> None:
         for part in (cluster(setup), probed):
             candidate.adopt(part)
             result.notes |= {key: part.notes[key] for key in ("clustered", "left_out", "revealed") if key in part.notes}
-        candidate.result.notes |= {key: probed.notes[key] for key in ["covariate"] if key in probed.notes}
+        if "covariate" in probed.notes:
+            candidate.result.notes.setdefault("covariate", probed.notes["covariate"])
         result.params |= {key: probed.params[key] for key in ("n_scored", "left_out")}
         if "per_class" in probed.tables:
             f1[candidate.name] = probed.per_class["f1"]

@@ -22,6 +22,7 @@ def pairs(candidates: list[Candidate], directions: Mapping[str, Direction]) -> p
             difference = _difference(first, second, score)
             winner = first if (difference.value > 0) == (better == "higher") else second
             finding = f"{winner.name} is better" if _clear(difference) else _TIED
+            finding = Standing.UNTESTED.value if math.isnan(difference.low) else finding
             rows.append((score, first.name, second.name, *difference, _are_paired(first, second, score), finding))
     return pd.DataFrame(rows, columns=["score", "first", "second", "difference", "low", "high", "paired", "finding"])
 
@@ -36,11 +37,15 @@ def standings(candidates: list[Candidate], directions: Mapping[str, Direction]) 
         for candidate in candidates:
             estimate, gap = candidate.result.estimates[score], gaps.get(candidate, Estimate(math.nan))
             if candidate in gaps:
-                standing = Standing.WORSE if _clear(gap) else Standing.TIED
+                standing = (
+                    Standing.WORSE if _clear(gap) else Standing.UNTESTED if math.isnan(gap.low) else Standing.TIED
+                )
             elif candidate is best:
                 gap = Estimate(0.0, 0.0, 0.0)
                 standing = Standing.BEST if all(map(_clear, gaps.values())) else Standing.NARROWLY_BEST
                 standing = standing if gaps else Standing.ALONE
+            elif candidate.role == "ceiling" and not math.isnan(estimate.value):
+                standing = Standing.CEILING
             else:
                 standing = Standing.UNDEFINED if math.isnan(estimate.value) else Standing.NOT_COMPARABLE
             rows.append((score, candidate.name, *estimate, *gap, standing.value, better))
@@ -64,11 +69,13 @@ def _ranked(candidates: list[Candidate], score: str) -> list[Candidate]:
 
 
 def _are_paired(first: Candidate, second: Candidate, score: str) -> bool:
-    return score in first.paired and score in second.paired
+    return (score in first.paired and score in second.paired) or (score in first.draws and score in second.draws)
 
 
 def _difference(first: Candidate, second: Candidate, score: str) -> Estimate:
-    """Pair cell by cell where both were scored in this call. Otherwise take their errors as independent."""
+    """Pair by cell or by condition where both were scored in this call. Otherwise take their errors as independent."""
+    if score in first.draws and score in second.draws:
+        return first.draws[score].minus(second.draws[score])
     if _are_paired(first, second, score):
         one, other = first.paired[score], second.paired[score]
         gap, sides = one.score - other.score, (one,) if one.groups is other.groups else (one, other)

@@ -6,6 +6,7 @@ import pandas as pd
 
 from vae_eval.evaluate.comparison.candidates import SCORES, Candidate, undefined_for
 from vae_eval.evaluate.setup import provenance
+from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.results import Result
 
 Settings = dict[str, Any]
@@ -16,14 +17,38 @@ _DEFINING = {
     "cluster": ("cells", "n_cells", "label_key", "method"),
     "mixing": ("cells", "n_cells", "batch_key", "label_key", "k", "alpha"),
 }
+_COLUMNS = {"label_key": "labels", "batch_key": "batches"}
 _INCIDENTAL = ("seed", "preset")
-_DIGESTS = {"cells": "other cells", "fingerprint": "other input values"}
+_DIGESTS = {
+    "cells": "other cells",
+    "fingerprint": "other input values",
+    "labels": "other labels",
+    "batches": "other batches",
+}
 _NO_LIKELIHOOD = "A stored likelihood is not known to be of the same cells and genes as the rest. Pass the model."
 
 
 def settings_of(result: Result) -> Settings:
     """Flatten what a result says of its data and its arguments."""
     return {**result.params, **result.provenance, **result.provenance.get("data", {})}
+
+
+def refuse_stale(base: Setup, candidates: list[Candidate]) -> None:
+    """Refuse a stored result of these very cells whose labels or batches have been edited since."""
+    cells = provenance.describe(base)["data"]["cells"]
+    for candidate in candidates:
+        parts = {} if candidate.stored is None else _parts(candidate.stored)
+        for tool in _DEFINING.keys() & parts.keys():
+            settings = settings_of(parts[tool])
+            for argument, digest in _COLUMNS.items():
+                key = str(settings.get(argument))
+                if argument not in _DEFINING[tool] or digest not in settings or settings["cells"] != cells:
+                    continue
+                if key in base.data.obs and provenance.column_digest(base, key) != settings[digest]:
+                    raise ValueError(
+                        f"The stored result {candidate.name!r} is stale: obs[{key!r}] has been edited since it was "
+                        "computed. Run the tool again, or pass the model or the embedding itself."
+                    )
 
 
 def adopt_stored(candidates: list[Candidate], present: Settings | None) -> pd.DataFrame:
@@ -41,10 +66,12 @@ def adopt_stored(candidates: list[Candidate], present: Settings | None) -> pd.Da
             candidate.adopt(parts[tool])
             settings = settings_of(parts[tool])
             standard = standards.setdefault(tool, settings)
-            for setting in (*_DEFINING[tool], *_INCIDENTAL):
+            # Results from before these digests were kept have none.
+            digests = [name for key, name in _COLUMNS.items() if key in _DEFINING[tool] and name in settings]
+            for setting in (*_DEFINING[tool], *digests, *_INCIDENTAL):
                 if setting in standard and settings.get(setting) != standard[setting]:
                     differences.append((candidate.name, setting, str(settings.get(setting)), str(standard[setting])))
-                    candidate.unranked |= set(SCORES[tool]) if setting in _DEFINING[tool] else set()
+                    candidate.unranked |= set() if setting in _INCIDENTAL else set(SCORES[tool])
     table = pd.DataFrame(differences, columns=["name", "setting", "value", "standard"])
     return table.drop_duplicates(ignore_index=True)
 

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy.stats import mannwhitneyu
 
-from vae_eval.evaluate.perturbation.predictions import Predictions
-from vae_eval.evaluate.perturbation.skill import BaselineErrors, Skills, mean_of
+from vae_eval.evaluate.perturbation.held_out import HeldOut
+from vae_eval.evaluate.perturbation.skill import mean_of
+from vae_eval.evaluate.setup.conditions import Roles
 from vae_eval.metrics.perturbation.baselines import LEAST_SIGNAL, Baseline, best_multiple, no_change
 from vae_eval.metrics.perturbation.blockwise import by_rows
 from vae_eval.metrics.perturbation.interactions import FIT_COLUMNS, interaction_fit
@@ -15,35 +16,43 @@ from vae_eval.metrics.perturbation.shifts import dots, squares
 from vae_eval.metrics.perturbation.weights import Weights
 from vae_eval.results import Result
 
+INTERACTIONS = ("interaction_skill", "interaction_pearson", "synergy_auroc", "suppression_auroc")
 SYNERGY, SUPPRESSION = 1.15, 0.85
 
+_DENOISED = ("low_rank", "additive_regression")
 _ROUNDING = 1e-6
 
 
-def score_doubles(skills: Skills, predictions: Predictions, result: Result) -> None:
+def score_doubles(held_out: HeldOut, roles: Roles, result: Result) -> None:
     """Add the interaction scores and table, for the held-out doubles whose singles were both trained on."""
-    losses = skills.losses
-    training, screen = losses.training, losses.screen
-    places = training.conditions.places()
-    held_out = screen.design.conditions[losses.rows]
-    members = [
-        [places.get(((target,), group), -1) for target in targets]
-        for targets, group in zip(held_out.targets, held_out.groups, strict=True)
-    ]
-    pairs = np.flatnonzero([len(rows) == 2 and min(rows) >= 0 for rows in members])
+    errors = held_out.errors
+    screen, predictions = errors.screen, errors.predictions
+    conditions = screen.design.conditions
+    places = conditions.places()
+    trained = {fold: roles.training(fold) & (screen.skip_reasons == "") for fold in set(held_out.folds)}
+    members = [[places.get(((t,), conditions.groups[row]), -1) for t in conditions.targets[row]] for row in errors.rows]
+    pairs = np.flatnonzero(
+        [
+            len(m) == 2 and min(m) >= 0 and trained[fold][m].all()
+            for m, fold in zip(members, held_out.folds, strict=True)
+        ]
+    )
     if not len(pairs):
-        return
+        return result.undefined(
+            INTERACTIONS, "No held-out double has both of its singles among the training conditions."
+        )
     singles = np.array([members[pair] for pair in pairs]).T
-    rows, scored = losses.rows[pairs], losses.scored[pairs]
+    rows = errors.rows[pairs]
+    scored = screen.scored[rows]
     each_single = {row: np.array([row]) for row in np.unique(singles)}
-    weights = Weights.of([[each_single[row] for row in pair] for pair in singles.T], len(losses.seen))
+    weights = Weights.of([[each_single[row] for row in pair] for pair in singles.T], len(conditions))
     # Gains and fits compare like with like: the prediction with the model's predicted singles, where it has them.
-    has_singles = (predictions.skip_reasons[losses.seen[singles]] == "").all()
+    has_singles = (predictions.skip_reasons[singles] == "").all() and roles.seen[singles].all()
 
     def sides(some: slice) -> tuple[np.ndarray, ...]:
         """Return the true and the predicted doubles, and the measured and the model's predicted singles."""
-        measured = training.shifts[singles[:, some]] * scored[some]
-        modelled = predictions.shifts[losses.seen[singles[:, some]]] * scored[some] if has_singles else measured
+        measured = screen.true[singles[:, some]] * scored[some]
+        modelled = predictions.shifts[singles[:, some]] * scored[some] if has_singles else measured
         return screen.true[rows[some]] * scored[some], predictions.shifts[rows[some]] * scored[some], measured, modelled
 
     def moments(some: slice) -> np.ndarray:
@@ -55,23 +64,24 @@ def score_doubles(skills: Skills, predictions: Predictions, result: Result) -> N
 
     product, predicted_product, size, modelled_product, modelled_size = by_rows(moments, *scored.shape).T
     # The sum's sampling variance, and its covariance with the truth through the controls.
-    shared = 2 * training.control_noise[held_out.groups[pairs]]
-    noise = weights.noise(training.total_noise) + 2 * shared
+    shared = 2 * screen.noise[1, rows]
+    noise = screen.noise[0, singles].sum(axis=0) + 2 * shared
 
     # The multiple is fitted on these very doubles, so that no other multiple of the sum can beat it.
     scale = best_multiple(product.sum(), size.sum(), shared.sum(), noise.sum())
-    weights = weights.times(scale)
-    multiple = Baseline(weights @ training.shifts, weights)
-    baselines = {"no_change": no_change(len(pairs), *training.shifts.shape), "multiple": multiple}
-    among_pairs = BaselineErrors(screen, losses.seen, training, rows, predictions.shifts[rows], baselines, scored)
-    skill = replace(skills, losses=among_pairs, kinds=np.zeros(len(pairs))).over(np.ones(len(pairs), bool))
-    result.record("interaction_skill", skill)
+    baselines = {name: errors.baselines[name][pairs] for name in _DENOISED if name in errors.baselines}
+    baselines = {"no_change": no_change(len(pairs), *screen.true.shape), **baselines}
+    baselines["multiple"] = Baseline.of(weights.times(scale), screen.true)
+    skills = replace(held_out.skills, errors=errors.subset(pairs, baselines), strata=np.zeros(len(pairs)))
+    result.record("interaction_skill", skills.reusing(held_out.skills).over(np.ones(len(pairs), bool)).estimate)
     predicted_scale = best_multiple(predicted_product.sum(), size.sum(), 0, 0)
 
     def departures(some: slice) -> np.ndarray:
         true, predicted, measured, modelled = sides(some)
         summed = measured.sum(axis=0)
-        covariance = predicted_scale * (scale * noise - shared)[some]
+        covariance = (
+            predicted_scale * (scale * noise - shared)[some] - errors.noise.shared * ((scale - 0.5) * shared)[some]
+        )
         pearson = _departure_pearson(true - scale * summed, predicted, predicted_scale * summed, covariance)
         return np.column_stack(
             [

@@ -25,6 +25,8 @@ class Preset:
         Cells that define the populations which batches share.
     mixing_cells
         Cells whose mixing is scored, once the data have more than `embedding_cells`.
+    energy_cells, energy_pca_cells
+        Real cells in the energy distances of all held-out conditions together, and those that their PCA is fitted on.
     pca_cells, cca_cells, null_cells, type_mean_cells
         Cells that each baseline is fitted on.
     """
@@ -44,6 +46,8 @@ class Preset:
     population_cells: int = 5_000
     predicted_cells: int = 10_000
     decoded_controls: int = 1_024
+    energy_cells: int = 1_000
+    energy_pca_cells: int = 400
     pca_cells: int = 20_000
     cca_cells: int = 10_000
     null_cells: int = 10_000

@@ -45,7 +45,7 @@ def describe(setup: Setup) -> dict[str, Any]:
         weights = pd.util.hash_array(np.arange(1, coordinates.shape[1] + 1))
         values = _digest(np.einsum("ij,j->i", coordinates, weights) ^ names[setup.cells])
     columns = {"labels": setup.label_key, "batches": setup.batch_key}
-    digests = {role: _column_digest(setup, key) for role, key in columns.items() if key is not None}
+    digests = {role: column_digest(setup, key) for role, key in columns.items() if key is not None}
     return {
         "seed": setup.seed,
         "preset": setup.preset.name,
@@ -65,7 +65,8 @@ def describe(setup: Setup) -> dict[str, Any]:
     }
 
 
-def _column_digest(setup: Setup, key: str) -> str:
+def column_digest(setup: Setup, key: str) -> str:
+    """Digest which cell has which value in an `obs` column."""
     labels = setup.cache.labels(key)
     return _digest(name_hashes(pd.Index([*labels.names, ""]))[labels.codes] + 3 * setup.cache.name_hashes)
 

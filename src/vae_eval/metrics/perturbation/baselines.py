@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from vae_eval.data.perturbations import Targets
+from vae_eval.metrics.perturbation import denoising
 from vae_eval.metrics.perturbation.blockwise import by_rows, table_of
 from vae_eval.metrics.perturbation.shifts import dots, squares
-from vae_eval.metrics.perturbation.weights import Weights
+from vae_eval.metrics.perturbation.weights import Weights, indicator
 
 DEFAULT_SHRINKAGE = 0.7
 LEAST_SIGNAL = 0.2  # of a sum of squares: with less, a correction for noise is itself mostly noise
@@ -17,6 +18,7 @@ LEAST_SIGNAL = 0.2  # of a sum of squares: with less, a correction for noise is 
 _COMPONENTS = 10
 _PENALTY = 0.1
 _EXACT_SIZE = 500
+_MOST_REGRESSORS = 500
 
 
 @dataclass(frozen=True)
@@ -54,20 +56,26 @@ class Conditions:
 class TrainingShifts:
     """The training conditions and their shifts, with the sampling variance of each profile where it is known.
 
-    `noise(weights)` gives each condition's variance, summed over genes with these weights. `control_noise` is by
-    group, summed over genes. Both cover only the `compared` genes, a mask.
+    `noise(weights)` gives each condition's variance, summed over genes with these weights. `total_noise` is that sum
+    without weights, and `control_noise` the same for each group's controls.
     """
 
     conditions: Conditions
     shifts: np.ndarray
     noise: Callable[[np.ndarray], np.ndarray]
+    total_noise: np.ndarray
     control_noise: np.ndarray
-    compared: np.ndarray | bool = True
+
+    @classmethod
+    def without_noise(cls, conditions: Conditions, shifts: np.ndarray, n_groups: int = 1) -> "TrainingShifts":
+        """Take shifts whose noise is not known."""
+        return cls(conditions, shifts, lambda _: np.zeros(len(shifts)), np.zeros(len(shifts)), np.zeros(n_groups))
 
     @functools.cached_property
-    def total_noise(self) -> np.ndarray:
-        """Each condition's noise, summed over genes."""
-        return self.noise(np.ones(self.shifts.shape[1], np.float32))
+    def components(self) -> denoising.Components | None:
+        """The leading components of the shifts, if there are enough of these."""
+        enough = len(self.shifts) >= denoising.FEWEST_CONDITIONS and self.shifts.shape[1] > 1
+        return denoising.Components.of(self.shifts) if enough else None
 
 
 @dataclass(frozen=True)
@@ -79,12 +87,21 @@ class Baseline:
 
     shifts: np.ndarray
     weights: Weights
-    projected_noise: np.ndarray | float = 0.0
+    projected_noise: np.ndarray
+
+    @classmethod
+    def of(cls, weights: Weights, shifts: np.ndarray) -> "Baseline":
+        """Apply weights to the training shifts."""
+        return cls(weights @ shifts, weights, np.zeros(weights.shape[0]))
+
+    def __getitem__(self, rows: np.ndarray) -> "Baseline":
+        return Baseline(self.shifts[rows], self.weights[rows], self.projected_noise[rows])
 
 
 def no_change(n_wanted: int, n_training: int, n_genes: int) -> Baseline:
     """Predict that nothing happens."""
-    return Baseline(np.broadcast_to(np.float32(0), (n_wanted, n_genes)), Weights.of([()] * n_wanted, n_training))
+    zeros = np.broadcast_to(np.float32(0), (n_wanted, n_genes))
+    return Baseline(zeros, Weights.of([()] * n_wanted, n_training), np.zeros(n_wanted))
 
 
 def fit_baselines(training: TrainingShifts, wanted: Conditions) -> tuple[dict[str, Baseline], float]:
@@ -98,22 +115,36 @@ def fit_baselines(training: TrainingShifts, wanted: Conditions) -> tuple[dict[st
     if any(targets in averages.rows for targets in wanted.targets):
         weights["other_groups"] = averages.same(wanted)
     shrinkage = DEFAULT_SHRINKAGE
+    combined = wanted.n_targets > 1
+    examples = np.flatnonzero([len(ts) > 1 and all((t,) in averages.rows for t in ts) for ts in known.targets])
     if (known.n_targets == 1).any():
-        additive = averages.summed(wanted)
-        weights["additive"] = additive
-        if (wanted.n_targets > 1).any():
-            shrinkage = _shrinkage(training, averages)
-            weights["shrunk_additive"] = additive.times(np.where(wanted.n_targets > 1, shrinkage, 1))
+        weights["additive"] = averages.summed(wanted)
+        if combined.any():
+            shrinkage = _shrinkage(training, averages, examples)
+            weights["shrunk_additive"] = weights["additive"].times(np.where(combined, shrinkage, 1))
+    if (components := training.components) is not None:
+        of_sums = shrinkage * components.signal_shares
+        if len(examples) >= denoising.FEWEST_CONDITIONS:
+            of_sums = components.slopes(examples, averages.summed(known[examples]))
+        factors = np.where(combined[:, None], of_sums, components.signal_shares)
+        weights["low_rank"] = components.smooth(weights.get("additive", weights["mean"]), factors)
+    if combined.any() and (regression := _regression(known, wanted, shrinkage)) is not None:
+        weights["additive_regression"] = regression
     # Duplicates are found by applying the weights to random numbers.
     probe = np.random.default_rng(0).uniform(1, 2, (len(known), 2))
     outcomes = [np.zeros((len(wanted), 2))]
     for name, table in weights.items():
         outcome = table @ probe
         if all(np.abs(outcome - other).max() > 1e-6 for other in outcomes):
-            baselines[name] = Baseline(table @ training.shifts, table)
+            baselines[name] = Baseline.of(table, training.shifts)
         outcomes.append(outcome)
-    linear = _linear(training, wanted)
-    return baselines if linear is None else {**baselines, "linear": linear}, shrinkage
+    if (linear := _linear(training, wanted)) is not None:
+        baselines["linear"] = linear
+        if components is not None:
+            baselines["low_rank_linear"] = Baseline.of(
+                components.project(linear.shifts, training.shifts), training.shifts
+            )
+    return baselines, shrinkage
 
 
 class _Averages:
@@ -150,15 +181,30 @@ class _Averages:
         return self._sets[key, group]
 
 
-def _shrinkage(training: TrainingShifts, averages: _Averages) -> float:
-    """Regress the training combinations on the sums of their singles, undoing the attenuation by noise."""
+def _regression(known: Conditions, wanted: Conditions, shrinkage: float) -> Weights | None:
+    """Estimate each target's effect in each group from all training conditions that hold it, combinations included."""
+    pairs = zip(known.targets, known.groups.tolist(), strict=True)
+    in_combinations = {(target, group) for targets, group in pairs if len(targets) > 1 for target in targets}
+    if not 0 < len(in_combinations) <= _MOST_REGRESSORS:
+        return None
+    column = {key: place for place, key in enumerate(sorted(in_combinations))}
+
+    def design(conditions: Conditions) -> np.ndarray:
+        pairs = zip(conditions.targets, conditions.groups.tolist(), strict=True)
+        members = [[column[t, group] for t in targets if (t, group) in column] for targets, group in pairs]
+        return indicator(members, len(column)).toarray() * np.where(conditions.n_targets > 1, shrinkage, 1)[:, None]
+
+    return denoising.additive_regression(design(known), design(wanted))
+
+
+def _shrinkage(training: TrainingShifts, averages: _Averages, rows: np.ndarray) -> float:
+    """Regress these training combinations on the sums of their singles, undoing the attenuation by noise."""
     known = training.conditions
-    rows = np.flatnonzero([len(ts) > 1 and all((t,) in averages.rows for t in ts) for ts in known.targets])
     if not len(rows):
         return DEFAULT_SHRINKAGE
     weights = averages.summed(known[rows])
     sums = weights @ training.shifts
-    sums *= known[rows].scored(sums.shape[1]) & training.compared
+    sums *= known[rows].scored(sums.shape[1])
     product = by_rows(lambda some: dots(sums[some], training.shifts[rows[some]]), *sums.shape).sum()
     by_group = weights.by_group(known.groups, len(training.control_noise))
     shared = by_group[np.arange(len(rows)), known.groups[rows]] @ training.control_noise[known.groups[rows]]

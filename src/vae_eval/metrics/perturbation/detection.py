@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import chdtrc, ndtr, ndtri
+from scipy.special import chdtrc, ndtr, ndtri, stdtr
 from scipy.stats import false_discovery_control
 
 FDR = 0.05
@@ -22,11 +22,9 @@ class NoiseMoments:
     cycle: float
 
     @classmethod
-    def of(cls, cells: np.ndarray, weights: np.ndarray) -> "NoiseMoments":
-        """Estimate it from the dense counts of four or more cells, with a weight for each gene."""
-        n = len(cells)
-        totals = cells.sum(axis=1, keepdims=True)
-        residuals = (cells - totals * (cells.sum(axis=0) / totals.sum())) * weights / totals.mean()
+    def of(cls, residuals: np.ndarray) -> "NoiseMoments":
+        """Estimate them from the dense, centred values of four or more cells."""
+        n = len(residuals)
         products = (residuals @ residuals.T).astype(np.float64)
         if not products.trace() > 0:
             return cls(1.0, 0.0, 1.0)
@@ -35,7 +33,7 @@ class NoiseMoments:
         sums = products.sum(axis=1)
         products += sums.sum() / ((n - 1) * (n - 2)) - (sums + sums[:, None]) / (n - 2)  # centred without bias
         np.fill_diagonal(products, 0)
-        second = max((products**2).sum() / (n * (n - 3)), 1 / cells.shape[1])
+        second = max((products**2).sum() / (n * (n - 3)), 1 / residuals.shape[1])
         cycle = ((products @ products) * products).sum() / (n * (n - 1) * (n - 2))
         return cls(second, max((products**2 * products).sum() / (n * (n - 1)), 0), max(cycle, second**2))
 
@@ -62,10 +60,17 @@ def effect_p_values(
     return np.where(total > 0, p_values, distances == 0)
 
 
-def significant_genes(differences: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """Mark in each row the genes that a two-sided z-test finds, at a false discovery rate of 5%."""
-    sizes = np.abs(differences) / np.sqrt(np.maximum(variances, 1e-20))
-    n_genes = sizes.shape[1]
+def strongest_gene_p_values(sizes: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
+    """Test each row's largest absolute t statistic, with Bonferroni's correction for the number of genes."""
+    return np.minimum(2 * sizes.shape[1] * stdtr(n_cells - 1, -sizes.max(axis=1).astype(np.float64)), 1)
+
+
+def significant_genes(sizes: np.ndarray, n_tests: int | None = None) -> np.ndarray:
+    """Mark in each row the absolute z statistics that are significant at a false discovery rate of 5%.
+
+    With `n_tests`, only so many genes were tested, and the others are zero.
+    """
+    n_genes = n_tests or sizes.shape[1]
     # Only nominally significant genes can be discoveries, so the others are merely counted.
     n_nominal = max(1, (sizes >= -ndtri(FDR / 2)).sum(axis=1).max())
     largest = np.sort(sizes, axis=1)[:, : -n_nominal - 1 : -1]

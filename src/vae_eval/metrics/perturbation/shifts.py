@@ -141,6 +141,46 @@ def shift_pearson(true: ArrayLike, predicted: ArrayLike, *, scored: np.ndarray |
 
 
 @one_call()
+def weighted_mse(true: ArrayLike, predicted: ArrayLike, statistics: ArrayLike) -> np.ndarray:
+    """Return the mean squared error with most weight on the genes that tell a perturbation from the others.
+
+    Parameters
+    ----------
+    true, predicted
+        Shifts, perturbations × genes. Two DataFrames are matched by name.
+    statistics
+        Each gene's t statistic against all other perturbed cells. Its absolute value is scaled to the range 0 to 1 and
+        squared, and the weights of a perturbation sum to 1. Take them from other cells than `true`, or they favour
+        the genes where `true` is noisiest.
+
+    Returns
+    -------
+    A value per perturbation, NaN where all statistics are equal.
+
+    References
+    ----------
+    Mejia et al. (2025), Diversity by Design, arXiv:2506.22641.
+
+    Examples
+    --------
+    >>> ve.metrics.weighted_mse([[3, 1, 0]], [[1, 0, 5]], [[2, -1, 0]])
+    array([3.4])
+    """
+    weights = gene_weights(_tables(true, statistics)[1])
+    true, predicted, _ = _masked(*_tables(true, predicted), None)
+    return dots(weights, (true - predicted) ** 2)
+
+
+def gene_weights(statistics: np.ndarray) -> np.ndarray:
+    """Turn t statistics into the weights of `weighted_mse`. A statistic that is not finite gets the weight 0."""
+    sizes = np.abs(statistics, dtype=np.result_type(statistics, np.float32))
+    finite = np.isfinite(sizes)
+    weights = np.where(finite, sizes - sizes.min(axis=1, where=finite, initial=1e30, keepdims=True), 0) ** 2
+    totals = weights.sum(axis=1, keepdims=True)
+    return weights / np.where(totals > 0, totals, np.nan)
+
+
+@one_call()
 @doc_params(shifts=_SHIFTS)
 def top_de(
     true: ArrayLike,
@@ -174,9 +214,9 @@ def top_de(
     if not isinstance(n_top, int | np.integer) or n_top < 1:
         raise ValueError(f"n_top must be a whole number of 1 or more, not {n_top!r}.")
     true, predicted, _ = _masked(*_tables(true, predicted), scored)
-    in_true = _largest(np.abs(true if significant is None else true * significant), np.full(len(true), n_top))
+    in_true = largest(np.abs(true if significant is None else true * significant), np.full(len(true), n_top))
     n_true = in_true.sum(axis=1)
-    in_predicted = _largest(np.abs(predicted), n_true)
+    in_predicted = largest(np.abs(predicted), n_true)
     shared = (in_true & in_predicted & ((true > 0) == (predicted > 0))).sum(axis=1)
     size = np.where(n_true > 0, n_true, np.nan)
     return TopGenes(shared / size, shared / (2 * size - shared), in_true)
@@ -215,10 +255,12 @@ def permuted_discrimination(
     *,
     scored: np.ndarray | None = None,
     rows: np.ndarray | None = None,
+    shared_noise: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> np.ndarray:
     """Return the discrimination of each prediction (column) under each assignment (row) of truths to predictions.
 
-    With `rows`, the truths are these rows of `true`.
+    With `rows`, the truths are these rows of `true`. `shared_noise` has each condition's group, and the covariance that
+    its prediction has with the truths of that group through their controls.
     """
     n, n_genes = predicted.shape
     mask = None if scored is None else np.broadcast_to(scored, predicted.shape)
@@ -243,6 +285,9 @@ def permuted_discrimination(
             block = tile(predicted, band, genes)
             for others in threads.spans(n, _MOST_ROWS):
                 cosines[:, others] += block @ tile(true, others, genes, rows).T
+        if shared_noise is not None:
+            groups, covariances = shared_noise
+            cosines -= covariances[band, None] * (groups[band, None] == groups)
         cosines /= lengths[0]
         cosines /= lengths[1][band, None]
         return np.take_along_axis(rankdata(cosines.round(_TIE_DECIMALS), axis=1) - 1, assignments[:, band].T, axis=1)
@@ -319,7 +364,7 @@ def _by_rows(
     )
 
 
-def _largest(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def largest(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Mark up to `counts` of the largest positive values in each row. Ties go to the earlier gene."""
     n_genes = sizes.shape[1]
     cut = np.sort(sizes, axis=1)[np.arange(len(sizes)), np.clip(n_genes - counts, 0, n_genes - 1), None]

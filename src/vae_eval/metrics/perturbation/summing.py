@@ -12,6 +12,8 @@ from vae_eval.kernels import threads
 from vae_eval.kernels.group_sums import GroupSums, is_native
 from vae_eval.metrics.perturbation.blockwise import BLOCK_VALUES
 
+Transform = Callable[[Block], Block] | None
+
 MOST_VALUES = 2**30
 
 _VALUES_PER_PASS = 2**26  # of groups × genes, where reading any rows costs a pass over all
@@ -34,18 +36,18 @@ def sum_groups(
     n_groups: int,
     use: Callable[[slice, GroupSums], None],
     *,
-    logged: bool = False,
+    transform: Transform = None,
     noise: bool = True,
     together: int = 1,
 ) -> None:
     """Call `use(groups, sums)`, perhaps on several threads, for runs of groups. Negative codes are skipped.
 
-    The runs are cut at multiples of `together` groups from the last one. `logged` values are first put back by expm1.
+    The runs are cut at multiples of `together` groups from the last one. Blocks of cells go through `transform` first.
     """
     source = matrix.source
     layout = getattr(source, "format", None)
     random_access = in_memory(source) and layout != "csc"
-    in_place = random_access and layout == "csr" and matrix.columns is None and not logged
+    in_place = random_access and layout == "csr" and matrix.columns is None and transform is None
     in_place = in_place and is_native(source.data) and (not noise or source.has_canonical_format)
     size = together * max(1, (BLOCK_VALUES if random_access else _VALUES_PER_PASS) // matrix.shape[1] // together)
     runs = [slice(max(0, stop - size), stop) for stop in range(n_groups, 0, -size)]
@@ -58,13 +60,13 @@ def sum_groups(
         n = runs[run].stop - runs[run].start
         local_codes = codes[rows] - runs[run].start
         if matrix.in_chunks and len(rows):
-            sums = _summed_in_tasks(matrix, rows, local_codes, n, logged, noise)
+            sums = _summed_in_tasks(matrix, rows, local_codes, n, transform, noise)
         else:
             sums = GroupSums.zeros(n, matrix.shape[1], noise=noise)
             if in_place:
                 sums.add(source, local_codes, rows)
             for span, block in () if in_place else matrix.blocks(rows):
-                sums.add(unlogged(block) if logged else block, local_codes[span])
+                sums.add(transform(block) if transform else block, local_codes[span])
         if not np.isfinite(sums.cells).all():
             raise ValueError(f"{matrix.where} has NaN or infinite values. Remove those cells or restore their values.")
         use(runs[run], sums)
@@ -77,7 +79,7 @@ def sum_groups(
 
 
 def _summed_in_tasks(
-    matrix: Matrix, rows: np.ndarray, codes: np.ndarray, n_groups: int, logged: bool, noise: bool
+    matrix: Matrix, rows: np.ndarray, codes: np.ndarray, n_groups: int, transform: Transform, noise: bool
 ) -> GroupSums:
     """Sum each chunk in a Dask task, and add the sums up in a tree, so that few are in memory at once."""
     graph = TaskGraph()
@@ -85,16 +87,18 @@ def _summed_in_tasks(
     parts = []
     for taken in threads.spans(len(spans), -(-_CELLS_PER_GROUP * n_groups // spans[0].stop)):
         blocks = [matrix.plan(rows[span], graph) for span in spans[taken]]
-        parts.append(graph.task(_sum_groups, [codes[span] for span in spans[taken]], n_groups, logged, noise, *blocks))
+        parts.append(
+            graph.task(_sum_groups, [codes[span] for span in spans[taken]], n_groups, transform, noise, *blocks)
+        )
     while len(parts) > 1:
         parts = [graph.task(_add_sums, *parts[taken]) for taken in threads.spans(len(parts), _SUMS_AT_ONCE)]
     return _add_sums(*graph.compute(parts))  # a copy, since what a cluster returns may be read-only
 
 
-def _sum_groups(codes: list[np.ndarray], n_groups: int, logged: bool, noise: bool, *blocks: Block) -> GroupSums:
+def _sum_groups(codes: list[np.ndarray], n_groups: int, transform: Transform, noise: bool, *blocks: Block) -> GroupSums:
     sums = GroupSums.zeros(n_groups, blocks[0].shape[1], noise=noise)
     for block, block_codes in zip(blocks, codes, strict=True):
-        sums.add(unlogged(block) if logged else block, block_codes)
+        sums.add(transform(block) if transform else block, block_codes)
     return sums
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from vae_eval.data.storage.matrix import Matrix
 from vae_eval.kernels.group_sums import GroupSums
 from vae_eval.models.cvae.conditions import Vocabulary, coexpression, given_embeddings
 from vae_eval.models.cvae.network import Network, Response
+from vae_eval.models.cvae.prediction import counterfactual_cells
 from vae_eval.models.cvae.response import fit_response
 from vae_eval.models.cvae.training import choose_epochs, optimise
 from vae_eval.models.history import tidy_history
@@ -163,6 +164,50 @@ class CVAE(Adapter):
             history = optimise(model.module, model._arguments, inputs, train, validation, epochs, rng)
         model.training = Training(adata.obs_names[train], history=tidy_history(history))
         return model
+
+    @shared_params
+    @one_call()
+    def predict(
+        self,
+        adata: anndata.AnnData,
+        perturbations: str | Sequence[str] | None = None,
+        *,
+        n_cells: int | None = 500,
+        sample: bool = True,
+        rng: int | np.random.Generator | None = 0,
+    ) -> anndata.AnnData:
+        """Predict counterfactual cells: encode the control cells of `adata`, and decode them under each perturbation.
+
+        Parameters
+        ----------
+        adata
+            Raw counts with control cells, and the columns that the model was trained with. Subset it to predict one
+            cell type.
+        perturbations
+            The labels to predict, which may include the control's. By default, those in `adata` that the model can
+            decode, the control among them.
+        n_cells
+            How many control cells to decode, drawn at random; `None` takes all. Every label gets the same ones.
+        sample
+            Whether to draw counts from the decoder, or to return its expected counts.
+        {rng}
+
+        Returns
+        -------
+        Sparse counts of the model's genes. `obs` is that of the control cells, with the predicted label as their
+        perturbation and their name in `control_cell`.
+
+        Examples
+        --------
+        >>> model = ve.models.CVAE.train(screen, perturbation_key="perturbation", epochs=1)
+        >>> model.predict(screen, ["control", "G1+G2"], n_cells=50).n_obs
+        100
+        """
+        if self._vocabulary is None:
+            raise ValueError("This CVAE was trained without perturbations. Train it with perturbation_key.")
+        return counterfactual_cells(
+            self, self._vocabulary, adata, perturbations, n_cells, sample, np.random.default_rng(rng)
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model to a folder, as safetensors and JSON.

@@ -1,0 +1,1 @@
+"""Read the true and the predicted responses."""
