@@ -1,4 +1,4 @@
-"""Sphinx settings. The build needs no network, and runs every tutorial."""
+"""Sphinx settings. The build needs no network, and runs the tutorials."""
 
 import os
 import sys
@@ -35,6 +35,9 @@ napoleon_use_ivar = True
 myst_enable_extensions = ["amsmath", "colon_fence", "deflist", "dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "auto"
+# One tutorial needs public data that are not bundled, and is shown without its outputs where they are missing.
+_DATA = Path(os.environ.setdefault("VAE_EVAL_DATA", str(Path(__file__).parents[2] / "shared" / "data")))
+nb_execution_excludepatterns = [] if (_DATA / "kang2018_ifnb.h5ad").exists() else ["kang.md"]
 nb_execution_in_temp = True
 nb_execution_raise_on_error = True
 nb_execution_show_tb = True
