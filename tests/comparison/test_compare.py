@@ -25,7 +25,7 @@ def test_scores_are_those_of_the_single_tools_and_the_pca_is_fitted_once(adata, 
 
 
 def test_equals_are_tied_and_a_worse_candidate_is_named(adata):
-    result = ve.tl.compare(adata, EMBEDDINGS, trust_split=True)
+    result = ve.tl.compare(adata, EMBEDDINGS)
     assert set(result.table["standing"][:2]) == {"best, but not clearly", "cannot be told apart from the best"}
     assert result.table.loc["noise", "standing"] == "worse" and "Clearly behind: 'noise'" in result.notes["summary"]
     assert "blurs everything" in result.notes["summary"]
@@ -34,7 +34,7 @@ def test_equals_are_tied_and_a_worse_candidate_is_named(adata):
 def test_pairing_shows_a_difference_that_separate_intervals_hide(adata):
     adata.obsm["damaged"] = adata.obsm["fair"].copy()
     adata.obsm["damaged"][:30] = 0
-    result = ve.tl.compare(adata, {"whole": "fair", "damaged": "damaged"}, trust_split=True)
+    result = ve.tl.compare(adata, {"whole": "fair", "damaged": "damaged"})
     assert result.estimates["damaged.accuracy"].high > result.estimates["whole.accuracy"].low
     assert result.pairs.set_index("score").loc["accuracy", "finding"] == "whole is better"
 
@@ -85,7 +85,7 @@ def test_labels_that_one_model_trained_on_are_scored_for_none(adata, linear_mode
 def test_stored_results_compare_and_their_differences_are_named(adata):
     ve.tl.probe(adata, use_rep="perfect", key_added="earlier", rng=1)
     elsewhere = ve.tl.probe(adata[:500].copy(), use_rep="perfect", label_key="batch")
-    result = ve.tl.compare(adata, {"now": "fair", "earlier": "earlier", "elsewhere": elsewhere}, trust_split=True)
+    result = ve.tl.compare(adata, {"now": "fair", "earlier": "earlier", "elsewhere": elsewhere})
     assert result.table["standing"].tolist() == ["worse", "best", "not comparable"]
     settings = result.differences.groupby("name")["setting"].agg(set)
     assert settings["earlier"] == {"seed"} and {"cells", "label_key"} <= settings["elsewhere"]
@@ -103,7 +103,7 @@ def test_stored_likelihoods_compare_only_on_the_same_split(adata, linear_model):
 
 def test_without_labels_mixing_ranks_with_a_warning(adata):
     del adata.obs["cell_type"]
-    result = ve.tl.compare(adata, EMBEDDINGS, trust_split=True)
+    result = ve.tl.compare(adata, EMBEDDINGS)
     assert result.params["ranked_by"] == "kbet_rejection" and "blurs everything" in result.notes["summary"]
 
 
@@ -124,7 +124,7 @@ def test_bad_candidates_are_refused(adata, candidates, error, words):
 
 
 def test_a_saved_comparison_is_read_back_and_drawn(adata, tmp_path):
-    result = ve.tl.compare(adata, EMBEDDINGS, trust_split=True)
+    result = ve.tl.compare(adata, EMBEDDINGS)
     adata.write_h5ad(tmp_path / "cells.h5ad")
     saved = ad.read_h5ad(tmp_path / "cells.h5ad")
     assert ve.get.result(saved, "compare") == result
@@ -199,5 +199,10 @@ def test_an_embedding_that_may_have_seen_the_labels_is_not_ranked_by_them(embedd
     assert set(standing.loc["scANVI", ["macro_f1", "nmi", "label_conservation"]]) == {"not comparable"}
     assert standing.loc["stored", "macro_f1"] == "not comparable" != standing.loc["scANVI", "ilisi"]
     assert "trained on labels" in result.notes["scANVI.labels_seen"] and "stored.labels_seen" in result.notes
-    vouched = ve.tl.compare(embedded, {"scANVI": "X_scANVI", "blurred": "blurred"}, trust_split=True)
-    assert vouched.table["standing"]["scANVI"] == "best" and "scANVI.labels_seen" in vouched.notes
+
+
+def test_an_embedding_that_is_too_good_for_the_expression_is_named_in_the_summary(adata):
+    adata.obsm["told"] = np.eye(adata.obs["cell_type"].nunique())[adata.obs["cell_type"].cat.codes]
+    adata.obsm["told"] += np.random.default_rng(0).normal(0, 0.05, adata.obsm["told"].shape)
+    summary = ve.tl.compare(adata, {"told": "told", "noise": "noise"}).notes["summary"]
+    assert "'told' may have been trained on the labels" in summary and "'noise' may" not in summary

@@ -31,6 +31,15 @@ def test_batches_that_mix_only_within_their_group_are_named(blobs, n_batches, n_
     assert (found["batch_groups"].flag, found["batch_groups"].decides) == ("batch_effect", decides)
 
 
+@pytest.mark.parametrize("n_others", [2, 8])
+def test_one_large_batch_apart_from_several_that_mix_fails(blobs, n_others):
+    adata, rng = blobs(3000), np.random.default_rng(0)
+    adata.obs["batch"] = np.where(rng.random(3000) < 0.4, "alone", rng.integers(n_others, size=3000).astype(str))
+    adata.obsm["latent"][adata.obs["batch"] == "alone", -1] += 10
+    adata.X = adata.obsm["latent"].copy()
+    assert any(check.status == "fail" and check.decides for check in judged(adata)[1].values())
+
+
 def test_with_two_groups_the_score_is_that_of_two_batches(blobs):
     adata = blobs(3000, shares=(0.25,) * 4)
     group = adata.obs["batch"].isin(adata.obs["batch"].unique()[:2])
@@ -46,7 +55,7 @@ def test_a_planted_cut_is_the_one_that_brute_force_finds(seed):
     expected = 10 * np.outer(sizes, sizes) / sizes.sum()
     noise = rng.uniform(0.7, 1.3, (7, 7))
     counts = Contacts(expected * (noise + noise.T) / 2 * np.where(side == side[:, None], 1, 0.1), expected, sizes)
-    cuts = [np.isin(range(7), chosen) for n in (2, 3) for chosen in itertools.combinations(range(7), n)]
+    cuts = [np.isin(range(7), chosen) for n in (1, 2, 3) for chosen in itertools.combinations(range(7), n)]
     assert counts.between(least_mixed_groups(counts)).value == pytest.approx(min(counts.between(c).value for c in cuts))
 
 

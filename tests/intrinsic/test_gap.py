@@ -18,7 +18,9 @@ def test_without_outliers_the_gap_is_that_of_least_squares(seed):
     features, held_out = rng.normal(size=(2000, 3)), np.arange(2000) < 400
     loss = features @ [1, 2, 3] + 0.5 * held_out + rng.uniform(-1, 1, 2000)
     fit = sm.OLS(loss, sm.add_constant(np.column_stack([held_out, features]))).fit(cov_type="HC1")
-    assert generalisation_gaps(loss, held_out.astype(int), features)[0] == pytest.approx((fit.params[1], fit.bse[1]))
+    assert generalisation_gaps(loss, held_out.astype(int), features)[0][:2] == pytest.approx(
+        (fit.params[1], fit.bse[1])
+    )
 
 
 def test_a_random_split_of_heavy_tailed_losses_shows_no_gap():
@@ -30,6 +32,15 @@ def test_a_random_split_of_heavy_tailed_losses_shows_no_gap():
         for _ in range(500)
     ]
     assert sum(gap.value > 3 * gap.error for gap in gaps) <= 2
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 0.6])
+def test_training_cells_among_the_held_out_ones_show_in_the_overlap(share):
+    rng = np.random.default_rng(0)
+    held_out = np.arange(6000) < 2000
+    loss = rng.uniform(size=6000) + 1.2 * (np.arange(6000) < 2000 * (1 - share))
+    gap = generalisation_gaps(loss, held_out.astype(int), np.empty((6000, 0)))[0]
+    assert gap.overlap == pytest.approx(share, abs=0.07)
 
 
 def test_a_split_that_follows_a_feature_is_not_exchangeable():

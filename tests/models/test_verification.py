@@ -69,6 +69,14 @@ def test_a_late_split_by_cell_type_is_not_taken_for_a_gap(overfitted):
         assert intrinsic(late, load(late)).params["held_out"] == "unknown"
 
 
+@pytest.mark.parametrize("n_added", [60, 120])
+def test_a_held_out_set_that_was_enlarged_after_training_is_not_verified(overfitted, n_added):
+    adata, load = overfitted
+    enlarged, trained = adata.copy(), load(adata).train_indices
+    enlarged.obs["split"] = np.where(np.isin(np.arange(400), trained[n_added:]), "train", "test")
+    assert intrinsic(enlarged[5:], load(enlarged[5:])).params["held_out"] == "unknown"
+
+
 def test_vouching_does_not_overrule_a_verified_record(overfitted):
     adata, load = overfitted
     late = adata.copy()
@@ -76,13 +84,13 @@ def test_vouching_does_not_overrule_a_verified_record(overfitted):
     assert ve.tl.gates(late, load(adata), split_key="split", trust_split=True).flags["flag"][0] == "leakage"
 
 
-@pytest.mark.parametrize("checkpoints", [False, True], ids=["history kept", "history replaced"])
-def test_a_second_run_on_a_new_split_holds_nothing_out(overfitted, tmp_path, checkpoints, monkeypatch):
+@pytest.mark.parametrize(("epochs", "checkpoints"), [(5, False), (20, False), (5, True)])
+def test_a_second_run_on_a_new_split_holds_nothing_out(overfitted, tmp_path, epochs, checkpoints, monkeypatch):
     adata, load = overfitted
     model = load(adata)
     monkeypatch.setattr(scvi.settings, "logging_dir", tmp_path)
     scvi.settings.seed = 1
-    model.train(5, train_size=0.7, enable_checkpointing=checkpoints, **QUIET)
+    model.train(epochs, train_size=0.7, enable_checkpointing=checkpoints, **QUIET)
     result = intrinsic(adata, model)
     assert result.scores["n_test"] == 0 and "trust_split=True" in result.notes["nll_test"]
 
@@ -94,6 +102,17 @@ def test_scanvi_on_part_of_what_scvi_saw_holds_nothing_out(overfitted):
     model = SCANVI.from_scvi_model(load(adata), "none", "cell_type", adata=late[late.obs["split"] == "train"].copy())
     model.train(5, **QUIET)
     assert intrinsic(late, model).scores["n_test"] == 0
+
+
+def test_a_label_derived_from_one_that_scanvi_trained_on_counts_as_seen():
+    adata = ve.datasets.simulate_counts(600, 60, n_types=3)
+    adata.obs["clone"] = np.random.default_rng(0).integers(12, size=600).astype(str)
+    adata.obs["expanded"] = np.where(adata.obs["clone"] == "0", "yes", "no")
+    SCANVI.setup_anndata(adata, labels_key="clone", unlabeled_category="none")
+    model = SCANVI(adata)
+    model.train(1, train_size=0.6, **QUIET)
+    scored = {key: ve.tl.probe(adata, model, label_key=key).params["n_scored"] for key in ("expanded", "cell_type")}
+    assert scored == {"expanded": 240, "cell_type": 600}
 
 
 def test_a_model_with_no_room_to_memorise_needs_no_gap(reload):

@@ -137,6 +137,40 @@ def test_every_tool_refuses_a_likelihood_that_is_not_normalised(adata, trained, 
     assert "vae_eval" not in adata.uns
 
 
+class WithoutConstant(torch.distributions.Poisson):
+    def log_prob(self, values):
+        return values * self.rate.log() - self.rate
+
+
+def test_a_poisson_loss_without_its_constant_is_refused_in_any_order(adata, trained):
+    model = trained.wrap(decode=lambda *arguments: WithoutConstant(trained.net.decode(*arguments).mean))
+    depth = np.asarray(adata.X.sum(axis=1)).ravel()
+    for order in (np.argsort(depth), np.argsort(-depth)):
+        with pytest.raises(ValueError, match="not a normalised density"):
+            ve.tl.intrinsic(adata[order].copy(), model)
+
+
+class ZeroInflatedNormal(Normal):
+    mean = property(lambda self: 0.4 * self.loc)
+
+    def sample(self, shape=()):
+        values = super().sample(shape)
+        return values * (torch.rand_like(values) < 0.4)
+
+    def log_prob(self, values):
+        return torch.where(values == 0, np.log(0.6), np.log(0.4) + super().log_prob(values))
+
+
+def test_a_density_with_a_mass_at_zero_is_accepted(adata):
+    sc.pp.log1p(adata)
+    model = ve.models.wrap(
+        lambda x, _: Normal(x[:, :2], 1.0),
+        lambda z, *_: ZeroInflatedNormal(3 + z[:, :1].sigmoid().expand(-1, adata.n_vars), 1.0),
+        var_names=adata.var_names,
+    )
+    assert np.isfinite(ve.tl.intrinsic(adata, model, n_importance_samples=1).scores["nll_test"])
+
+
 def test_a_decoder_that_copies_the_cells_last_encoded_is_refused(adata, trained):
     seen = {}
 
@@ -161,7 +195,7 @@ def logged(adata):
     _, singular, axes = torch.linalg.svd(x - x.mean(0), full_matrices=False)
     scales, axes = singular[:4] / len(x) ** 0.5, axes[:4]
 
-    def wrap(noise=None, strength=1):
+    def wrap(noise=None, strength=1, history=None):
         def decode(z, *_):
             mean = x.mean(0) + strength * (z * scales) @ axes
             return mean if noise is None else Normal(mean, noise)
@@ -170,7 +204,7 @@ def logged(adata):
             return Normal((values - x.mean(0)) @ axes.T / scales, 0.2)
 
         options = {"var_names": adata.var_names, "train_cells": train.obs_names, "decodes_means": noise is None}
-        return ve.models.wrap(encode, decode, **options)
+        return ve.models.wrap(encode, decode, history=history, **options)
 
     return adata, wrap, ((x - x.mean(0)) - (x - x.mean(0)) @ axes.T @ axes)
 
@@ -191,6 +225,35 @@ def test_a_squared_error_model_passes_gate_1_and_is_advised_in_its_own_terms(log
     assert verdict.status == "fail" and "decodes_means=True" in verdict.next_step and "binomial" not in str(verdict)
 
 
+def test_restored_weights_are_recognised_from_a_squared_error_in_any_units(logged):
+    adata, wrap, _ = logged
+    loss = np.r_[9, 6, 5, np.linspace(4.5, 2, 17)]
+    validation = np.r_[9, 6, 5.1, np.linspace(5.3, 8, 17)]
+    for unit in (1, 30):
+        verdict = ve.tl.gates(adata, wrap(history={"loss": unit * loss, "validation_loss": unit * validation}))
+        assert (
+            verdict.parts["training"].params["restored_epoch"] == 2 and checks(verdict)["validation_tracks"] == "pass"
+        )
+    rising = {"loss": np.r_[9, 3, np.linspace(3, 8, 18)], "validation_loss": np.r_[9, 5, np.linspace(5.2, 8.1, 18)]}
+    assert "restored_epoch" not in ve.tl.gates(adata, wrap(history=rising)).parts["training"].params
+
+
+def test_equal_rows_of_a_narrow_table_are_not_leakage():
+    rng = np.random.default_rng(0)
+    values = rng.random((1500, 24)) < np.where(np.arange(1500)[:, None] % 2, 0.02, 0.05)
+    adata = ad.AnnData(sc.pp.scale(values.astype(np.float32)))
+    ve.pp.split(adata)
+    model = ve.models.wrap(
+        lambda x, _: Normal(x[:, :4], 1.0),
+        lambda z, *_: torch.nn.functional.pad(z, (0, 20)),
+        var_names=adata.var_names,
+        train_cells=adata.obs_names[adata.obs["split"] == "train"],
+        decodes_means=True,
+    )
+    scores = ve.tl.intrinsic(adata, model, split_key="split", n_importance_samples=1).scores
+    assert (scores["n_leaked"], scores["n_test"]) == (0, (adata.obs["split"] == "test").sum())
+
+
 def test_well_chosen_variances_earn_no_gain_without_a_latent(logged):
     adata, wrap, _ = logged
     assert abs(ve.tl.intrinsic(adata, wrap(strength=0)).scores["gain_test"]) < 1e-3
@@ -204,7 +267,8 @@ def test_one_batch_on_another_scale_is_refused(adata, model, column):
     counts[other] = np.log1p(counts[other] / counts[other].sum(axis=1, keepdims=True) * 1e4)
     adata.X = counts
     with pytest.raises(
-        ValueError, match="log-normalised values in " + ("'late'" if column == "batch" else "the others")
+        ValueError,
+        match="log-normalised values in " + ("'late'" if column == "batch" else "the cells with fractional totals"),
     ):
         ve.tl.gates(adata, model)
 

@@ -15,7 +15,8 @@ DESCRIPTIONS: dict[Scale, str] = {
     "signed": "scaled or centred values, some of them negative",
 }
 
-_LARGEST_LOG = 20.0  # log2 of a million
+LARGEST_LOG = 20.0  # log2 of a million
+_NEARLY_WHOLE = 0.02  # as are small counts that were corrected for UMI collisions
 
 
 def scale_of(block: Any, *, expect_counts: bool = False) -> Scale:
@@ -31,7 +32,7 @@ def scale_of(block: Any, *, expect_counts: bool = False) -> Scale:
         return "signed"
     if np.array_equal(values, np.rint(values)):
         return "counts"
-    if values.max() < _LARGEST_LOG and (not expect_counts or _has_marks_of_logs(block)):
+    if values.max() < LARGEST_LOG and (not expect_counts or _has_marks_of_logs(block)):
         return "log"
     # Scaling leaves equal totals or, once genes are dropped, multiples of one step in each cell.
     lengths = np.diff(block.indptr)
@@ -39,22 +40,23 @@ def scale_of(block: Any, *, expect_counts: bool = False) -> Scale:
     totals, steps = np.add.reduceat(values, starts), np.minimum.reduceat(values, starts)
     multiples = values / np.repeat(steps, lengths)
     regular = np.maximum.reduceat(np.abs(multiples - np.rint(multiples)), starts) < 0.01
-    rescaled = regular & (np.abs(steps - np.rint(steps)) > 1e-4)
+    rescaled = regular & (np.abs(steps - np.rint(steps)) > _NEARLY_WHOLE)
     return "normalised" if totals.std() < 1e-3 * totals.mean() or rescaled.mean() > 0.5 else "estimates"
 
 
 def _has_marks_of_logs(block: sparse.csr_array) -> bool:
-    """Look for what normalising and logging leave: equal totals before the log, or one value for every single count."""
+    """Look for what normalising and logging leave: equal totals or whole numbers before the log, or tied values."""
     block = block[np.diff(block.indptr) > 0]
     starts, lengths = block.indptr[:-1], np.diff(block.indptr)
     for base in (np.e, 2, 10):
-        totals = np.add.reduceat(base**block.data - 1, starts)
-        if len(totals) > 1 and totals.std() < 1e-3 * totals.mean():
+        unlogged = base**block.data - 1
+        totals = np.add.reduceat(unlogged, starts)
+        if (len(totals) > 1 and totals.std() < 1e-3 * totals.mean()) or np.allclose(unlogged, np.rint(unlogged), 1e-5):
             return True
     smallest = np.minimum.reduceat(block.data, starts)
     tied = np.add.reduceat(block.data == np.repeat(smallest, lengths), starts, dtype=int) > 1
     # Counts this small always include some of 1 or less.
-    return bool(np.mean((tied & (smallest != np.rint(smallest))) | (smallest > 1)) > 0.5)
+    return bool(np.mean((tied | (smallest > 1)) & (np.abs(smallest - np.rint(smallest)) > _NEARLY_WHOLE)) > 0.5)
 
 
 def log_normalise(block: Any, target: float) -> Any:

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import ContinuousBernoulli, Distribution
 
 from vae_eval._call import one_call
 from vae_eval.data.names import name_hashes, random_order
@@ -29,6 +30,7 @@ _LEAST_GRID_END = 64
 _LARGEST_COUNT = 1024
 _GRID_STEPS, _GRID_REACH = 1024, 8.0
 _MASS_TOLERANCE = 0.02
+_POINT_MASS = 5  # equal draws
 _GRID_VALUES = 2**22
 
 
@@ -51,7 +53,7 @@ def check(model: Any, adata: Any) -> None:
     Raises
     ------
     ValueError
-        With each problem decoded and its remedy.
+        With each problem found and its remedy.
 
     Examples
     --------
@@ -70,9 +72,7 @@ def check(model: Any, adata: Any) -> None:
     with _reporting(problems, "Running the model"):
         inputs.check(None)
     if not problems:
-        rows = _complete_cells(inputs)
-        rows = np.sort(rows[random_order(name_hashes(adata.obs_names[rows]), np.random.default_rng(0))[:_CELLS]])
-        batch = next(inputs.batches(rows, _CELLS))
+        batch = _trial_batch(inputs)
         with model.evaluating():
             model.seed(np.random.default_rng(0))
             _examine(model, batch, problems)
@@ -87,7 +87,7 @@ def prepare(inputs: Inputs) -> None:
     model = inputs.model
     if not isinstance(model, Wrapped):
         return
-    batch = next(inputs.batches(_complete_cells(inputs)[:_CELLS], _CELLS))
+    batch = _trial_batch(inputs)
     problems: list[str] = []
     with contextlib.suppress(NotFiniteError):
         with model.evaluating():
@@ -100,9 +100,13 @@ def prepare(inputs: Inputs) -> None:
         model.noise.update({name: _residual_sd(inputs, name) for name in model.noise})
 
 
-def _complete_cells(inputs: Inputs) -> np.ndarray:
+def _trial_batch(inputs: Inputs) -> Batch:
+    """Choose a few cells with every modality, whatever the order of the data, and put the deepest first."""
     n_measured = np.sum([inputs.present(name) & inputs.readable for name in inputs.matrices], axis=0)
-    return np.flatnonzero(n_measured == n_measured.max())
+    rows = np.flatnonzero(n_measured == n_measured.max())
+    rows = rows[pd.Series(inputs.fingerprints[rows]).nlargest(_CELLS).index]
+    depths = sum(stats.totals[rows] for stats in inputs.stats.values())
+    return next(inputs.batches(rows[np.argsort(-np.asarray(depths), kind="stable")], _CELLS))
 
 
 def _residual_sd(inputs: Inputs, name: str) -> Tensor:
@@ -228,6 +232,8 @@ def _density(source: str, decoded: Distribution) -> Iterator[str]:
         # Heavy tails reach beyond the grid, and a density that is cut off at a bound may peak between its points.
         covered = (low > grid[0]) & (high < grid[-1]) & _allows(decoded, grid[0]) & _allows(decoded, grid[-1])
         covered &= step > 1e-5 * centre.abs()
+        # A value that is drawn again and again, as zero is under zero inflation, has a mass that no grid can find.
+        covered &= (draws.sort(dim=0).values.diff(dim=0) == 0).sum(dim=0) < _POINT_MASS
         grid = grid.where(covered, centre)
     if not covered.any():
         return
@@ -235,7 +241,11 @@ def _density(source: str, decoded: Distribution) -> Iterator[str]:
     for values in grid.split(max(1, _GRID_VALUES // mean.numel())):
         weights = decoded.log_prob(values.expand(-1, *mean.shape)).exp() * step
         mass, expected = mass + weights.sum(dim=0), expected + (weights * values).sum(dim=0)
-    typical = float(mass[covered].median())
+    # Sparse features add up to nearly 1 whatever their constants, and a grid can only lose mass, so any excess counts.
+    typical, highest = (
+        float(mass[covered].nan_to_num(math.inf).quantile(q, interpolation="lower")) for q in (0.5, 0.99)
+    )
+    typical = highest if highest > 1 + _MASS_TOLERANCE else typical
     if not math.isfinite(typical) or abs(typical - 1) > _MASS_TOLERANCE:
         yield (
             f"{source} is not a normalised density: a feature's probabilities add up to {typical:.3g}, not 1. "
@@ -263,6 +273,8 @@ def _same(whole: Distribution, part: Distribution, rows: slice = slice(None)) ->
     pairs = [(whole.mean, part.mean)]
     with contextlib.suppress(NotImplementedError):
         pairs.append((whole.variance, part.variance))
+    if isinstance(whole, ContinuousBernoulli):  # whose moments magnify rounding errors near one half
+        pairs = [(whole.probs, part.probs)]  # type: ignore[attr-defined]
     return all(
         torch.allclose(a[rows], b, 1e-3, 1e-4 * float(a.nan_to_num(0, 0, 0).abs().mean()), True) for a, b in pairs
     )

@@ -1,6 +1,7 @@
 """Match a data set to a model by name, check its values, and serve it in batches."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from vae_eval._on_disk import column_of, loaded
 from vae_eval._progress import track
 from vae_eval.data.labels import BATCH_COLUMNS, customary_columns, encode
 from vae_eval.data.names import listing, lookup, modality_rows, obs_column, positions
-from vae_eval.data.scale import DESCRIPTIONS, Scale, scale_of
+from vae_eval.data.scale import DESCRIPTIONS, LARGEST_LOG, Scale, scale_of
 from vae_eval.data.storage.matrix import Matrix, dense, table_values
 from vae_eval.kernels import threads
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, NotFiniteError
@@ -23,7 +24,9 @@ from vae_eval.models.matrix_stats import MatrixStats, matrix_stats
 _SCALE_SAMPLE = 500
 _BATCH_SAMPLE = 50
 _FEWEST_OF_A_SCALE = 10
-_MOST_BATCHES = 500
+_MOST_BATCHES = 200
+_DISTINCTIVE_VALUES = 20
+_DISTINCTIVE_FEATURES = 200
 
 
 class Inputs:
@@ -90,6 +93,19 @@ class Inputs:
     def fingerprints(self) -> np.ndarray:
         """A number per cell that depends on its values alone."""
         return functools.reduce(np.bitwise_xor, (stats.fingerprints for stats in self.stats.values()))
+
+    @functools.cached_property
+    def distinctive(self) -> np.ndarray:
+        """Mark the cells with too many values for another cell to have the same by chance.
+
+        Centring makes every value differ from zero, so a narrow table of signed values has no such cells.
+        """
+        wide = [
+            stats.lowest >= 0 or self.matrices[name].shape[1] >= _DISTINCTIVE_FEATURES
+            for name, stats in self.stats.items()
+        ]
+        detected = [stats.detected * counted for stats, counted in zip(self.stats.values(), wide, strict=True)]
+        return np.sum(detected, axis=0) >= _DISTINCTIVE_VALUES
 
     def present(self, name: str) -> np.ndarray:
         """Mark the cells that were measured in a modality: those without a single count were not."""
@@ -166,35 +182,42 @@ class Inputs:
         return scale_of(sample, expect_counts=self.kinds[name] != "continuous")
 
     def _check_one_scale(self, name: str) -> None:
-        """Refuse data of which one part holds counts and another normalised values, as after a careless merge."""
-        stats = self.stats[name]
+        """Refuse data of which one part holds counts and another log values, as after a careless merge."""
+        stats, counts = self.stats[name], self.kinds[name] != "continuous"
         if not stats.fractional or stats.lowest < 0:
             return
-        whole = (stats.totals == np.rint(stats.totals)) & (stats.detected > 0)
-        columns = [c.key for c in self.model.covariates if c.categories is not None and c.mod is None]
-        columns += customary_columns(self.data.obs, BATCH_COLUMNS)
-        groups = {"the cells with whole totals": np.flatnonzero(whole), "the others": np.flatnonzero(~whole)}
-        for key in dict.fromkeys(columns):
+        whole = stats.totals == np.rint(stats.totals)
+        by_totals = {
+            "the cells with whole totals": whole & (stats.detected > 0),
+            "the cells with fractional totals": ~whole,
+        }
+        for groups in itertools.chain(self._batches(), [by_totals]):
+            samples = {
+                label: self._sample(name, np.flatnonzero(cells), _BATCH_SAMPLE)
+                for label, cells in groups.items()
+                if cells.sum() >= _FEWEST_OF_A_SCALE
+            }
+            self.prefetch(*samples.values())
+            blocks = {label: self.read(name, rows) for label, rows in samples.items()}
+            scales = {label: scale_of(block, expect_counts=counts) for label, block in blocks.items()}
+            odd = [label for label, each in scales.items() if each == "log" or (counts and each == "normalised")]
+            # A model of continuous values may read small whole numbers, such as indicators, beside logs.
+            others = [label for label in scales if label not in odd and (counts or blocks[label].max() > LARGEST_LOG)]
+            others = [label for label in others if counts or scales[label] != "estimates"]
+            if odd and others:
+                raise ValueError(
+                    f"{self.matrices[name].where} holds {DESCRIPTIONS[scales[odd[0]]]} in {', '.join(odd[:5])}, but "
+                    f"{DESCRIPTIONS[scales[others[0]]]} in {', '.join(others[:5])}. Put all cells on one scale, and "
+                    "train again if the model was trained on these values."
+                )
+
+    def _batches(self) -> Iterator[dict[str, np.ndarray]]:
+        """Yield a mask per level of each categorical covariate, and of each column that is named like a batch."""
+        keys = [c.key for c in self.model.covariates if c.categories is not None and c.mod is None]
+        for key in dict.fromkeys([*keys, *customary_columns(self.data.obs, BATCH_COLUMNS)]):
             labels = encode(obs_column(self.data, key), most=self.data.n_obs)
             if 1 < len(labels.names) <= _MOST_BATCHES:
-                groups = {
-                    f"{label!r} of obs[{key!r}]": np.flatnonzero(labels.codes == code)
-                    for code, label in enumerate(labels.names)
-                }
-                break
-        groups = {label: rows for label, rows in groups.items() if len(rows) >= _FEWEST_OF_A_SCALE}
-        self.prefetch(*(self._sample(name, rows, _BATCH_SAMPLE) for rows in groups.values()))
-        scales = {label: self._scale_of(name, rows, _BATCH_SAMPLE) for label, rows in groups.items()}
-        logged = [label for label, each in scales.items() if each == "log"]
-        others = [label for label, each in scales.items() if each in ("counts", "estimates")]
-        if self.kinds[name] != "continuous":
-            logged += [label for label, each in scales.items() if each == "normalised"]
-        if logged and others:
-            raise ValueError(
-                f"{self.matrices[name].where} holds {DESCRIPTIONS[scales[logged[0]]]} in "
-                f"{', '.join(logged[:5])}, but counts in {', '.join(others[:5])}. Put all cells on one scale, and "
-                "train again if the model was trained on these values."
-            )
+                yield {f"{label!r} of obs[{key!r}]": labels.codes == code for code, label in enumerate(labels.names)}
 
     def _where_counts_are(self, name: str) -> str:
         modality = next(m for m in self.model.modalities if m.name == name)

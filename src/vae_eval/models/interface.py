@@ -118,6 +118,9 @@ class Training:
         Names of the training cells, or `None` if unknown.
     data, rows
         The data that the model holds and the training cells' rows in it, so that they are known under any name.
+    vouched
+        Whether `cells` cover all of the training for certain, as the user's own list is taken to. If not, they are
+        verified.
     by_position
         Whether `cells` rest on row positions, which name other cells if the data were reordered since.
     doubtful
@@ -129,8 +132,7 @@ class Training:
     repeated
         Whether any training is known to have come before the latest run.
     losses, latest_run
-        The training loss by epoch in nats per cell, and the epoch at which the latest run began. A record that has
-        `losses` covers the latest run alone, and is verified; one without is the user's word for all training.
+        The training loss by epoch in nats per cell, and the epoch at which the latest run began.
     untrained
         By covariate, the codes of the categories that no training cell had, and whose weights are still random.
     note
@@ -156,10 +158,11 @@ class Training:
     history: pd.DataFrame | None = None
     doubtful: pd.Index = field(default_factory=lambda: pd.Index([]))
     complete: bool = True
+    vouched: bool = True
     by_position: bool = False
     n_cells: int = 0
     repeated: bool = False
-    losses: np.ndarray | None = None
+    losses: np.ndarray = field(default_factory=lambda: np.empty(0))
     latest_run: int = 0
     untrained: Mapping[str, np.ndarray] = field(default_factory=dict)
 

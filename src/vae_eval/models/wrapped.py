@@ -83,10 +83,6 @@ def wrap(
     -------
     The model, to pass to any tool.
 
-    Returns
-    -------
-    The model, to pass to any tool.
-
     Examples
     --------
     >>> from torch.distributions import Normal, Poisson

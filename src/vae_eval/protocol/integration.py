@@ -61,15 +61,18 @@ def _groups(judge: Judge, result: Result) -> list[Check]:
     apart_anyway = judge.side("batch_mixing", result.estimates["within_label_mixing"]) == "fail"
     if "least_mixed_group" not in result.params or apart_anyway:
         return []
+    small = result.scores["least_mixed_group_size"] < _SMALL_GROUP
+    if small and result.params["least_mixed_group"] == [result.params["least_mixed_batch"]]:
+        return []  # batch_mixing has named it
     share, pca = result.estimates["between_group_mixing"], result.estimates["pca_between_group_mixing"]
     status = judge.side("batch_groups", share)
     finding = "stay apart from" if status == "fail" else "mix least with"
     reason = (
-        f"Batches {listing(result.params['least_mixed_group'])} {finding} the others: across the two groups, cells "
-        f"have {share.value:.0%} of the neighbours that perfect mixing would give."
+        f"The cells of {listing(result.params['least_mixed_group'])} {finding} the other batches: across the two "
+        f"groups, cells have {share.value:.0%} of the neighbours that perfect mixing would give."
     )
     gains = judge.side("mixing_gain", Estimate(share.value - pca.value)) == "pass"
-    advisory = status == "fail" and (gains or result.scores["least_mixed_group_size"] < _SMALL_GROUP)
+    advisory = status == "fail" and (gains or small)
     return [replace(judge.decide("batch_groups", status, reason, share, reference=pca.value), advisory=advisory)]
 
 

@@ -9,7 +9,7 @@ from vae_eval.results.objects import Status
 
 _CIRCULAR = "Labels that were made by clustering a PCA favour PCA: if yours were, judge with independent ones too."
 _FEW_DIMS = 10
-_USUAL_DIMS = 30
+_HIDE_LABELS = "Hold cells out from all training, and pass the training cells' names to wrap as train_cells."
 _OWN_CLUSTERS = "Pass as label_key cell types that were not derived from this latent, such as those of a reference."
 _OTHER_LABELS = "Pass a label_key that the encoder is not given, or train a model without that covariate."
 
@@ -22,6 +22,8 @@ def probe_checks(judge: Judge, result: Result, mixing: Result | None = None) -> 
         check = replace(check, status="inconclusive", reason=reason, remedy=_OTHER_LABELS, flag=None)
     elif check.status in ("pass", "inconclusive") and result.params.get("labels_are_clusters"):
         check = replace(check, status="inconclusive", reason=result.notes["circular"], remedy=_OWN_CLUSTERS, flag=None)
+    elif check.status == "pass" and result.params.get("labels_in_doubt"):
+        check = replace(check, status="inconclusive", reason=result.notes["labels_seen"], remedy=_HIDE_LABELS)
     if leaked := result.params.get("n_leaked"):
         reason = f"The model may have trained on the labels of {leaked:,} 'test' cells, which were not scored."
         check = replace(check, reason=f"{check.reason} {reason}", flag=check.flag or "leakage")
@@ -47,8 +49,9 @@ def _usual_pca(judge: Judge, result: Result) -> list[Check]:
     if judge.side("usual_pca", Estimate(gain.value)) == "fail" and result.estimates["pca30_accuracy_gain"].high < 0:
         status, gain = "fail", gain if status == "fail" else Estimate(gain.value)
     n_dims = result.params["n_dimensions"]
+    finding = {"pass": "keep most", "fail": "lose much"}.get(status, "may lose much")
     reason = (
-        f"Its {n_dims} dimensions {'lose much' if status == 'fail' else 'keep most'} of what 30 principal components "
+        f"Its {n_dims} dimensions {finding} of what 30 principal components "
         f"hold: macro-F1 is {latent.value:.2f} against {pca.value:.2f}."
     )
     action = f"Give the model more latent dimensions: 10 or more, in place of {n_dims}." if n_dims < _FEW_DIMS else ""
@@ -72,8 +75,13 @@ def _probe(judge: Judge, result: Result, mixes_better: bool) -> Check:
         return decide("fail", "probe_margin", f"The latent tells labels apart worse than PCA: {figures}. {_CIRCULAR}")
     informative = latent.low > result.estimates["chance_macro_f1"].value
     holds_up = not result.estimates.get("held_out_macro_f1_gain", gain).value < 0
-    if result.params.get("n_dimensions", 0) > _USUAL_DIMS:  # the probe overfits the noise in so many components
-        holds_up &= judge.side("probe", result.estimates["pca30_macro_f1_gain"]) == "pass"
+    if not holds_up and gain.low > 0:
+        figures += ", but that lead is gone on the held-out cells"
+    elif (
+        result.params.get("wider_than_usual") and judge.side("probe", result.estimates["pca30_macro_f1_gain"]) != "pass"
+    ):
+        holds_up = False  # the probe overfits the noise in so many components
+        figures += f", and 30 components reach {result.scores['pca30_macro_f1']:.3f}"
     if informative and holds_up and judge.side("probe", gain) == "pass":
         return decide("pass", "probe", f"The latent tells labels apart better than PCA: {figures}.")
     if judge.side("probe_near_perfect", latent) == judge.side("probe_near_perfect", Estimate(pca.value)) == "pass":

@@ -188,12 +188,12 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "Close neighbours of the same cell type that come from another batch, as a share of what perfect mixing "
             "gives. On the tuning data, sound models that were given the batch reach 0.6 to 0.8, while PCA and models "
             "without it stay below 0.25. Below a third the flag is raised, and the gate fails unless the latent mixes "
-            "clearly better than PCA. A single batch below a third raises the flag too, and decides nothing.",
+            "clearly better than PCA. A single batch below a third raises the flag too.",
             "above", 1 / 3, "batch_effect",
         ),
         Rule(
             "batch_groups", 2, "vetoes", "No group of batches stays apart from the rest",
-            "The same share between the two groups of batches that mix least, each of two batches or more. Batches "
+            "The same share between the two groups of batches that mix least, where there are three or more. Batches "
             "that mix only inside their group would otherwise hide that. The threshold is the same. It only informs if "
             "the latent mixes the groups clearly better than PCA, or one has under a tenth of the cells.",
             "above", 1 / 3, "batch_effect",

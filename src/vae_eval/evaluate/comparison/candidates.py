@@ -52,7 +52,6 @@ class Candidate:
     origins: list[dict[str, object]] = field(default_factory=list)
     verdict: str = ""
     role: str = "candidate"
-    vouched_for: bool = False
 
     def adopt(self, result: Result) -> None:
         """Take over the scores of a tool's result. Those of labels that it may have been told are not ranked."""
@@ -61,15 +60,12 @@ class Candidate:
             self.result.record(name, estimate, or_else=result.notes.get(name, ""))
         if isinstance(result, PairedResult):
             self.paired |= result.paired
-        doubts: list[str] = [key for key in ("labels_seen", "circular") if key in result.notes]
-        doubts += ["covariate"] * bool(result.params.get("encoder_reads_labels"))
-        for key in doubts:
-            note = f"{self.name!r}: {result.notes[key]}"
-            if not (key == "labels_seen" and self.vouched_for):
-                self.unranked |= {*SCORES["probe"], *SCORES["cluster"], "label_conservation"}
-                vouch = " To vouch that it never saw the scored labels, pass trust_split=True." * (key == "labels_seen")
-                note = f"{self.name!r} is not ranked by labels. {result.notes[key]}{vouch}"
-            self.result.notes[key] = note
+        in_doubt = result.params.get("labels_in_doubt")
+        if in_doubt:
+            self.unranked |= {*SCORES["probe"], *SCORES["cluster"], "label_conservation"}
+        for key in result.notes.keys() & {"labels_seen", "circular", "covariate"}:
+            lead = " is not ranked by labels." if in_doubt else ":"
+            self.result.notes[key] = f"{self.name!r}{lead} {result.notes[key]}"
 
 
 Live = dict[Candidate, Setup]
@@ -89,7 +85,6 @@ def resolve_candidates(
     for name, entry in entries.items():
         with concerning(str(name)):
             candidates.append(_candidate(base, str(name), entry, embeds=base.screen is None or any(given.values())))
-            candidates[-1].vouched_for = base.trust_split
             if (setup := candidates[-1].setup) is not None:
                 cells &= setup.embeddable
     live = {candidate: candidate.setup for candidate in candidates if candidate.setup is not None}

@@ -105,6 +105,8 @@ def _tabulate(candidates: list[Candidate], result: Result) -> None:
     gains = [c.result.estimates.get("macro_f1_gain", Estimate(math.nan)).low for c in candidates]
     if not any(gain > 0 for gain in gains) and any(gain <= 0 for gain in gains):
         finding += " No candidate's macro_f1 is clearly above that of PCA with as many dimensions."
+    if suspects := [c.name for c in candidates if "labels_seen" in c.result.notes and "macro_f1" not in c.unranked]:
+        finding += f" {listing(suspects)} may have been trained on the labels: see the notes."
     if summarised.keys() & set(SCORES["mixing"]):
         finding += " Mixing alone also rewards an embedding that blurs everything."
     verdicts = {c.name: c.verdict for c in candidates if c.verdict}

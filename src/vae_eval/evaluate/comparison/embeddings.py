@@ -37,8 +37,6 @@ def compare_labels(live: Live, result: Result, group_key: str | None) -> None:
         for part in (cluster(setup), probed):
             candidate.adopt(part)
             result.notes |= {key: part.notes[key] for key in ("clustered", "left_out", "revealed") if key in part.notes}
-        if "covariate" in probed.notes:
-            candidate.result.notes.setdefault("covariate", probed.notes["covariate"])
         result.params |= {key: probed.params[key] for key in ("n_scored", "left_out")}
         if "per_class" in probed.tables:
             f1[candidate.name] = probed.per_class["f1"]

@@ -32,7 +32,7 @@ _SHUFFLED_CELLS = 10_000
 _MAX_SHUFFLES = 10
 _REGIONS = 16
 _OFF_CENTRE = 0.1
-_GROUPED_BATCHES = range(4, 2_001)
+_GROUPED_BATCHES = range(3, 2_001)
 _NESTED = 0.5  # of the errors in guessing a cell's batch, that its label removes
 
 

@@ -1,5 +1,7 @@
 """Gate 0's measurements: whether the model runs on the data, and the shape of its training curves."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 
@@ -8,12 +10,14 @@ from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.intrinsic import curves
 from vae_eval.models import passes
 from vae_eval.models.interface import NotFiniteError
+from vae_eval.models.wrapped import Wrapped
 from vae_eval.results import Result
 from vae_eval.results.scores import TRAINING
 
 _SAMPLE = 64
 _FLAT = 0.02
 _MATCH = 0.03
+_ROUGHLY = 3  # times that, for a ratio that the KL and dropout also move
 
 _NO_VALIDATION = (
     "No validation curve was recorded. To get one in scvi-tools, train with check_val_every_n_epoch=1; "
@@ -114,11 +118,24 @@ def _restored_epoch(setup: Setup, history: pd.DataFrame) -> int | None:
         rows = setup.shuffled(np.flatnonzero(setup.claimed.test & inputs.measured), Stream.HELD_OUT_CELLS)
     if not len(rows := rows[: setup.preset.likelihood_cells]):
         return None
-    scores = passes.cell_scores(inputs, rows, 1, setup.rng(Stream.TRIAL))
-    loss = np.nansum(list(scores.nll.values()), axis=0).mean() + (scores.kl.mean() if name == "validation_loss" else 0)
-    # Either curve may have been the monitored one, and a history may be per cell or per value.
+    # Either curve may have been the monitored one.
     monitored = history.loc[curve.index].filter(["validation_loss", "validation_reconstruction"]).dropna(axis=1)
-    n_features = sum(matrix.shape[1] for matrix in inputs.matrices.values())
     candidates = curve.loc[[curve.index[-1], *monitored.idxmin()]]
-    errors = pd.concat([(candidates * scale / loss - 1).abs() for scale in (1, n_features)])
+    scores = passes.cell_scores(inputs, rows, 1, setup.rng(Stream.TRIAL))
+    if isinstance(inputs.model, Wrapped) and inputs.model.noise:
+        # A squared error comes in any units, but its ratio between held-out and training cells does not.
+        train = setup.shuffled(np.flatnonzero(setup.claimed.train), Stream.TRAINING_CELLS)[: len(rows)]
+        if not len(train) or (training_curve := str(name).removeprefix("validation_")) not in history:
+            return None
+        fitted = passes.cell_scores(inputs, train, 1, setup.rng(Stream.TRIAL))
+        ratio = _per_cell(scores.squared_error) / _per_cell(fitted.squared_error)
+        errors = (candidates / history.loc[candidates.index, training_curve] / ratio - 1).abs() / _ROUGHLY
+    else:
+        loss = _per_cell(scores.nll) + (scores.kl.mean() if name == "validation_loss" else 0)
+        n_features = sum(matrix.shape[1] for matrix in inputs.matrices.values())  # a history may be per value
+        errors = pd.concat([(candidates * scale / loss - 1).abs() for scale in (1, n_features)])
     return errors.idxmin() if errors.min() < _MATCH and errors.idxmin() != curve.index[-1] else None
+
+
+def _per_cell(losses: Mapping[str, np.ndarray]) -> float:
+    return float(np.nansum(list(losses.values()), axis=0).mean())

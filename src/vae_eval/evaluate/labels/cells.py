@@ -6,7 +6,7 @@ import numpy as np
 
 from vae_eval.data.labels import Labels
 from vae_eval.data.names import listing
-from vae_eval.evaluate.labels.circularity import are_its_clusters, is_named_supervised
+from vae_eval.evaluate.labels.circularity import EncoderInputs, are_its_clusters, encoder_inputs, is_named_supervised
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.results import Result
 
@@ -17,6 +17,7 @@ LABELS_TRAINED_ON = (
 
 _MIN_CLASS_SIZE = 5
 _MAX_CLASSES = 1_000
+_GIVEN_AWAY = 0.5  # of the errors in guessing a label
 
 
 @dataclass
@@ -30,6 +31,7 @@ class LabelledCells:
     labels: Labels
     usable: np.ndarray
     label_seen: np.ndarray
+    encoder_inputs: EncoderInputs
     left_out: dict[str, int] = field(default_factory=dict)
 
     def drop(self, cells: np.ndarray, reason: str) -> None:
@@ -66,7 +68,9 @@ def labelled_cells(setup: Setup, result: Result) -> LabelledCells | None:
         return None
     check_classes(setup)
     labels = Labels(setup.labels.codes[setup.cells], setup.labels.names)
-    cells = LabelledCells(labels, np.ones(len(setup.cells), bool), setup.labels_seen)
+    cells = LabelledCells(
+        labels, np.ones(len(setup.cells), bool), setup.labels_seen, encoder_inputs(setup, labels.codes)
+    )
     cells.drop(setup.ood[setup.cells], "marked 'ood'")
     cells.drop(labels.codes < 0, "unlabelled")
     small = cells.sizes(cells.usable) < _MIN_CLASS_SIZE
@@ -79,6 +83,19 @@ def labelled_cells(setup: Setup, result: Result) -> LabelledCells | None:
             f"The model is given obs[{key!r}] as a covariate, so its latent has no need to hold these labels."
         )
     result.params["labels_are_clusters"] = are_its_clusters(setup)
+    given = cells.encoder_inputs
+    if given.keys:
+        result.params["encoder_reads_labels"] = given.predictability >= _GIVEN_AWAY
+        result.notes["covariate"] = (
+            f"The encoder is given {listing(given.keys)}, which by itself removes {given.predictability:.0%} of the "
+            "errors in guessing these labels. The probe gives it to the PCA too."
+        )
+    # Whether recovering the labels would prove nothing. Such scores earn no pass, and no rank in a comparison.
+    result.params["labels_in_doubt"] = bool(
+        result.params["labels_are_clusters"]
+        or result.params.get("encoder_reads_labels")
+        or (is_named_supervised(setup) and setup.split_key is None)
+    )
     if result.params["labels_are_clusters"]:
         result.notes["circular"] = (
             f"obs[{key!r}] follows the clusters of this very embedding, so recovering it is no evidence of quality."

@@ -18,8 +18,10 @@ from vae_eval.metrics.linalg.graph import fuzzy_graph
 
 _SUPERVISED = re.compile(r"scanvi|scpoli|scgen|supervised(?<!unsupervised)", re.IGNORECASE)
 _NEIGHBOURS = 14
-# The agreement on borders is under 0.75 for published labels of real cells, and over 0.85 for Leiden clusters.
+# The agreement on borders is up to about 0.7 for published labels of real cells, and over 0.85 for Leiden clusters.
+_SOFT_BORDERS = 0.72
 _SHARP_BORDERS = 0.85
+_CLEAR_MARGIN = 0.08
 _FEWEST_ON_BORDERS = 20
 _DRAWS = 4
 _CLEAR = 2.5  # standard errors
@@ -66,14 +68,15 @@ def _have_sharp_borders(points: Embedding, codes: np.ndarray, rng: np.random.Gen
     misplaced = 1 - circularity.nearest_centroid_agreement(points.values, codes)
     if len(agrees) >= _TOUCHING and misplaced < _K_MEANS * len(agrees) / len(codes):
         return True
-    if agrees.mean() < _SHARP_BORDERS:
+    if agrees.mean() < _SOFT_BORDERS:
         return False
     # Types that lie far apart have sharp borders too, and so do labels that are drawn to overlap as those would.
     types = Discriminant(points.values, codes)
     drawn = np.concatenate([circularity.border_agreement(graph, types.draw(points.values, rng)) for _ in range(_DRAWS)])
     expected = (drawn.sum() + 1) / (len(drawn) + 2)
     error = np.sqrt(expected * (1 - expected) * (1 / len(agrees) + 1 / (len(drawn) + 2)))
-    return bool(agrees.mean() > expected + _CLEAR * error)
+    margin = 0 if agrees.mean() > _SHARP_BORDERS else _CLEAR_MARGIN  # a sample of the cells blurs the borders
+    return bool(agrees.mean() > expected + max(_CLEAR * error, margin + error))
 
 
 def is_named_supervised(setup: Setup) -> bool:

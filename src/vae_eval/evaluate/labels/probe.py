@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vae_eval.data.names import listing
 from vae_eval.evaluate.labels.against_pca import TESTED, record_against_pca, undefined_against_pca
 from vae_eval.evaluate.labels.cells import LABELS_TRAINED_ON, LabelledCells, labelled_cells, why_no_labels
-from vae_eval.evaluate.labels.circularity import encoder_inputs
 from vae_eval.evaluate.labels.folds import Folds, make_folds
 from vae_eval.evaluate.setup.baseline import NO_BASELINE, USUAL_COMPONENTS, baselines
 from vae_eval.evaluate.setup.embedding import Embedding
@@ -23,7 +21,7 @@ from vae_eval.metrics.stats.sampling import Sample
 from vae_eval.results import Result
 from vae_eval.results.scores import PROBE
 
-_GIVEN_AWAY = 0.5  # of the errors in guessing a label
+_FEWEST_HELD_OUT = 20
 _SUSPECT = 0.25  # of PCA's errors
 
 
@@ -45,7 +43,7 @@ def probe(setup: Setup, *, follow_split: bool = False, group_key: str | None = N
     if skip_reason := _why_unscorable(setup, cells, folds):
         return undefined_against_pca(result, PROBE, skip_reason)
 
-    pcas, given = baselines(setup), encoder_inputs(setup, cells.labels.codes)
+    pcas, given = baselines(setup), cells.encoder_inputs
     usual = baselines(setup, USUAL_COMPONENTS)
     embeddings = {TESTED: setup.embedding, **pcas, **{f"usual {key}": pca for key, pca in usual.items()}}
     if given.keys:  # the baseline is told whatever the encoder is
@@ -54,11 +52,6 @@ def probe(setup: Setup, *, follow_split: bool = False, group_key: str | None = N
             for pca in {*pcas.values(), *usual.values()}
         }
         embeddings = {key: told.get(embedding, embedding) for key, embedding in embeddings.items()}
-        result.params["encoder_reads_labels"] = given.predictability >= _GIVEN_AWAY
-        result.notes["covariate"] = (
-            f"The encoder is given {listing(given.keys)}, which by itself removes {given.predictability:.0%} of the "
-            "errors in guessing these labels. The PCA was given it too."
-        )
     by_embedding = setup.shared_cache.get_each(
         ("probe", folds.fingerprint), [*embeddings.values()], lambda new: _predict(new, setup.cell_sample, cells, folds)
     )
@@ -117,6 +110,7 @@ def _record_usual_pca(
     """Compare the embedding with the components that users would take, whatever its own size."""
     if not pcas:
         return result.undefined(["pca30_macro_f1", "pca30_macro_f1_gain"], NO_BASELINE)
+    result.params["wider_than_usual"] = setup.embedding.n_dims > USUAL_COMPONENTS
     best = max((scores[key] for key in pcas), key=lambda score: score["macro_f1"].value)
     result.record("pca30_macro_f1", best["macro_f1"].estimate(folds.groups, 0))
     for name, score in PROBE.items():
@@ -124,9 +118,12 @@ def _record_usual_pca(
             f"pca30_{name}_gain", (scores[TESTED][name] - best[name]).estimate(folds.groups, score.gain().low)
         )
     # Where nothing shows which labels an embedding has seen, being far better than the expression allows is a sign.
-    unchecked = setup.model is None or (setup.may_read_labels and not setup.holdout.test.any())
+    unchecked = setup.may_read_labels and (
+        setup.holdout.evidence == "unknown" or setup.holdout.test.sum() < _FEWEST_HELD_OUT
+    )
     suspect = result.estimates["pca30_accuracy_gain"].low > _SUSPECT * (1 - best["accuracy"].value)
-    if unchecked and suspect and not result.notes.keys() & {"labels_seen", "circular"}:
+    result.params["labels_in_doubt"] |= bool(unchecked and suspect)
+    if (unchecked or setup.model is None) and suspect and not result.notes.keys() & {"labels_seen", "circular"}:
         result.notes["labels_seen"] = (
             f"{setup.use_rep or 'The latent'} makes far fewer errors than 30 principal components, so it may have been "
             "trained on these labels. If it was, pass as split_key a column whose 'test' cells had their labels hidden."

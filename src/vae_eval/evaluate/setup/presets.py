@@ -42,7 +42,7 @@ class Preset:
     mixing_cells: int = 10_000
     clustered_cells: int = 50_000
     label_test_cells: int = 5_000
-    border_cells: int = 10_000
+    border_cells: int = 30_000
     population_cells: int = 5_000
     predicted_cells: int = 10_000
     decoded_controls: int = 1_024

@@ -129,8 +129,9 @@ class Setup:
             return seen
         if self.model.training.labelled:
             seen = labels_seen_in_training(self.cache, self.label_key, self.holdout)[self.cells]
-        if self.may_read_labels:
-            held_out, codes = self.holdout.test[self.cells], np.where(self.ood, -1, self.labels.codes)[self.cells]
+        if self.may_read_labels or self.model.training.labelled:
+            held_out = self.holdout.test[self.cells]
+            codes = np.where(seen | self.ood[self.cells], -1, self.labels.codes[self.cells])
             if has_memorised(self.embedding.values, codes, held_out, self.preset.label_test_cells):
                 return seen | ~held_out
         return seen

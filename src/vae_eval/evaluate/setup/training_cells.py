@@ -5,9 +5,6 @@ import pandas as pd
 
 from vae_eval.evaluate.setup.cache import Cache
 
-# Different cells can have equal values by chance when they have fewer non-zero ones than this.
-_DISTINCTIVE = 20
-
 
 def trained_on(cache: Cache) -> tuple[np.ndarray, np.ndarray] | None:
     """Mark the cells that the model is known to have been trained on, and those known to be new to it.
@@ -24,7 +21,7 @@ def _trained_on(cache: Cache) -> tuple[np.ndarray, np.ndarray]:
     inputs, names = cache.inputs, cache.data.obs_names
     training, stored = inputs.model.training, cache.training_inputs
     assert training.cells is not None
-    distinctive = sum(stats.detected for stats in inputs.stats.values()) >= _DISTINCTIVE
+    distinctive = inputs.distinctive
 
     def with_values_of(fingerprints: np.ndarray) -> np.ndarray:
         return pd.Index(inputs.fingerprints).isin(fingerprints)

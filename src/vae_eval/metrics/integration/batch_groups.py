@@ -8,7 +8,7 @@ from scipy import linalg, sparse
 from vae_eval.metrics.stats.intervals import of_share
 from vae_eval.results import Estimate
 
-_FEWEST_BATCHES = 2
+_FEWEST_BATCHES = 3
 _DIRECTIONS = 3
 
 
@@ -51,7 +51,7 @@ def least_mixed_groups(counts: Contacts) -> np.ndarray | None:
     their two graph Laplacians, as in spectral clustering (Shi and Malik 2000).
     """
     used = np.argsort(-counts.n_cells, kind="stable")[: np.count_nonzero(counts.n_cells)]
-    if len(used) < 2 * _FEWEST_BATCHES:
+    if len(used) < _FEWEST_BATCHES:
         return None
     observed, expected = (np.diag(t.sum(axis=1)) - t for t in (table[np.ix_(used, used)] for table in counts[:2]))
     # A small ridge on both sides gives a ratio of 1 to the cuts across which no contact is expected.
@@ -60,7 +60,7 @@ def least_mixed_groups(counts: Contacts) -> np.ndarray | None:
     sides = []
     for order in np.argsort(vectors.T, axis=1, kind="stable"):
         across = [_cuts(table[np.ix_(order, order)]) for table in (observed, expected)]
-        sizes = np.arange(_FEWEST_BATCHES, len(used) - _FEWEST_BATCHES + 1)
+        sizes = np.arange(1, len(used))
         size = sizes[((across[0] + 1) / (across[1] + 1))[sizes - 1].argmin()]
         first, second = used[order[:size]], used[order[size:]]
         sides.append(np.isin(np.arange(len(counts.n_cells)), min(first, second, key=lambda b: counts.n_cells[b].sum())))

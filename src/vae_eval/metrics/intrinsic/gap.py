@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc
 
 _WINSOR = 2.5  # robust standard deviations
+_BEST_FITTED = 0.25
 _SMALL = 0.25
 _HETEROGENEOUS_P = 0.002
 _ALIKE_P = 1e-4
@@ -13,10 +14,11 @@ _ALIKE_R2 = 0.05
 
 
 class Gap(NamedTuple):
-    """The extra loss per held-out cell, and its standard error."""
+    """The extra loss per held-out cell, its standard error, and the largest share that could be training cells."""
 
     value: float
     error: float
+    overlap: float
 
 
 def generalisation_gaps(loss: np.ndarray, groups: np.ndarray, features: np.ndarray) -> list[Gap]:
@@ -28,17 +30,24 @@ def generalisation_gaps(loss: np.ndarray, groups: np.ndarray, features: np.ndarr
     n_groups = groups.max()
     design = np.column_stack([groups[:, None] == np.arange(1, n_groups + 1), _with_intercept(features)])
     solve = np.linalg.pinv(design, rcond=1e-8)
+    clipped = loss
     for _ in range(2):
-        fitted = design @ (solve @ loss)
-        reach = _WINSOR * 1.4826 * np.median(np.abs(loss - fitted))
-        loss = fitted + np.clip(loss - fitted, -reach, reach)
-    residuals = (loss - design @ (solve @ loss)) * np.sqrt(len(loss) / max(1, len(loss) - design.shape[1]))
-    return [Gap(float(row @ loss), float(np.linalg.norm(row * residuals))) for row in solve[:n_groups]]
+        fitted = design @ (solve @ clipped)
+        reach = _WINSOR * 1.4826 * np.median(np.abs(clipped - fitted))
+        clipped = fitted + np.clip(clipped - fitted, -reach, reach)
+    coefficients = solve @ clipped
+    residuals = (clipped - design @ coefficients) * np.sqrt(len(loss) / max(1, len(loss) - design.shape[1]))
+    # Training cells among a group would fall into the training cells' best-fitted quarter as often as those do.
+    adjusted = loss - design[:, n_groups:] @ coefficients[n_groups:]
+    best = adjusted < np.quantile(adjusted[groups == 0], _BEST_FITTED)
+    shares = np.bincount(groups, best) / np.maximum(1, np.bincount(groups)) / _BEST_FITTED
+    errors = np.linalg.norm(solve[:n_groups] * residuals, axis=1)
+    return [Gap(*map(float, gap)) for gap in zip(coefficients[:n_groups], errors, shares[1:].clip(max=1), strict=True)]
 
 
 def vanishes_in_part(gaps: list[Gap]) -> bool:
     """Say whether the gaps differ beyond chance (Cochran's Q), and one of them is small and may well be zero."""
-    values, errors = np.array(gaps).T
+    values, errors, _ = np.array(gaps).T
     weights = 1 / np.maximum(errors, 1e-12) ** 2
     heterogeneity = weights @ (values - np.average(values, weights=weights)) ** 2
     absent = (values < _SMALL * values.max()) & (values < 2 * errors)

@@ -37,6 +37,7 @@ def read_record(model: Any, adapter: Adapter, field: str, *, logs_terms: bool) -
         losses=earlier.loss_curve(model.history_),
         latest_run=earlier.latest_run_start(model),
         repeated=bool(before),
+        vouched=False,
     )
     if model.train_indices_ is None or (earlier.is_query(model) and getattr(model, "trainer", None) is None):
         return replace(unknown, note="The model has no record of its training cells.")

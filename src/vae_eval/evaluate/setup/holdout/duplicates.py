@@ -14,11 +14,11 @@ _NEIGHBOURS = 20
 _CANDIDATES = 2
 # For values without Poisson noise to go by: the squared distance to a copy, over that to the last of the neighbours.
 _COPY = 0.15
+_LIKELY_COPY = 0.45
 _BELOW_NOISE = 0.6
 _FAR_BELOW_NOISE = 0.25
 _FALSE_MATCH = 1e-3
 _WIDESPREAD = 0.05
-_FEWEST_FEATURES = 20
 _BLOCK_CELLS = 2_048
 
 
@@ -33,16 +33,21 @@ def near_duplicates(test: Rows, train: Rows, rng: np.random.Generator) -> np.nda
     reference, queries = (_sketch(*cells, name, projection, counts) for cells in (train, test))
     indices, distances = nearest(reference, _NEIGHBOURS, queries=queries)
     stats = inputs.stats[name]
-    distinctive = stats.detected[test.rows] >= _FEWEST_FEATURES
+    distinctive = inputs.distinctive[test.rows]
     if not counts or np.array_equal(stats.totals, stats.detected):  # the second: all values are 0 or 1
-        return distinctive & (distances[:, 0] ** 2 < _COPY * distances[:, -1] ** 2)
+        copies, likely = (distances[:, 0] ** 2 < share * distances[:, -1] ** 2 for share in (_COPY, _LIKELY_COPY))
+        return _with_likely(distinctive & copies, likely, distinctive)
 
     held_out = sparse.csr_array(inputs.read(name, test.rows))
     candidates = (sparse.csr_array(train.inputs.read(name, train.rows[column])) for column in indices.T[:_CANDIDATES])
     noise, chance = np.min([poisson_distance(held_out, block) for block in candidates], axis=0)
     copies = distinctive & (noise < _BELOW_NOISE) & (chance < _FALSE_MATCH / len(train.rows))
-    # A cell with few counts cannot prove itself a copy. Among cells that mostly can, a close match is enough.
-    return copies | ((noise < _FAR_BELOW_NOISE) & (copies.sum() > _WIDESPREAD * distinctive.sum()))
+    return _with_likely(copies, noise < _FAR_BELOW_NOISE, distinctive)
+
+
+def _with_likely(copies: np.ndarray, likely: np.ndarray, distinctive: np.ndarray) -> np.ndarray:
+    """Where certain copies are widespread, a close match is enough, also for a cell with few values."""
+    return copies | (likely & (copies.sum() > _WIDESPREAD * distinctive.sum()))
 
 
 def _sketch(inputs: Inputs, rows: np.ndarray, name: str, projection: np.ndarray, counts: bool) -> np.ndarray:

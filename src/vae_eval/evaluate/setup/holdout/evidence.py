@@ -24,13 +24,13 @@ _MOST_LEVELS = 50
 # Training and held-out loss differ by up to the number of weights per training cell (Akaike 1974), and in scVI on real
 # cells by under a fifth of that. At this many weights per nat of gain, over two thirds of the gain are then real.
 _WEIGHTS_PER_NAT = 1.5
-_CERTAIN_OVERFIT = 0.75
+_EPOCHS_TO_MEMORISE = 100  # fewer use that much less of the room
+_OVERFITTED = 0.75  # the gap, as a share of the gain
+_SLIGHT_OVERLAP = 0.2
 # An untrained model's loss is far above a trained one's for about this many steps, which the first epoch averages in.
 _FIRST_STEPS = 20
 _BATCH_SIZE = 128
 _FALL_FROM_SCRATCH = 0.25
-_SHORT_RUN = 25  # epochs
-_SHORT_RUN_GAP = 0.15  # of the gain
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Evidence:
     def began_trained(self, claim: Holdout) -> bool:
         """Say whether the history misses earlier training: a whole one shows the model making all of its gain."""
         training = self.cache.inputs.model.training
-        if training.losses is None or not len(training.losses):
+        if not len(training.losses):
             return False
         first_epoch = max(1.0, training.n_cells / _BATCH_SIZE / _FIRST_STEPS)
         fall = (training.losses[0] - training.losses.min()) * first_epoch
@@ -82,7 +82,10 @@ class Evidence:
         if train is None or model.module is None:
             return False
         n_weights = sum(weight.numel() for weight in model.module.parameters())
-        return bool(0 < n_weights <= _WEIGHTS_PER_NAT * train.gain.mean() * model.training.n_cells)
+        training = model.training
+        whole = len(training.losses) and not (training.repeated or claim.began_trained)
+        used = min(1.0, len(training.losses) / _EPOCHS_TO_MEMORISE) if whole else 1.0
+        return bool(0 < used * n_weights <= _WEIGHTS_PER_NAT * train.gain.mean() * training.n_cells)
 
     def has_no_gain(self, claim: Holdout) -> bool:
         """Say whether the model is no better than the null model even on its training cells, nor on most of them."""
@@ -134,9 +137,12 @@ class Evidence:
             return False
         (gap,) = generalisation_gaps(loss, held_out.astype(int), features)
         least, gain = gap.value - _CLEAR * gap.error, train.gain.mean()
-        if least > _CERTAIN_OVERFIT * gain:  # cells that were trained on could only make the model look better
+        if least > _OVERFITTED * gain:  # cells that were trained on could only make the model look better
             return True
-        if least <= (self._gap_of_latest_run(gain) if doubtful else 0) or not are_exchangeable(held_out, features):
+        if least <= (self._gap_of_latest_run() if doubtful else 0) or not are_exchangeable(held_out, features):
+            return False
+        # A gap shows that some of the cells are unseen. The others must be too few to hide an overfitted model.
+        if gap.overlap > _SLIGHT_OVERLAP and gap.value + 2 * gap.error > _OVERFITTED * gain * (1 - gap.overlap):
             return False
         # Reordering part of the data leaves a gap in the rest, so it must be there throughout.
         fingerprints, first = np.unique(cells.inputs.fingerprints, return_index=True)
@@ -146,17 +152,15 @@ class Evidence:
         features = np.column_stack([features, np.eye(_PARTS)[parts]])
         return not vanishes_in_part(generalisation_gaps(loss, (1 + parts) * held_out, features))
 
-    def _gap_of_latest_run(self, gain: float) -> float:
+    def _gap_of_latest_run(self) -> float:
         """Bound the gap that the latest run alone could have opened, had earlier training seen every cell.
 
         It can improve the training cells by as much as its loss moved, and forget the others by about as much again.
         """
         training = self.cache.inputs.model.training
-        losses = np.empty(0) if training.losses is None else training.losses[training.latest_run :]
-        if not len(losses) or (training.repeated and not training.continued and not training.latest_run):
-            return np.inf
-        moved = 2 * np.ptp(losses) if len(losses) > 2 else np.inf
-        return min(moved, _SHORT_RUN_GAP * gain) if len(losses) <= _SHORT_RUN else moved
+        losses = training.losses[training.latest_run :]
+        start_unknown = training.repeated and not training.continued and not training.latest_run
+        return np.inf if start_unknown or len(losses) <= 2 else 2 * float(np.ptp(losses))
 
     def _sample(self, cells: Rows, stream: Stream, size: int) -> Rows:
         inputs, rows = cells.inputs, cells.rows[(cells.inputs.measured & cells.inputs.readable)[cells.rows]]

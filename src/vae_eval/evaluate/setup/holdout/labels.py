@@ -7,9 +7,10 @@ from vae_eval.evaluate.setup.holdout.claimed import Holdout
 from vae_eval.evaluate.setup.training_cells import in_model_data
 from vae_eval.kernels.neighbors import nearest, nearest_others
 from vae_eval.metrics.labels.agreement import nmi
-from vae_eval.metrics.labels.circularity import training_advantage, votes
+from vae_eval.metrics.labels.circularity import strongest_association, training_advantage, votes
 
 _ALIKE_LABELS = 0.25  # the NMI above which training on one column gives another away
+_ALIKE_CLASS = 0.3  # the same, for the correlation between any one class of each
 _VOTERS = 15
 _FEWEST_CELLS = 20
 _CLEAR = 2.5  # standard errors
@@ -34,7 +35,12 @@ def labels_seen_in_training(cache: Cache, key: str, holdout: Holdout) -> np.ndar
         if column != key and column in cache.data.obs:
             trained, asked = (cache.labels(name, cell_types=True).codes[seen] for name in (column, key))
             both = (trained >= 0) & (asked >= 0)
-            if both.any() and nmi(trained[both], asked[both]) < _ALIKE_LABELS:
+            trained, asked = trained[both], asked[both]
+            if (
+                both.any()
+                and nmi(trained, asked) < _ALIKE_LABELS
+                and strongest_association(trained, asked) < _ALIKE_CLASS
+            ):
                 continue
         seen_in_any |= seen
     return seen_in_any

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 VOUCH = "If you are sure that no training saw them, pass trust_split=True (--trust-split)."
 
 _STRAY_COPIES = 0.005  # with more, the cells that were not checked for copies are not held out either
+_FEWEST_LEFT = 40
 
 
 def verify(
@@ -34,72 +35,101 @@ def verify(
 
     training, evidence = cache.model.training, Evidence(cache, streams, preset)
     holdout = _verified(cache, claim, evidence)
-    if holdout.evidence == "unknown" and claim.recorded and training.by_position and claim.leaked.any():
-        # The positions may be what is wrong, so they do not convict the split column.
+    if holdout.evidence == "unknown" and _record_is_disputed(cache, claim):
+        # The positions may be what is wrong, so the split column gets its turn. Only a gap can settle which is right.
         claim = from_column(cache, claim.split_key, ood)
-        holdout = _verified(cache, claim, evidence)
+        holdout = _verified(cache, claim, evidence, disputed=True)
     if holdout.evidence == "unknown" and trusted and claim.test.any():
         note = f"{claim.note} You vouched for them."
         holdout = replace(claim, evidence="vouched", note=note, began_trained=holdout.began_trained)
-    holdout = replace(holdout, note=f"{holdout.note} {training.note}".strip())
+    if holdout.evidence == "unknown" or holdout.recorded:
+        holdout = replace(holdout, note=f"{holdout.note} {training.note}".strip())
     if holdout.evidence == "unknown" and claim.test.any():
         holdout = replace(holdout, note=f"{holdout.note} {VOUCH}")
-
-    checked, copies = evidence.near_duplicates(holdout)
-    if not copies.any():
-        return holdout
-    return replace(
-        holdout,
-        test=(checked if copies.sum() > _STRAY_COPIES * checked.sum() else holdout.test) & ~copies,
-        leaked=holdout.leaked | (copies & (holdout.split_key is not None)),
-        note=f"{copies.sum():,} of {checked.sum():,} held-out cells are near-duplicates of training cells, and were "
-        f"left out. Remove duplicated cells before splitting. {holdout.note}",
-    )
+    return _without_copies(holdout, *evidence.near_duplicates(holdout))
 
 
-def _verified(cache: Cache, claim: Holdout, evidence: "Evidence") -> Holdout:
+def _record_is_disputed(cache: Cache, claim: Holdout) -> bool:
+    return claim.recorded and cache.inputs.model.training.by_position and bool(claim.leaked.any())
+
+
+def _verified(cache: Cache, claim: Holdout, evidence: "Evidence", *, disputed: bool = False) -> Holdout:
+    """Try each kind of evidence in turn, the cheapest first."""
     training = cache.inputs.model.training
-
-    def verified(why: str, test: np.ndarray = claim.test) -> Holdout:
-        return replace(claim, test=test, evidence="verified", note=f"{claim.note} {why}")
-
-    if claim.recorded and training.losses is None:
+    if claim.recorded and training.vouched:
         return replace(claim, evidence="vouched")
     claim = replace(claim, began_trained=evidence.began_trained(claim))
     if not claim.test.any() and not claim.leaked.any():
         return claim
-    everyone = np.ones(len(claim.test), bool)
-    doubtful = possibly_trained(cache) if claim.recorded else everyone & training.repeated
-    # A history that begins at a trained model tells of earlier training that the record does not.
-    doubtful = everyone if claim.began_trained and not training.continued else doubtful
-    has_history = training.losses is not None and len(training.losses) > 0
-    reliable = claim.recorded and has_history and not training.by_position
-    certain = claim.test & ~doubtful & reliable
-    if reliable and (certain == claim.test).all():
-        return verified("The record covers all of its training.")
-    if evidence.has_no_room(claim):
+
+    def verified(why: str, test: np.ndarray = claim.test) -> Holdout:
+        return replace(claim, test=test, evidence="verified", note=f"{claim.note} {why}")
+
+    doubtful = _seen_earlier(cache, claim)
+    reliable = claim.recorded and len(training.losses) > 0 and not training.by_position
+    if reliable and not doubtful[claim.test].any():
+        return verified("Its record shows that no training saw them.")
+    if not (disputed or _record_is_disputed(cache, claim)) and evidence.has_no_room(claim):
         return verified("The model has too little room to memorise its training cells for a wrong split to matter.")
     if evidence.has_no_gain(claim) and not doubtful[claim.test].any():
         return verified("The model has memorised nothing, since it gains nothing even on its training cells.")
+    confirmed = _with_a_gap(cache, claim, evidence, doubtful, certain=claim.test & ~doubtful & reliable)
+    if confirmed is not None:
+        return verified("They fit worse than its training cells, as only unseen cells do.", confirmed)
+    return _unknown(cache, claim, doubtful)
 
-    # The cells of the model's own split, and those outside its data, can each be wrong without the other.
+
+def _seen_earlier(cache: Cache, claim: Holdout) -> np.ndarray:
+    """Mark the cells that training before the latest run may have seen."""
+    training = cache.inputs.model.training
+    unrecorded = claim.began_trained and not training.continued
+    if claim.recorded and not unrecorded:
+        return possibly_trained(cache)
+    return np.full(len(claim.test), unrecorded or training.repeated)
+
+
+def _with_a_gap(
+    cache: Cache, claim: Holdout, evidence: "Evidence", doubtful: np.ndarray, certain: np.ndarray
+) -> np.ndarray | None:
+    """Return the cells that a gap confirms, with those that are `certain` anyway, or `None` if nothing is confirmed.
+
+    The cells of the model's own split, and those outside its data, can each be wrong without the other.
+    """
     inside = in_model_data(cache) & claim.recorded
-    order_holds = evidence.validation_cells_fit_worse(claim, doubtful=bool((doubtful & inside & ~claim.train).any()))
-    confirmed = certain | (claim.test & (inside | ~doubtful) & order_holds)
+    record_holds = evidence.validation_cells_fit_worse(claim, doubtful=bool((doubtful & inside & ~claim.train).any()))
+    if not record_holds and _record_is_disputed(cache, claim):
+        return None
+    confirmed = certain | (claim.test & (inside | ~doubtful) & record_holds)
     outside = claim.test & ~inside & ~confirmed
     if outside.any() and evidence.fit_worse(claim, outside, doubtful=bool(doubtful[outside].any())):
         confirmed |= outside
-    if confirmed.any() or (order_holds and not claim.test.any()):
-        return verified("They fit worse than its training cells, as only unseen cells do.", confirmed)
+    return confirmed if confirmed.any() or (record_holds and not claim.test.any()) else None
+
+
+def _unknown(cache: Cache, claim: Holdout, doubtful: np.ndarray) -> Holdout:
+    """Say why nothing is verified. Cells that earlier training may have seen are not scored at all."""
     if doubtful[claim.test].any():
-        began = (
-            "Its history begins at a trained model's loss. " if claim.began_trained and not training.repeated else ""
-        )
+        unrecorded = claim.began_trained and not cache.inputs.model.training.repeated
+        began = "Its history begins at a trained model's loss. " if unrecorded else ""
         note = f"{began}Earlier training may have seen the cells that are called held out."
         return replace(claim, test=claim.test & ~doubtful, note=note)
     cause = (
-        "scvi-tools records its split by row position: load the model with its cells in their training order."
+        "scvi-tools records its split by row position, so if the cells were reordered, load it in their training order."
         if claim.recorded
         else "Was the split made before training?"
     )
-    return replace(claim, note=f"{claim.note} Nothing shows that the model never saw them. {cause}")
+    return replace(claim, note=f"{claim.note} Their fit does not show that the model never saw them. {cause}")
+
+
+def _without_copies(holdout: Holdout, checked: np.ndarray, copies: np.ndarray) -> Holdout:
+    if not copies.any():
+        return holdout
+    note = (
+        f"{copies.sum():,} of {checked.sum():,} held-out cells are near-duplicates of training cells. "
+        "Remove duplicated cells before splitting."
+    )
+    holdout = replace(holdout, leaked=holdout.leaked | (copies & (holdout.split_key is not None)))
+    test = (checked if copies.sum() > _STRAY_COPIES * checked.sum() else holdout.test) & ~copies
+    if test.sum() < min(_FEWEST_LEFT, copies.sum()):
+        return replace(holdout, test=np.zeros_like(test), evidence="unknown", note=note)
+    return replace(holdout, test=test, note=f"{holdout.note} {note}")
