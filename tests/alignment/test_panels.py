@@ -105,3 +105,25 @@ def test_totalvi_earns_nothing_for_the_gaps_that_it_is_told_of(store):
     model.train(1, train_size=0.5, accelerator="cpu", enable_progress_bar=False)
     del mdata.obs["split"]
     assert abs(ve.tl.align(mdata, model).scores["prediction_pearson"]) < 0.1
+
+
+def test_gate_1_gives_nothing_for_knowing_the_panel():
+    mdata = with_gaps()
+    for adata in mdata.mod.values():
+        adata.obs["panel"], adata.obs["batch"] = adata.obs["batch"], np.where(np.arange(N) < N // 2, "x", "y")
+    means = {name: torch.tensor(np.stack([a.X[~SMALL].mean(0), a.X[SMALL].mean(0)])) for name, a in mdata.mod.items()}
+
+    def decoder(mean):
+        return lambda z, c, library: D.Poisson(library * (mean / mean.sum(1, keepdim=True))[c["panel"].long()] + 1e-6)
+
+    model = ve.models.wrap(
+        dict.fromkeys(means, lambda x, _: D.Normal(0.01 * x[:, -2:], 1.0)),
+        {name: decoder(mean) for name, mean in means.items()},
+        var_names={name: adata.var_names for name, adata in mdata.mod.items()},
+        covariates={"batch": ["x", "y"], "panel": ["big", "small"]},
+        train_cells=mdata.obs_names[mdata.obs["split"] == "train"],
+    )
+    model.batch_key = "batch"
+    protein = ve.tl.intrinsic(mdata, model, n_importance_samples=2).parts["protein"]
+    assert abs(protein.scores["gain_test"]) < 0.5 and abs(protein.scores["explained"]) < 0.2
+    assert list(protein.per_gene.index) == list(mdata["protein"].var_names[LACKING:])

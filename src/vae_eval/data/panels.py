@@ -30,6 +30,13 @@ class Panels:
         """Mark the measured values of these cells, as cells × features."""
         return self.holds[self.codes[rows]]
 
+    def widest_common(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the cells, as a mask, and the features with the most values of which all were measured."""
+        sizes = np.bincount(self.codes, minlength=len(self.holds))
+        choices = [(self.holds[:, kept].all(axis=1), kept) for kept in (self.holds.all(axis=0), *self.holds)]
+        panels, kept = max(choices, key=lambda choice: sizes[choice[0]].sum() * choice[1].sum())
+        return np.take(panels, self.codes), np.flatnonzero(kept)
+
     def select(self, columns: np.ndarray) -> "Panels":
         """Keep these features."""
         return replace(self, holds=self.holds[:, columns])

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,11 +14,12 @@ from vae_eval._on_disk import column_of, loaded
 from vae_eval._progress import track
 from vae_eval.data.labels import BATCH_COLUMNS, customary_columns, encode
 from vae_eval.data.names import listing, lookup, modality_rows, obs_column, positions
+from vae_eval.data.panels import Panels, find_panels
 from vae_eval.data.scale import DESCRIPTIONS, LARGEST_LOG, Scale, scale_of
 from vae_eval.data.storage.matrix import Matrix, dense, table_values
 from vae_eval.kernels import threads
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, NotFiniteError
-from vae_eval.models.likelihood import Kind
+from vae_eval.models.likelihood import ALL, Features, Kind
 from vae_eval.models.matrix_stats import MatrixStats, matrix_stats
 
 _SCALE_SAMPLE = 500
@@ -117,6 +118,30 @@ class Inputs:
     def measured(self) -> np.ndarray:
         """Mark the cells that were measured in any modality."""
         return np.any([self.present(name) for name in self.matrices], axis=0)
+
+    def panels(self, name: str, keys: Iterable[str]) -> Panels | None:
+        """Find the features of one of several modalities that some levels of these covariates did not measure."""
+        if len(self.matrices) < 2:
+            return None
+        rows = np.flatnonzero(self.present(name) & self.readable)
+        rows = rows[np.argsort(self.stats[name].fingerprints[rows])]
+        return find_panels(self.matrices[name], rows, [self.covariates[key] for key in keys])
+
+    @functools.cached_property
+    def panel_keys(self) -> tuple[str, ...]:
+        """The covariates whose levels differ in the features that they measured."""
+        keys = [covariate.key for covariate in self.model.covariates if covariate.categories is not None]
+        return tuple(key for key in keys if any(self.panels(name, [key]) for name in self.matrices))
+
+    @functools.cached_property
+    def without_gaps(self) -> dict[str, tuple[np.ndarray, Features]]:
+        """By modality, as many cells (a mask) and features as leave no value unmeasured."""
+        chosen: dict[str, tuple[np.ndarray, Features]] = {}
+        for name in self.matrices:
+            panels = self.panels(name, self.panel_keys)
+            cells, features = panels.widest_common() if panels else (True, ALL)
+            chosen[name] = self.present(name) & cells, features
+        return chosen
 
     def scale(self, name: str) -> Scale:
         """Recognise the scale of a modality's values."""

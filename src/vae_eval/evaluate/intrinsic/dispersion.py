@@ -49,15 +49,17 @@ def _dispersion(setup: Setup, name: str, rows: np.ndarray) -> tuple[Estimate, fl
     inputs = setup.inputs
     continuous = inputs.kinds[name] == "continuous"
     on_scale = np.asarray if continuous else np.sqrt
-    block = inputs.read(name, rows)
+    features = inputs.without_gaps[name][1]
+    block = inputs.read(name, rows)[:, features]
     genes = np.argsort(-np.asarray(abs(block).sum(axis=0)).ravel(), kind="stable")[: None if continuous else _GENES]
     profile = np.asarray(block[:, genes].mean(axis=0)).ravel()
     mean_depth = block.sum() / len(rows)
+    genes = np.arange(inputs.matrices[name].shape[1])[features][genes]
     errors = []
 
     def keep(draw: passes.Draw) -> None:
         real = draw.real[:, genes] > 0 if inputs.kinds[name] == "binary" else draw.real[:, genes]
-        depth = draw.real.sum(axis=1, keepdims=True) / mean_depth if inputs.kinds[name] == "counts" else 1
+        depth = draw.real[:, features].sum(axis=1, keepdims=True) / mean_depth if inputs.kinds[name] == "counts" else 1
         drawn, mean = draw.likelihood.sample(draw.rng, genes), array(draw.likelihood.mean)[:, genes]
         constant = np.broadcast_to(profile * depth, real.shape)
         squares = np.square(on_scale([real, drawn, real]) - on_scale([mean, mean, constant]))

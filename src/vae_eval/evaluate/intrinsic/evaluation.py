@@ -92,7 +92,9 @@ def _sample(setup: Setup, holdout: Holdout, usable: np.ndarray) -> _Samples:
     for cells in (train or any_cells, test or any_cells):
         cells.inputs.prefetch(cells.rows)
     present = {
-        name: usable & inputs.present(name) for name in inputs.matrices if "likelihood" not in inputs.model.limits
+        name: usable & inputs.without_gaps[name][0]
+        for name in inputs.matrices
+        if "likelihood" not in inputs.model.limits
     }
     scattered = {name: dispersion.sample_cells(setup, holdout, cells) for name, cells in present.items()}
     compared = {name: generation.sample_cells(setup, holdout, cells) for name, cells in present.items()}

@@ -87,10 +87,10 @@ def compare_cells(setup: Setup, result: Result, name: str, samples: tuple[np.nda
     if isinstance(samples, str):
         return result.undefined(ALL_SCORES, samples)
     inputs, (rows, rest) = setup.inputs, samples
-    kind, size = inputs.kinds[name], len(rows)
+    kind, size, features = inputs.kinds[name], len(rows), inputs.without_gaps[name][1]
 
     def read(these: np.ndarray) -> Block:
-        block = inputs.read(name, these)
+        block = inputs.read(name, these)[:, features]
         return (
             block
             if kind == "continuous"
@@ -135,7 +135,7 @@ def compare_cells(setup: Setup, result: Result, name: str, samples: tuple[np.nda
             for source, sample in sources.items()
             for what, values in vars(sample.genes).items()
         },
-        inputs.matrices[name].features.rename("gene"),
+        inputs.matrices[name].features[features].rename("gene"),
     )
 
 
@@ -143,7 +143,7 @@ def _draw(setup: Setup, name: str, rows: np.ndarray, stream: Stream, *, from_pri
     blocks = []
 
     def keep(draw: passes.Draw) -> None:
-        drawn = draw.likelihood.sample(draw.rng)
+        drawn = draw.likelihood.sample(draw.rng, setup.inputs.without_gaps[name][1])
         if not np.isfinite(drawn).all():
             raise NotFiniteError("NaN or infinite values when it decodes some latent vectors")
         blocks.append(drawn if setup.inputs.kinds[name] == "continuous" else _compressed(drawn))

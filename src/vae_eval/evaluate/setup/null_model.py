@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Normal
 
+from vae_eval.data.labels import MAX_LEVELS
 from vae_eval.kernels.threads import spans
 from vae_eval.metrics.intrinsic import independent
 from vae_eval.models.inputs import Inputs
@@ -25,9 +26,9 @@ class NullModel:
     """Independent features: negative binomial or Bernoulli scaled by a cell's depth, or normal."""
 
     def __init__(self, inputs: Inputs, rows: np.ndarray, batch_key: str | None) -> None:
-        self._key = batch_key
-        batches = np.zeros(len(rows), int) if self._key is None else inputs.covariates[self._key][rows]
-        self._seen, codes = np.unique(batches, return_inverse=True)
+        # Also by panel, or the zeros of unmeasured features would cost the null what they do not cost the model.
+        self._keys = list(dict.fromkeys(filter(None, (batch_key, *inputs.panel_keys))))
+        self._seen, codes = np.unique(self._batches(inputs, rows), return_inverse=True)
         self._decoders = {}
         self._variances: dict[str, float] = {}
         for name in inputs.matrices:
@@ -60,7 +61,7 @@ class NullModel:
         losses = {name: np.full((2, len(rows)), np.nan) for name in inputs.matrices}
         size = batch_size(inputs)
         for span, batch in zip(spans(len(rows), size), inputs.batches(rows, size), strict=True):
-            raw = np.zeros(len(batch), int) if self._key is None else batch.covariates[self._key].cpu().numpy()
+            raw = self._batches(inputs, rows[span])
             # A batch without training cells takes the last row, which is the fit to all cells.
             codes = np.where(np.isin(raw, self._seen), np.searchsorted(self._seen, raw), len(self._seen))
             for name, decoder in self._decoders.items():
@@ -70,6 +71,13 @@ class NullModel:
                 if name in self._variances:
                     losses[name][1, span] = (values - likelihood.mean).square().sum(dim=1).numpy()
         return losses
+
+    def _batches(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+        """Combine the covariates' codes into a number per cell that means the same in any data."""
+        combined = np.zeros(len(rows), np.int64)
+        for key in self._keys:
+            combined = combined * (MAX_LEVELS + 1) + inputs.covariates[key][rows]
+        return combined
 
     def _fit(self, inputs: Inputs, name: str, rows: np.ndarray, codes: np.ndarray) -> Decoder:
         values, n_batches = inputs.read(name, rows), len(self._seen) + 1
