@@ -37,6 +37,7 @@ def test_kernels_and_scanpy_work_where_numba_can_cache_nothing():
         "    return create(dir=dir)\n"
         "config.CACHE_DIR, tempfile.TemporaryFile = '', only_in_the_chosen_folder\n"
         "import vae_eval as ve\n"
+        "import vae_eval.metrics.perturbation.wilcoxon\n"
         "assert ve.tl.scib and ve.tl.align and ve.datasets.pbmc().n_obs == 700\n"
         "assert config.CACHE_DIR"
     )

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels import threads
 from vae_eval.kernels.lanes import prefetch
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath=True)
-_inlined = njit(nogil=True, cache=True, error_model="numpy", fastmath=True, forceinline=True)
+_kernel = compiled(error_model="numpy", fastmath=True)
+_inlined = compiled(error_model="numpy", fastmath=True, forceinline=True)
 
 _VECTOR = 16
 _MILLION = 1e6
