@@ -1,6 +1,6 @@
 """The data sets of the zoo, and the recipes that make each model sound or faulty."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 SIMULATED = "simulated"
 
@@ -38,6 +38,7 @@ class Recipe:
     omit_type: float = 0.0
     leak: float = 0.0
     twist: float = 0.0
+    seed: int = 0
 
 
 DATASETS = (
@@ -76,12 +77,18 @@ RECIPES = (
     Recipe("split_afterwards", "leakage", severe=True, leak=0.8),
     Recipe("twisted_a_little", "uninformative_latent", twist=0.5),
     Recipe("twisted", "uninformative_latent", severe=True, twist=8),
+    Recipe("two_dimensions", "uninformative_latent", length=60, model={"gene_likelihood": "nb", "n_latent": 2}),
+    Recipe("one_dimension", "uninformative_latent", True, length=60, model={"gene_likelihood": "nb", "n_latent": 1}),
     Recipe("defaults", length=None, model={}),
 )
+# Sound recipes under another seed and split, to see whether the verdict hangs on those.
+RETRAINED = tuple(replace(recipe, name=f"{recipe.name}_again", seed=1) for recipe in RECIPES[:3])
 
 
 def applies(dataset, recipe):
-    """Say whether the data set has the columns that the recipe needs."""
+    """Say whether the data set has the columns that the recipe needs. The tuning data are trained on once."""
+    if recipe.seed and dataset.tuning:
+        return False
     if recipe.batch in ("none", "half_batch"):
         return bool(dataset.batch and dataset.label)
     return bool(dataset.label) or not (recipe.omit_type or recipe.twist or recipe.batch in ("label", "half_label"))

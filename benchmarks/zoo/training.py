@@ -34,6 +34,8 @@ def split(dataset):
         if key is not None:
             values = adata.obs[key].to_numpy(str)
             adata.obs[name] = np.where(rng.random(adata.n_obs) < 0.5, rng.permutation(values), values)
+    if dataset.label is not None:  # under a name that does not give it away, once the labels are removed
+        adata.obs["group"] = adata.obs[dataset.label].to_numpy(str)
     audit = np.random.default_rng(0).random(adata.n_obs) < AUDIT_SHARE
     return adata[~audit].copy(), adata[audit].copy()
 
@@ -60,14 +62,14 @@ class Audit(lightning.Callback):
 def train(dataset, recipe, folder):
     """Train one model and save it, with its audit, in `folder`."""
     adata, audit_cells = (part.copy() for part in split(dataset))
-    scvi.settings.seed = 0
-    batch_key = {"batch": dataset.batch, "label": dataset.label, "none": None}.get(recipe.batch, recipe.batch)
+    scvi.settings.seed = recipe.seed
+    batch_key = {"batch": dataset.batch, "label": "group", "none": None}.get(recipe.batch, recipe.batch)
     scvi.model.SCVI.setup_anndata(adata, batch_key=batch_key)
     model = scvi.model.SCVI(adata, **recipe.model)
     audit = Audit(model, model._validate_anndata(audit_cells))
     options = {}
     if recipe.length is not None:
-        rows = np.random.default_rng(1).permutation(adata.n_obs)
+        rows = np.random.default_rng(1 + recipe.seed).permutation(adata.n_obs)
         trained = rows[: recipe.train_cells or int(0.8 * adata.n_obs)]
         if recipe.omit_type:
             labels = adata.obs[dataset.label]
