@@ -37,6 +37,15 @@ def test_pairing_tells_apart_what_single_intervals_cannot(screen, truth):
     ]
 
 
+def test_cells_are_not_clearly_better_than_their_own_mean(halves):
+    real, cells = halves
+    cells = cells[cells.obs["split"] == "ood"]
+    means = cells.to_df().groupby(cells.obs["perturbation"].astype(str)).mean()
+    result = ve.tl.compare(real, {"cells": cells.copy(), "means": means}, prediction_values="counts", **KEY)
+    assert result.table["gap"]["means"] < -0.05
+    assert result.table["standing"]["means"] == "cannot be told apart from the best"
+
+
 def test_runs_that_scatter_are_not_told_apart(screen, truth):
     steady, scattered = [0.88 * truth, 0.9 * truth, 0.92 * truth], [0.5 * truth, 0.8 * truth, truth]
     table = ve.tl.compare(screen, {"steady": steady, "scattered": scattered, "one run": 0.72 * truth}, **KEY).table

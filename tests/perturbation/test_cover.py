@@ -42,6 +42,37 @@ def test_copies_of_the_measured_shifts_are_leaks(screen, truth, held_out, judge)
     assert judge(rows, truth.loc[held_out], values="shifts").status == "pass"
 
 
+@pytest.mark.parametrize("values", ["counts", "log"])
+def test_a_mean_of_some_held_out_cells_is_a_leak(halves, judge, logged, values):
+    real, other = halves if values == "counts" else map(logged, halves)
+
+    def rows(cells):
+        means = cells.to_df().groupby(cells.obs["perturbation"].astype(str)).mean()
+        return judge(real, means, values=values, prediction_values=values)
+
+    for step in (2, 4):
+        assert is_leak(rows(real[real.obs["split"] == "ood"][::step]))
+    assert rows(other).params["n_copied"] == 0
+
+
+def test_a_copy_is_found_under_noise_that_hides_it_in_the_calm_genes(judge):
+    rng = np.random.default_rng(0)
+    labels, spreads = np.repeat(["control", "A"], 100), np.repeat([0.01, 0.5], [1000, 200])
+    values = 2 + (labels == "A")[:, None] * spreads + rng.normal(0, spreads, (200, 1200)).clip(-2, 2)
+    adata = ad.AnnData(values, pd.DataFrame({"perturbation": labels}).rename(index=str))
+    copy = pd.DataFrame([values[100:].mean(axis=0) - values[:100].mean(axis=0)], ["A"], adata.var_names)
+    assert is_leak(judge(adata, copy + rng.normal(0, 0.008, 1200), values="log"))
+    assert not is_leak(judge(adata, 0 * copy + spreads, values="log"))
+
+
+def test_a_copy_of_the_largest_shifts_alone_is_a_leak(screen, truth, judge):
+    def largest(table):
+        return table.where(table.abs().rank(axis=1, ascending=False) <= 15, 0)
+
+    assert is_leak(judge(screen, largest(measured(screen))))
+    assert not is_leak(judge(screen, largest(truth)))
+
+
 def test_conditions_that_the_split_trains_on_are_leaks(screen, truth, held_out, judge):
     verdict = judge(screen, truth, held_out=[*held_out, "G1"])
     assert is_leak(verdict) and "'G1'. The split marks them as 'train'" in verdict.summary
@@ -74,6 +105,14 @@ def test_the_guides_of_a_target_are_held_out_together(guides, judge):
     assert expected.status == "pass"
 
 
+@pytest.mark.parametrize("style", ["{} {}", "{}:{}", "{} ({})", "sh{}-{}", "sg{1}-{0}", "{}_pDS00{}", "{}__{}"])
+def test_guides_in_any_style_are_not_split(guides, style):
+    labels = [style.format(target, 1 + i % 3) for i, target in enumerate(guides.obs["target"])]
+    guides.obs["guide"] = np.where(guides.obs["target"] == "control", "control", labels)
+    with pytest.raises(ValueError, match="look like guides"):
+        ve.pp.hold_out_perturbations(guides, perturbation_key="guide")
+
+
 def test_a_sibling_guide_in_training_is_a_leak(guides, judge):
     first = guides.varm["shifts"].T[:12].add_suffix("g1", axis=0)
     keys = {"perturbation_key": "guide", "control": ["NTg1", "NTg2", "NTg3"]}
@@ -95,6 +134,28 @@ def test_a_prediction_must_cover_the_genes_that_respond(screen, truth, held_out,
     real, predicted = halves
     assert judge(real, predicted[:, ::3]).status == "inconclusive"
     assert judge(real[:, ::3].copy(), predicted[:, ::3]).status == "pass"
+
+
+def test_a_response_spread_over_weak_genes_must_be_covered_too(judge):
+    rng, genes = np.random.default_rng(0), [f"G{i}" for i in range(1000)]
+    shifts = pd.DataFrame(rng.choice([-0.2, 0.2], (4, 1000)), list("ABCD"), genes)
+    shifts.iloc[:, :5] = 1.5
+    adata = ve.datasets.simulate_screen(shifts=shifts, n_cells=30, n_controls=60)
+    truth = adata.varm["shifts"].T.loc[["A", "B"]]
+    share = (truth.iloc[:, :5] ** 2).sum().sum() / (truth**2).sum().sum()
+    assert judge(adata, truth.iloc[:, :5]).scores["gene_coverage"] == pytest.approx(share, abs=0.15)
+
+
+def test_variable_genes_keep_those_that_respond_in_training():
+    rng = np.random.default_rng(0)
+    labels = np.repeat(["control", "A", "B"], 60)
+    rates = rng.gamma(1, 1, (len(labels), 8000))
+    rates[:, :20] = 2
+    rates[labels == "A", :10] = rates[labels == "B", 10:20] = 5
+    obs = pd.DataFrame({"perturbation": labels, "split": np.where(labels == "B", "ood", "train")}).rename(index=str)
+    adata = ad.AnnData(rng.poisson(rates).astype(np.float32), obs)
+    added = ve.pp.variable_genes(adata, **KEY).difference(ve.pp.variable_genes(adata))
+    assert set(added) == set(adata.var_names[:10].difference(ve.pp.variable_genes(adata))) != set()
 
 
 def test_names_that_r_has_mangled_still_match(screen, truth, judge):

@@ -136,7 +136,9 @@ def test_no_change_has_no_correlation_through_the_controls(cell_types, judge):
     real, predicted = adata[~is_control | (rank < 12)].copy(), adata[is_control & (rank >= 12)].copy()
     predicted.obs["perturbation"] = "stimulated"
     verdict = judge(real, predicted, groupby="cell_type")
-    raw = verdict.per_gene.groupby("group").apply(lambda genes: genes["true"].corr(genes["predicted"]))
+    raw = verdict.per_gene.groupby("group")[["true", "predicted"]].apply(
+        lambda genes: genes["true"].corr(genes["predicted"])
+    )
     assert verdict.status == "fail" and abs(verdict.scores["pearson"]) < 0.12 < 0.2 < raw.mean()
 
 
@@ -258,3 +260,12 @@ def test_half_of_kang_s_cells_predict_the_other_half(real):
         controls.obs["condition"] = "stimulated"
         assert ve.tl.perturb_response(adata, predictions=controls, **options).status == "fail"
     assert statuses["CD14 Mono"] == statuses["CD4 Naive T"] == "pass" and "fail" not in statuses.values()
+
+
+def test_a_perfect_prediction_of_too_few_cells_raises_no_red_flag(judge):
+    rng = np.random.default_rng(0)
+    shifts = pd.DataFrame(rng.normal(0, 0.5, 80) + rng.normal(0, 0.08, (4, 80)), list("ABCD")).add_prefix("G")
+    screens = [ve.datasets.simulate_screen(shifts=shifts, n_cells=20, n_controls=200, rng=seed) for seed in range(6)]
+    verdicts = [judge(adata, adata.varm["shifts"].T.loc[["A"]]) for adata in screens]
+    unsure = [verdict for verdict in verdicts if verdict.estimates["skill"].low <= 0 and verdict.scores["skill"] > 0.3]
+    assert unsure and all(verdict.status == "inconclusive" and verdict.flags.empty for verdict in unsure)

@@ -189,3 +189,35 @@ def test_predictions_indexed_by_a_list_of_pairs(cell_types, judge):
     flat = truth.set_axis(pd.Index(list(truth.index), tupleize_cols=False))
     options = {"groupby": "cell_type", "held_out": [("stimulated", "B")]}
     assert judge(adata, flat, **options).scores.equals(judge(adata, truth, **options).scores)
+
+
+def test_log_values_on_another_scale_do_not_fail_in_silence(halves, judge, logged):
+    real, predicted = logged(halves[0]), halves[1]
+    with pytest.raises(ValueError, match="scaled to 1,000 counts.*about 10,000"):
+        judge(real, logged(predicted, 1e3), values="log")
+    predicted = logged(predicted)
+    assert "level" not in judge(real, predicted, values="log").notes
+    predicted.X = predicted.X / np.log(2)
+    assert "1.4" in judge(real, predicted, values="log").notes["level"]
+
+
+def test_named_levels_of_an_index_come_in_any_order(cell_types, judge):
+    adata, truth = cell_types
+    expected = judge(adata, truth, groupby="cell_type").scores
+    named = truth.rename_axis(["perturbation", "cell_type"]).swaplevel()
+    pd.testing.assert_series_equal(judge(adata, named, groupby="cell_type").scores, expected)
+    in_folds = named.assign(fold=[0, 1, 2]).set_index("fold", append=True)
+    pd.testing.assert_series_equal(judge(adata, in_folds, groupby="cell_type", folds="fold").scores, expected)
+
+
+def test_profiles_are_not_taken_for_shifts_after_a_strong_response(halves, judge, logged):
+    real, predicted = halves
+    counts, logs = (
+        cells.to_df().groupby(cells.obs["perturbation"].astype(str)).mean() for cells in (predicted, logged(predicted))
+    )
+    response = np.random.default_rng(0).normal(0, 0.7 * logs.mean().std(), real.n_vars)
+    response[0] = -10  # a regression on log values may go below zero
+    for table in (counts * np.exp(response), logs + response):
+        with pytest.raises(ValueError, match="profiles, not shifts"):
+            judge(real, table)
+        assert judge(real, table, prediction_values="shifts").status == "fail"

@@ -141,7 +141,7 @@ def run(
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Split the cells, train the reference CVAE on their 2,000 most variable genes, and judge it."""
+    """Split the cells, train the reference CVAE on their most variable genes, and judge it."""
     arguments = options.tool_arguments(seed=seed, thresholds=thresholds, held_out=held_out, groupby=groupby)
     if perturbation_key is None and (control or held_out or groupby or target_key or sep or scheme != "singles"):
         raise ValueError("Only a screen has a control, held-out labels, groups or a scheme: pass perturbation_key too.")

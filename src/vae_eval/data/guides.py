@@ -11,14 +11,16 @@ from vae_eval.data.labels import Labels, encode
 from vae_eval.data.names import listing
 
 _GUIDE = r"(?:g|sg|(?i:guide|s?grna))"
-# STAT1g2, STAT1_sg2 and STAT1-guide-2; sgSTAT1_2; STAT1_ and a protospacer.
+# STAT1g2, STAT1_sg2 and STAT1-guide-2; sgSTAT1_2; sg2_STAT1; STAT1_ and a protospacer.
 _GUIDE_NAMES = [
     re.compile(rf"(.*?[A-Z0-9])[-_. ]?{_GUIDE}[-_. ]?\d+"),
     re.compile(rf"(.+?)[-_. ](?:{_GUIDE}|G|SG)[-_. ]?\d+"),
     re.compile(rf"{_GUIDE}[-_. ]?([A-Z].*?)[-_.#]\d+"),
+    re.compile(rf"{_GUIDE}\d+[-_. ](.+)"),
     re.compile(r"(.+?)[-_.|][ACGT]{17,}"),
 ]
-_NUMBERED = re.compile(r"(.+?)[-_.#|](?:\d+|[a-e])")
+# STAT1-2, STAT1 (2), STAT1_b, STAT1_pDS002 and shSTAT1-2.
+_NUMBERED = re.compile(r"(?:s[ghi](?=[A-Z]))?(.+?)[-_.#|: (]+(?:(?:[a-z][A-Za-z]{0,3}|P)?\d+|(?:sg)?[a-eA-E])\)?")
 
 
 def guide_targets(names: Iterable[str], genes: Container[str]) -> dict[str, str]:

@@ -82,6 +82,8 @@ def perturbations(adata: Data, key: str | None = None, *, score: str = "r2", ax:
     skill = result.estimates["skill"]
     interval = "" if np.isnan(skill.low) else f" (95% interval {skill.low:z.2f} to {skill.high:z.2f})"
     title = what.capitalize() + ("" if np.isnan(skill.value) else f": skill {skill.value:z.2f}{interval}")
+    if result.params.get("n_copied"):
+        title = f"{what.capitalize()}: the predictions copy the held-out cells"
     ax.set_title(title, fontsize="medium", pad=20)
     if len(values.columns):
         handles, labels = ax.get_legend_handles_labels()

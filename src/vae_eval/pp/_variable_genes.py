@@ -6,10 +6,14 @@ import pandas as pd
 
 from vae_eval._call import one_call
 from vae_eval.data.names import obs_column
-from vae_eval.data.perturbations import Control, read_perturbations
+from vae_eval.data.perturbations import Control, Perturbations, read_perturbations
 from vae_eval.data.splits import read_split
 from vae_eval.data.storage.matrix import Matrix
+from vae_eval.evaluate.perturbation.inputs.screen import FEWEST_CELLS, gene_responses
 from vae_eval.evaluate.setup.preprocessing import Normalised, with_variable_genes
+from vae_eval.metrics.perturbation.pseudobulks import Cells, Pseudobulks, Scaling
+
+_MOST_RESPONDING, _MOST_CONDITIONS = 2_000, 500
 
 
 @one_call()
@@ -36,7 +40,8 @@ def variable_genes(
     split_key
         The `obs` column whose `train` cells are used. By default `"split"`; without that, all cells are.
     perturbation_key, control, sep
-        The `obs` column of perturbations, whose measured targets are kept too.
+        The `obs` column of perturbations. Their measured targets are kept too, and so are up to 2,000 genes that
+        respond in the training cells. Dispersion misses many of these, and a model cannot pass without them.
 
     Returns
     -------
@@ -59,6 +64,22 @@ def variable_genes(
     if perturbation_key is not None:
         column = obs_column(adata, perturbation_key)
         where = f"obs[{perturbation_key!r}]"
-        targets = read_perturbations(column, adata.var_names, where, control, sep).targets
-        chosen |= adata.var_names.isin(set().union(*targets))
+        perturbations = read_perturbations(column, adata.var_names, where, control, sep)
+        chosen |= adata.var_names.isin(set().union(*perturbations.targets))
+        chosen[_responding(matrix, perturbations, rows)] = True
     return adata.var_names[chosen]
+
+
+def _responding(matrix: Matrix, perturbations: Perturbations, rows: np.ndarray) -> np.ndarray:
+    """Find the genes with the largest significant shifts in these cells, over the conditions with the most cells."""
+    codes = perturbations.conditions(None)[2][rows]
+    sizes = np.bincount(codes[codes >= 0])
+    tested = np.argsort(-sizes, kind="stable")[: min(_MOST_CONDITIONS, (sizes >= FEWEST_CELLS).sum())]
+    groups = np.full(matrix.shape[0], -1)
+    groups[rows] = np.where(perturbations.is_control[rows], len(tested), pd.Index(tested).get_indexer(codes))
+    if not len(tested) or (groups == len(tested)).sum() < FEWEST_CELLS:
+        return tested[:0]
+    bulks = Pseudobulks(Cells(matrix, Scaling(), slice(None)), groups, len(tested) + 1)
+    everywhere, controls = np.ones(matrix.shape[1], bool), np.array([len(tested)])
+    response = sum(gene_responses(bulks, row, controls, everywhere)[0] for row in np.arange(len(tested))[:, None])
+    return np.argsort(-response, kind="stable")[: min(_MOST_RESPONDING, np.count_nonzero(response))]

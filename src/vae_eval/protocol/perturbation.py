@@ -73,7 +73,10 @@ def _gene_coverage(judge: Judge, result: Result) -> list[Check]:
         return [judge.decide("genes_predicted", "pass", reason, coverage)]
     if gaps := result.params["unpredicted_genes"]:
         reason += f" Genes that respond and have no prediction include {gaps}."
-    remedy = "Predict the genes that respond, or subset the data to the predicted genes for a verdict on those alone."
+    remedy = (
+        "Train on the genes that respond too, which ve.pp.variable_genes keeps when it is given the perturbation_key, "
+        "or subset the data to the predicted genes for a verdict on those alone."
+    )
     return [judge.decide("genes_predicted", "inconclusive", reason, coverage, remedy=remedy)]
 
 
@@ -116,7 +119,10 @@ def _skill(judge: Judge, result: Result, skill: Estimate, ceiling: float, condit
         )
     remedy = {"pass": scope, "inconclusive": remedy}.get(status, "")
     check = judge.decide("skill", status, reason, skill, reference=ceiling, remedy=remedy)
-    return replace(check, flag=check.rule.flag) if status == "inconclusive" and skill.low <= 0 else check
+    # A model that leads, and may be perfect, lacks evidence and not skill.
+    may_be_perfect = judge.side("skill", Estimate(skill.value)) == "pass" and skill.high >= ceiling
+    ties = status == "inconclusive" and skill.low <= 0 and not may_be_perfect
+    return replace(check, flag=check.rule.flag) if ties else check
 
 
 def _discrimination(judge: Judge, result: Result, score: float, p_value: float) -> Check:

@@ -239,8 +239,8 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         ),
         Rule(
             "genes_predicted", 2, "decides", "Predicts the genes that respond",
-            "The share of the held-out conditions' squared significant shifts that lies in predicted genes. With more "
-            "than a fifth missing, a pass could be a pass on the easy genes, and the verdict is inconclusive.",
+            "The share of the held-out conditions' squared shifts, net of noise, that lies in predicted genes. With "
+            "over a fifth missing, a pass could be a pass on the easy genes, and the verdict is inconclusive.",
             "above", 0.8,
         ),
         Rule(

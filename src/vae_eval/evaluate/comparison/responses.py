@@ -183,10 +183,10 @@ def _adopt(candidate: Candidate, runs: list[_Run]) -> None:
         reason = next((run.result.notes[name] for run in runs if name in run.result.notes), "")
         candidate.result.record(name, estimate, or_else=reason)
         if not obstacle and all(name in run.draws for run in runs):
-            _, bootstrap, jackknife, unpaired = (
+            _, bootstrap, jackknife, unpaired, *credits = (
                 np.mean(part, axis=0) for part in zip(*(run.draws[name] for run in runs), strict=True)
             )
-            candidate.draws[name] = Draws(estimate, bootstrap, jackknife, math.hypot(unpaired, scatter))
+            candidate.draws[name] = Draws(estimate, bootstrap, jackknife, math.hypot(unpaired, scatter), *credits)
 
 
 def _adopt_stored(candidate: Candidate, stored: Result, standard: Result) -> None:

@@ -3,51 +3,120 @@
 import numpy as np
 from scipy.special import chdtr
 
+from vae_eval.data.storage.matrix import dense
 from vae_eval.evaluate.perturbation.inputs.screen import Effects, Screen
+from vae_eval.evaluate.perturbation.scores import Side
 from vae_eval.metrics.perturbation.blockwise import by_rows
 from vae_eval.metrics.perturbation.shifts import dots, squares
 
 _CALM_SHARE = 0.8
 _TOO_CLOSE = 0.75  # of the truth's sampling variance
+_TOO_CLOSE_OVERALL = 0.5  # less, as the noise of responding genes is correlated
 _COPY_LEVEL = 1e-4
-_EXACT = 1e-4  # of the sum of squares, where the noise is not known
-_FEWEST_GENES = 10
+_EXACT = 1e-4  # of the noise or, where that is not known, of the sum of squares
+_FEWEST_GENES, _LARGEST_GENES = 10, 20
+_WITHIN_THE_CELLS = 0.2  # of the squared distance that a perfect prediction would keep
+_SPARE_GENES = 60
+_CONTROLS_PER_CELL = 5  # with more, the noise of the controls hides no copy
+_MOST_CELLS, _MOST_CONDITIONS = 1000, 4
 
 
-def copied_profiles(
-    screen: Screen, effects: Effects | None, rows: np.ndarray, predicted: np.ndarray, baseline: np.ndarray
-) -> np.ndarray:
-    """Mark the conditions whose `predicted` shifts know the sampling noise of the held-out cells.
+def copied_profiles(screen: Screen, effects: Effects | None, model: Side, best: Side) -> np.ndarray:
+    """Mark the conditions whose predicted shifts know the sampling noise of the held-out cells.
 
-    Regressed on an honest prediction and the `baseline`, a true shift leaves at least its own noise. The test takes the
-    genes with the smaller predicted shifts, where noise stands out most, and so also finds a copy that was scaled,
-    blurred, mixed with the baseline or made from some of the cells. Without cells it finds exact copies alone.
+    An honest prediction stays at least that noise away from the true shift. This is tested in all genes; in the largest
+    predicted shifts, which may be all that was copied; and in the smaller ones, where noise stands out most, after a
+    regression on the prediction and the `best` baseline, which finds a copy that was scaled or mixed with the latter.
+    Without cells only exact copies are found.
     """
-    n_genes = predicted.shape[1]
+    rows, n_genes = model.rows, model.shifts.shape[1]
     if n_genes < _FEWEST_GENES:
         return np.zeros(len(rows), bool)
 
     def block(some: slice) -> np.ndarray:
-        genes = screen.scored[rows[some]]
+        true, predicted, calm = screen.true[rows[some]], model.shifts[some], screen.scored[rows[some]]
+        noise, sizes = screen.gene_noise(rows[some])[0], np.abs(predicted)
+        errors, ranked = (true - predicted) ** 2 * calm, np.sort(sizes, axis=1)
+        equal = (sizes > ranked[:, -min(_LARGEST_GENES + 1, n_genes), None]) & (errors < _EXACT * noise)
+        overall = [errors.sum(axis=1), noise.sum(axis=1), squares(noise)]
         if effects is not None:
-            sizes = np.abs(predicted[some])
-            genes = genes & (sizes <= np.sort(sizes, axis=1)[:, int(_CALM_SHARE * n_genes), None])
-        true, first, second = (table * genes for table in (screen.true[rows[some]], baseline[some], predicted[some]))
-        true, second = _residuals(true, first), _residuals(second, first)
-        noise = screen.gene_noise(rows[some])[0] * genes
-        return np.column_stack([squares(_residuals(true, second)), squares(true), noise.sum(axis=1), squares(noise)])
+            calm = calm & (sizes <= ranked[:, int(_CALM_SHARE * n_genes), None])
+        baseline, noise = best.shifts[some] * calm, noise * calm
+        true, predicted = _residuals(true * calm, baseline), _residuals(predicted * calm, baseline)
+        in_calm = [squares(_residuals(true, predicted)), noise.sum(axis=1), squares(noise)]
+        return np.column_stack([equal.sum(axis=1), squares(true), *overall, *in_calm])
 
-    left, of_baseline, noise, squared_noise = by_rows(block, *predicted.shape).T
+    n_equal, of_baseline, *sums = by_rows(block, *model.shifts.shape).T
+    overall, in_calm = sums[:3], sums[3:]
     if effects is None:
-        return (left < _EXACT * of_baseline) & (of_baseline > _EXACT * squares(screen.true[rows]))
+        return (in_calm[0] < _EXACT * of_baseline) & (of_baseline > _EXACT * squares(screen.true[rows]))
+    copied = _within_noise(overall, effects.freedom[rows], _TOO_CLOSE_OVERALL) | (n_equal >= _FEWEST_GENES)
+    copied |= _within_noise(in_calm, effects.freedom[rows], _TOO_CLOSE)
+    closest = np.argsort(in_calm[0] / np.maximum(in_calm[1], 1e-30), kind="stable")
+    return copied if copied.any() else _means_of_some_cells(screen, model, best, closest)
+
+
+def _within_noise(sums: list[np.ndarray], most_freedom: np.ndarray, share: float) -> np.ndarray:
+    """Mark errors that are below this share of the noise, and significantly below the noise, alone or all together.
+
+    The `sums` over genes are those of the squared errors, of the sampling variances, and of the squares of these.
+    """
+    errors, noise, squared_noise = sums
     # Half the degrees of freedom, as the noise and its correlations are estimates too.
-    freedom = np.minimum(effects.freedom[rows], noise**2 / np.maximum(squared_noise, 1e-30)) / 2
-    ratios = left / np.where(noise > 0, noise, np.nan)
-    close = ratios < _TOO_CLOSE
+    freedom = np.minimum(most_freedom, noise**2 / np.maximum(squared_noise, 1e-30)) / 2
+    ratios = errors / np.where(noise > 0, noise, np.nan)
     together = np.nansum(ratios * freedom)
-    if together < _TOO_CLOSE * freedom.sum() and chdtr(freedom.sum(), together) < _COPY_LEVEL:
-        return close
-    return close & (chdtr(freedom, ratios * freedom) < _COPY_LEVEL / len(rows))
+    if together < share * freedom.sum() and chdtr(freedom.sum(), together) < _COPY_LEVEL:
+        return ratios < share
+    return (ratios < share) & (chdtr(freedom, ratios * freedom) < _COPY_LEVEL / len(ratios))
+
+
+def _means_of_some_cells(screen: Screen, model: Side, best: Side, order: np.ndarray) -> np.ndarray:
+    """Test the first few conditions in this `order` that have clearly fewer cells than there are genes.
+
+    The mean of half the cells is as far from the mean of all as the true profile is, so no distance gives it away. But
+    it is a weighted mean of the cells, and among many genes no honest prediction comes close to one.
+    """
+    bulks, cells = screen.bulks, screen.order
+    assert bulks is not None and cells is not None
+    origins = screen.control_profiles if model.origins is None else model.origins
+    copied, budget = np.zeros(len(order), bool), _MOST_CELLS
+    room = min(_MOST_CELLS, screen.true.shape[1] - _SPARE_GENES)
+    for place in order[bulks.sizes[model.rows[order]] <= room][:_MOST_CONDITIONS]:
+        row = model.rows[place]
+        group, control = screen.design.conditions.groups[row], screen.design.control_rows[row]
+        real, controls = cells.of_group(row), cells.of_group(control)
+        if len(controls) > min(_CONTROLS_PER_CELL * len(real), room - len(real)):
+            controls = controls[:0]
+        # Genes are chosen and weighted by the controls alone: a choice by the held-out cells would know their noise.
+        variances = bulks.variances[control] * screen.scored[row]
+        genes = np.argsort(-variances, kind="stable")[: 2 * (len(real) + len(controls) + _SPARE_GENES)]
+        genes = genes[variances[genes] > 0]
+        if len(genes) < len(real) + len(controls) + _SPARE_GENES:
+            continue
+        start = screen.control_profiles[group]
+        means = np.array([origins[group] + model.shifts[place], start + best.shifts[place], start], float)[:, genes]
+        values = bulks.cells.read_log(np.append(real, controls))
+        values = np.vstack([dense(values[:, genes]), means])
+        values = (values if bulks.scaling.mean_of_logs else np.expm1(np.minimum(values, 20))) / variances[genes] ** 0.5
+        copied[place] = _distance_from_means(values[: len(real)], values[len(real) :]) < _WITHIN_THE_CELLS
+        if (budget := budget - len(values)) < 0:
+            break
+    return copied
+
+
+def _distance_from_means(cells: np.ndarray, others: np.ndarray) -> float:
+    """Return how close a weighted mean of the `cells` comes to a linear combination of the `others`.
+
+    The squared distance is relative to that which independent noise in each cell would leave. It is about 1 if the
+    others hold the cells' expected value, more if they do not, and 1 / m if they hold the mean of m of the cells.
+    """
+    both = np.vstack([cells, others])
+    products = both @ both.T
+    products[np.diag_indices(len(both))] += 1e-8 * products.diagonal().mean() + 1e-30
+    # This block of the inverse belongs to the cells' residuals from a regression on the others.
+    precision = np.linalg.inv(products)[: len(cells), : len(cells)]
+    return precision.trace() / precision.sum()
 
 
 def _residuals(values: np.ndarray, regressors: np.ndarray) -> np.ndarray:

@@ -36,6 +36,7 @@ SCORES = (
     *(f"seen_{name}" for name in MEANS),
 )
 
+_OTHER_LEVEL = 1.2
 _NO_EFFECT = "no detectable effect"
 _REMEDY = "Call ve.pp.hold_out_perturbations before training, or list the conditions that were left out in held_out=."
 
@@ -160,7 +161,7 @@ def _score(
     else:
         table = pd.concat([table, held_out.record(table.loc[deciding], result)], axis=1)
         score_doubles(held_out, roles, result)
-        copied[deciding] = copied_profiles(screen, effects, deciding, held_out.model.shifts, held_out.best.shifts)
+        copied[deciding] = copied_profiles(screen, effects, held_out.model, held_out.best)
         copied[deciding] |= held_out.cells is not None and held_out.cells.copied()
     seen = (roles.seen & detectable)[rows]
     if seen.any():
@@ -245,6 +246,14 @@ def _add_notes(responses: Responses, result: Result) -> None:
         notes["scale"] = (
             f"The data are logarithms to base {bulks.scaling.base:g}. All shifts, given or reported, are natural ones."
         )
+    if bulks is not None and bulks.scaling.mean_of_logs and (predicted := responses.predicted.bulks) is not None:
+        rows = np.flatnonzero(table["decides"])
+        level = predicted.means[rows].sum() / max(bulks.means[rows].sum(), 1e-30)
+        if len(rows) and not 1 / _OTHER_LEVEL < level < _OTHER_LEVEL:
+            notes["level"] = (
+                f"The predicted log values are {level:.2f} times as large as the real ones. Check that both were "
+                "normalised over the same genes and to the same total, and that uns['log1p'] gives the base of each."
+            )
     absent = sorted(set().union(*design.conditions.targets) - set(design.conditions.columns))
     if absent and design.conditions.columns:
         notes["targets"] = (

@@ -48,12 +48,17 @@ class Totals(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """A score, its bootstrap and jackknife values, which pair with another model's, and any `unpaired` reach."""
+    """A score, its bootstrap and jackknife values, which pair with another model's, and any `unpaired` reach.
+
+    A skill holds `credit` for the prediction's sampling noise, and would hold `most_credit` if all were measurable.
+    """
 
     estimate: Estimate
     bootstrap: np.ndarray
     jackknife: np.ndarray
     unpaired: float
+    credit: float = 0.0
+    most_credit: float = 0.0
 
     def minus(self, other: "Draws") -> Estimate:
         """Return the paired difference from another model's score."""
@@ -65,7 +70,11 @@ class Draws(NamedTuple):
             reach = np.hypot(reach, intervals.of_jackknife(0, self.jackknife - other.jackknife).high)
         if len(self.bootstrap) and not np.isnan(differences := self.bootstrap - other.bootstrap).all():
             reach = np.hypot(reach, np.subtract(intervals.of_draws(value, differences)[1:], value))
-        return Estimate(value, value - reach[0], value + reach[1])
+        return Estimate(value, value - reach[0] - other.owed(self), value + reach[1] + self.owed(other))
+
+    def owed(self, other: "Draws") -> float:
+        """Return how much of the `other` model's credit this one may deserve too, as a mean of the same cells would."""
+        return max(min(self.most_credit, other.credit) - self.credit, 0)
 
 
 @dataclass(frozen=True)
@@ -172,7 +181,9 @@ class Skills:
             bootstrap = drawn.skill
         low, high = values - np.sqrt(reach[0]), values + np.sqrt(reach[1])
         estimate = Estimate(float(_limited(values)), float(_limited(low)), float(_limited(high[[1, 1, 2, 3]])))
-        return Draws(estimate, bootstrap, jackknife, (_NOISE_ERROR * whole.credit / whole.scale).item())
+        unpaired = (_NOISE_ERROR * whole.credit / whole.scale).item()
+        credits = _limited(values) - values[2], _limited(values[[1, 1, 2, 3]]) - values[2]
+        return Draws(estimate, bootstrap, jackknife, unpaired, *map(float, credits))
 
     @functools.cached_property
     def _members(self) -> list[np.ndarray]:

@@ -18,6 +18,7 @@ from vae_eval.evaluate.perturbation.inputs.screen import CellOrder, Screen
 from vae_eval.evaluate.setup.conditions import Design, PredictedLabels, ScreenKeys
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
+from vae_eval.kernels.group_sums import PROFILE_TOTAL
 from vae_eval.metrics.perturbation.pseudobulks import Cells, Pseudobulks
 from vae_eval.metrics.perturbation.shifts import shift_pearson, squares
 
@@ -28,7 +29,7 @@ CellSampler = Callable[[np.ndarray, int], tuple[Block, np.ndarray]]
 MISSING = "no prediction"
 
 _FEWEST_GENES = 2
-_LIKE_A_PROFILE = 0.9
+_LIKE_A_PROFILE = 0.6  # the correlation with the controls' profile, which a strong response lowers
 _BIASED = 1.25  # predicted controls whose squared distance from the real ones is this many times its noise
 _NO_SPREAD = 1e-4  # of the real controls' variance per cell
 
@@ -79,7 +80,7 @@ def tidy(predictions: Given, keys: ScreenKeys, values: Values, declared: Values 
         return pd.DataFrame(dense(matrix.read(np.arange(predictions.n_obs))), index, predictions.var_names)
 
     table = predictions
-    if all(isinstance(label, tuple) for label in table.index):  # a list of pairs makes a flat index
+    if table.index.nlevels == 1 and all(isinstance(label, tuple) for label in table.index):  # from a list of pairs
         table = table.set_axis(pd.MultiIndex.from_tuples(list(table.index)))
     labels = table.index.to_frame(index=False)
     columns = {key: table[key].to_numpy() for key in wanted if key in table.columns}
@@ -164,8 +165,10 @@ def read_labels(predictions: Given, design: Design, keys: ScreenKeys) -> Predict
     return PredictedLabels(labels, places, encode(obs[keys.folds], "folds") if _fold_key(keys) in obs else None)
 
 
-def from_table(table: pd.DataFrame, genes: np.ndarray, labelled: PredictedLabels, screen: Screen) -> Predictions:
-    """Take shifts from these columns of a table. The rows of a target's guides are averaged."""
+def from_table(
+    table: pd.DataFrame, genes: np.ndarray, labelled: PredictedLabels, screen: Screen, declared: bool
+) -> Predictions:
+    """Take shifts from these columns of a table, checked unless `declared`. A target's guides are averaged."""
     design = screen.design
     predicted = Predictions.blank(screen)
     values = table.to_numpy(np.float32, na_value=np.nan)
@@ -178,12 +181,8 @@ def from_table(table: pd.DataFrame, genes: np.ndarray, labelled: PredictedLabels
             f"The predictions for {design.listing(conditions[broken])} hold NaN or infinite values. "
             "Drop those rows, or those genes."
         )
-    if screen.bulks is not None and values.min() >= 0:
-        if shift_pearson(screen.control_profiles.mean(axis=0), values[rows].mean(axis=0))[0] > _LIKE_A_PROFILE:
-            raise ValueError(
-                "predictions holds expression profiles, not shifts. Subtract the predicted control's profile, or "
-                "state their scale with prediction_values='counts' or 'log'."
-            )
+    if screen.bulks is not None and not declared:
+        _refuse_profiles(values[rows].mean(axis=0), screen.control_profiles.mean(axis=0), values[rows].min() >= 0)
     sizes = np.bincount(conditions, minlength=len(screen.true))
     for condition, row in zip(conditions, rows, strict=True):
         predicted.shifts[condition] += values[row] / sizes[condition]
@@ -241,6 +240,17 @@ def from_cells(
     return Predictions(
         shifts, skip_reasons, has_spread[:n], own[groups], origins, bulks, order, sample_cells, notes=notes
     )
+
+
+def _refuse_profiles(mean: np.ndarray, controls: np.ndarray, never_negative: bool) -> None:
+    """Refuse a mean shift that resembles the controls' profile, and is never negative or closer to it than to zero."""
+    as_counts = np.log1p(PROFILE_TOTAL * mean / max(mean.sum(), 1e-30)) if never_negative else mean
+    alike = any(shift_pearson(controls, profile)[0] > _LIKE_A_PROFILE for profile in (mean, as_counts))
+    if alike and (never_negative or 2 * mean @ controls > controls @ controls):
+        raise ValueError(
+            "predictions holds expression profiles, not shifts. Subtract the predicted control's profile, or state "
+            "what the table holds with prediction_values='counts', 'log' or 'shifts'."
+        )
 
 
 def _unknown_labels(design: Design, labelled: PredictedLabels) -> dict[str, str]:

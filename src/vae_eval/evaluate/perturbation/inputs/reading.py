@@ -11,11 +11,12 @@ from vae_eval.evaluate.perturbation.inputs import predictions as given
 from vae_eval.evaluate.perturbation.inputs import scales
 from vae_eval.evaluate.perturbation.inputs.predictions import Given, Predictions
 from vae_eval.evaluate.perturbation.inputs.scales import Values
-from vae_eval.evaluate.perturbation.inputs.screen import Screen, gene_statistics, screen_of_cells, screen_of_shifts
+from vae_eval.evaluate.perturbation.inputs.screen import Screen, gene_responses, screen_of_cells, screen_of_shifts
 from vae_eval.evaluate.setup.conditions import Design, Roles, find_roles
 from vae_eval.evaluate.setup.setup import Setup
-from vae_eval.metrics.perturbation import detection
 from vae_eval.metrics.perturbation.pseudobulks import Cells, Scaling
+
+_CLEARLY = 1.1  # times the estimated noise, which may be a tenth too low in genes with few counts
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def read_responses(setup: Setup, predictions: Given | None, options: Options, on
         predicted = from_model(setup, screen, roles, keys, theirs)
     elif isinstance(predictions, pd.DataFrame):
         screen = measure(design, real)
-        predicted = given.from_table(predictions, theirs, labelled, screen)
+        predicted = given.from_table(predictions, theirs, labelled, screen, options.prediction_values == "shifts")
     else:
         layer = options.layer if options.layer in list(predictions.layers) else None
         matrix = Matrix.of(predictions, layer, "predictions").select(theirs)
@@ -124,18 +125,21 @@ def _matrix(setup: Setup, layer: str | None) -> Matrix:
 def _gene_coverage(whole: Screen, rows: np.ndarray, predicted: np.ndarray) -> tuple[float, list[str]]:
     """Return the share of these conditions' squared shifts that lies in the `predicted` genes, and the worst gaps.
 
-    With cells, only significant shifts count.
+    With cells, a set of genes holds its significant shifts or, if that is more, all that clearly exceeds its noise. In
+    few cells most of a response is spread over genes that are not significant by themselves.
     """
-    response = np.zeros(whole.true.shape[1])
+    significant, excess = np.zeros((2, whole.true.shape[1]))
     for row in rows[whole.skip_reasons[rows] == ""][:, None]:
-        sizes = whole.true[row] ** 2 * whole.scored[row]
+        sizes = strong = whole.true[row] ** 2 * whole.scored[row]
         if whole.bulks is not None:
-            statistics = gene_statistics(whole.bulks, row, whole.design.control_rows[row]) * whole.scored[row]
-            sizes = np.maximum(sizes - np.add(*whole.gene_noise(row)), 0) * detection.significant_genes(statistics)
-        response += sizes[0]
-    if not response.any():
-        return len(predicted) / len(response), []
-    share = response[predicted].sum() / response.sum()
-    response[predicted] = 0
-    gaps = np.argsort(-response, kind="stable")[: min(5, np.count_nonzero(response))]
-    return float(share), list(whole.design.genes[gaps])
+            strong = gene_responses(whole.bulks, row, whole.design.control_rows[row], whole.scored[row])
+        if strong.any():
+            significant += strong[0]
+            excess += (sizes - _CLEARLY * np.add(*whole.gene_noise(row)))[0]
+    if not significant.any():
+        return len(predicted) / len(significant), []
+    covered = np.isin(np.arange(len(significant)), predicted)
+    inside, outside = (max(significant[genes].sum(), excess[genes].sum()) for genes in (covered, ~covered))
+    significant[covered] = 0
+    gaps = np.argsort(-significant, kind="stable")[: min(5, np.count_nonzero(significant))]
+    return float(inside / (inside + outside)), list(whole.design.genes[gaps])

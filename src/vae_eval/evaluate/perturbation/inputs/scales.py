@@ -21,6 +21,7 @@ Values = Literal["counts", "log", "shifts"]
 _SAMPLE_CELLS = 200
 _CENTRED = 0.1  # values whose sum is below this share of their absolute sum are shifts or scaled
 _LEVEL_RATIO = 2.0
+_OTHER_TOTAL = 1.1
 
 _REMEDIES: dict[Scale, str] = {
     "counts": "Pass values='counts'.",
@@ -51,12 +52,15 @@ def on_predicted_scale(
     if not _holds_logs(sample, matrix.where, shared, declared):
         return replace(shared, scaling=replace(real.scaling, mean_of_logs=False)), Scaling()
     scaling = Scaling(True, True, _base(predictions, real.scaling.base))
-    if real.scaling.stored_log:
-        return shared, scaling
     sample = scaling.summand(sample)
     totals = unlogged(sample).sum(axis=1)
     # Identical rows have one total too, but that of a mean of logs is not the one that the cells were scaled to.
-    if target_sum is None and totals.std() < 1e-3 * totals.mean() < totals.max() and np.ptp(sample.sum(axis=1)) > 1e-3:
+    normalised = totals.std() < 1e-3 * totals.mean() < totals.max() and np.ptp(sample.sum(axis=1)) > 1e-3
+    if real.scaling.stored_log:
+        if normalised:
+            _refuse_another_total(shared, float(np.median(totals)))
+        return shared, scaling
+    if target_sum is None and normalised:
         return replace(shared, scaling=Scaling(False, True, target_sum=float(np.median(totals)))), scaling
     real = replace(real, scaling=Scaling(False, True, target_sum=target_sum or PROFILE_TOTAL))
     level = sample.sum() / sample.shape[0] / real.read_log(_spaced(real.matrix)).sum(axis=1).mean()
@@ -67,6 +71,17 @@ def on_predicted_scale(
             "log-normalised data with values='log'."
         )
     return real, scaling
+
+
+def _refuse_another_total(real: Cells, total: float) -> None:
+    """Refuse predicted cells that were all scaled to a `total` that the log-normalised real cells do not have."""
+    totals = unlogged(real.scaling.summand(_sample(real.matrix))).sum(axis=1)
+    if not totals.min() / _OTHER_TOTAL <= total <= totals.max() * _OTHER_TOTAL:
+        raise ValueError(
+            f"The predicted cells were scaled to {total:,.0f} counts before the logarithm, but the real ones hold "
+            f"about {np.median(totals):,.0f} in the same genes. Normalise both alike, or pass the predicted counts "
+            "with prediction_values='counts'."
+        )
 
 
 def _holds_logs(sample: sparse.csr_array, where: str, real: Cells, declared: Values | None) -> bool:

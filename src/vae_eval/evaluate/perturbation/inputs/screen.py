@@ -167,6 +167,12 @@ def gene_statistics(bulks: Pseudobulks, rows: np.ndarray, controls: np.ndarray) 
     return np.abs(bulks.means[rows] - bulks.means[controls]) / np.sqrt(np.maximum(variances, 1e-20))
 
 
+def gene_responses(bulks: Pseudobulks, rows: np.ndarray, controls: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """Return the squared shift, net of noise, of each `scored` gene that responds significantly, and else zero."""
+    sizes = (bulks.profiles(rows) - bulks.profiles(controls)) ** 2 - bulks.noise(rows) - bulks.noise(controls)
+    return np.maximum(sizes, 0) * scored * detection.significant_genes(gene_statistics(bulks, rows, controls) * scored)
+
+
 def _test_group(
     screen: Screen, bulks: Pseudobulks, rows: np.ndarray, significant: np.ndarray
 ) -> tuple[np.ndarray, float]:
