@@ -149,6 +149,18 @@ CROSS_PREDICTION = by_name(
     Score("prediction_pearson", "Mean Pearson r per feature", low=-1),
     Score("type_mean_r", "Correlation of cell-type means", low=-1),
 )
+DIFFERENTIAL = by_name(
+    Score("lfc_pearson", "Pearson r of log fold changes", low=-1),
+    Score("lfc_pearson_gain", "Pearson r of log fold changes minus the baseline's", low=-2, high=2),
+    _unbounded("lfc_slope", "Decoded over counted fold changes", "nearer 1"),
+    _unbounded("n_calls", "Calls", "", 0),
+    Score("false_call_rate", "Share of false calls", "lower"),
+    _unbounded("n_no_count_genes", "Called genes without counts", "lower", 0),
+    _unbounded("n_null_calls", "Calls between random halves of a group", "lower", 0),
+    Score("marker_f1", "F1 of the top markers"),
+    Score("cell_cv_pearson", "Pearson r of the cells' coefficients of variation", low=-1),
+    Score("gene_cv_pearson", "Pearson r of the genes' coefficients of variation", low=-1),
+)
 COMPARED = INTRINSIC | PROBE | CLUSTER | MIXING | MIXING_BY_LABEL | RESPONSE | VCC
 
 

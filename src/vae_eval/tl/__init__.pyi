@@ -1,6 +1,7 @@
 from ._align import align as align
 from ._cluster import cluster as cluster
 from ._compare import compare as compare
+from ._differential import differential as differential
 from ._gates import gates as gates
 from ._intrinsic import intrinsic as intrinsic
 from ._mixing import mixing as mixing

@@ -27,6 +27,11 @@ class Preset:
         Cells whose mixing is scored, once the data have more than `embedding_cells`.
     energy_cells, energy_pca_cells
         Real cells in the energy distances of all held-out conditions together, and those that their PCA is fitted on.
+    grouped_cells, counted_cells, criticised_cells
+        For differential expression: cells that are clustered where there are no labels, whose counts are summed, and
+        whose counts are drawn again.
+    differential_groups, differential_draws, differential_pairs
+        Groups that are compared, decoded cells of all of them together, and pairs of those in each comparison.
     pca_cells, cca_cells, null_cells, type_mean_cells
         Cells that each baseline is fitted on.
     """
@@ -48,6 +53,12 @@ class Preset:
     decoded_controls: int = 1_024
     energy_cells: int = 1_000
     energy_pca_cells: int = 400
+    grouped_cells: int = 5_000
+    counted_cells: int = 100_000
+    criticised_cells: int = 20_000
+    differential_groups: int = 100
+    differential_draws: int = 10_000
+    differential_pairs: int = 5_000
     pca_cells: int = 20_000
     cca_cells: int = 10_000
     null_cells: int = 10_000
@@ -67,9 +78,21 @@ PRESETS = {
         neighbour_cells=1_000,
         predicted_cells=1_000,
         cca_cells=1_000,
+        differential_draws=500,
+        differential_pairs=500,
         resamples=200,
     ),
-    "default": Preset("default", embedding_cells=30_000, neighbour_cells=EXACT_BY_DEFAULT, clustered_cells=5_000),
+    "default": Preset(
+        "default",
+        embedding_cells=30_000,
+        neighbour_cells=EXACT_BY_DEFAULT,
+        clustered_cells=5_000,
+        grouped_cells=1_000,
+        counted_cells=20_000,
+        differential_groups=40,
+        differential_draws=1_500,
+        differential_pairs=1_000,
+    ),
     "full": Preset("full", likelihood_cells=_ALL, importance_samples=1_000, generated_cells=10_000, null_cells=50_000),
 }
 

@@ -1,0 +1,1 @@
+"""Whether differential expression from a model can be believed."""

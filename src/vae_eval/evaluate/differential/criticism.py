@@ -1,0 +1,69 @@
+"""The posterior predictive checks of scvi-tools' model cards."""
+
+import numpy as np
+import pandas as pd
+
+from vae_eval.data.labels import Labels
+from vae_eval.evaluate.differential.groups import largest
+from vae_eval.evaluate.setup.setup import Setup
+from vae_eval.evaluate.setup.streams import Stream
+from vae_eval.kernels.group_sums import PROFILE_TOTAL, GroupSums
+from vae_eval.metrics.differential.criticism import CV_SCORES, MARKER_SCORES, cv_scores, marker_scores, variation
+from vae_eval.models import passes
+from vae_eval.results import Result
+
+MARKER_COLUMNS = [f"marker_{score}" for score in MARKER_SCORES]
+ALL_SCORES = (*MARKER_COLUMNS, *(f"{axis}_cv_{score}" for axis in ("cell", "gene") for score in CV_SCORES))
+
+_DRAWS = 5
+
+
+class _Tally:
+    """What the checks need of one matrix of counts, which arrives in batches. With `places`, also its markers' sums."""
+
+    def __init__(self, n_genes: int, places: np.ndarray | None = None) -> None:
+        self.places, self.n_cells = places, 0
+        self.cells: list[np.ndarray] = []
+        self.genes = np.zeros((2, n_genes))
+        self.logs = GroupSums.zeros(0 if places is None else places.max() + 1, n_genes)
+
+    def add(self, counts: np.ndarray) -> None:
+        squares, totals = np.square(counts), counts.sum(axis=1, dtype=np.float64)
+        self.cells.append(variation(totals, squares.sum(axis=1, dtype=np.float64), counts.shape[1]))
+        self.genes += [values.sum(axis=0, dtype=np.float64) for values in (counts, squares)]
+        if self.places is not None:
+            factors = np.float32(PROFILE_TOTAL / np.where(totals > 0, totals, 1)[:, None])
+            self.logs.add(np.log1p(counts * factors), self.places[self.n_cells : self.n_cells + len(counts)])
+        self.n_cells += len(counts)
+
+    def variation(self, axis: str) -> np.ndarray:
+        return np.concatenate(self.cells) if axis == "cell" else variation(self.genes[0], self.genes[1], self.n_cells)
+
+
+def record_criticism(setup: Setup, result: Result, name: str, usable: np.ndarray, groups: Labels) -> pd.DataFrame:
+    """Record the scores on training and held-out cells alike, as scvi-tools does. Returns the markers' by group."""
+    inputs, features = setup.inputs, setup.inputs.without_gaps[name][1]
+    cells = setup.cells[: setup.cell_sample.n_uniform]
+    rows = setup.sample(cells[usable[cells]], setup.preset.criticised_cells, Stream.CRITICISM, "criticised cells")
+    inputs.prefetch(rows)
+    chosen, places = largest(Labels(groups.codes[rows], groups.names), 2, setup.preset.differential_groups)
+    n_genes = len(inputs.matrices[name].features[features])
+    real, drawn = _Tally(n_genes, places), [_Tally(n_genes, None if draw else places) for draw in range(_DRAWS)]
+    for tally, rng in zip(drawn, setup.rng(Stream.CRITICISM).spawn(_DRAWS), strict=True):
+
+        def keep(draw: passes.Draw, tally: _Tally = tally) -> None:
+            tally.add(draw.likelihood.sample(draw.rng, features))
+            if tally is drawn[0]:
+                real.add(draw.real[:, features])
+
+        passes.generate(inputs, name, rows, rng, keep, from_prior=False)
+
+    for axis in ("cell", "gene"):
+        for score, value in cv_scores(real.variation(axis), np.array([t.variation(axis) for t in drawn])).items():
+            result.record(f"{axis}_cv_{score}", value, or_else=f"The variation is the same in every {axis}.")
+    markers = pd.DataFrame(np.nan, groups.names[chosen], MARKER_COLUMNS)
+    if len(chosen) and places.max() > 0:
+        markers[:] = marker_scores(real.logs, drawn[0].logs, np.bincount(places + 1)[1:], len(chosen))
+    for column, values in markers.items():
+        result.record(str(column), values.mean(), or_else="Markers need two groups of cells, and ten genes that vary.")
+    return markers
