@@ -17,8 +17,10 @@ from scipy import sparse, special, stats
 import vae_eval as ve
 from benchmarks.timing import best_of, report
 from vae_eval._call import one_call
+from vae_eval.evaluate.differential.criticism import record_criticism
 from vae_eval.evaluate.differential.evaluation import differential
 from vae_eval.evaluate.setup.arguments import resolve
+from vae_eval.kernels.threads import serial_blas
 
 THETA = 5.0
 FAULTS = ("none", "noisy", "exaggerated", "few invented", "many invented", "flipped", "shuffled", "unexpressed")
@@ -163,7 +165,7 @@ def zoo_model(dataset):
     return training.load(next(each for each in recipes.DATASETS if each.name == dataset), recipes.RECIPES[0])[:2]
 
 
-def peers(n_seeds=8):
+def peers(n_seeds=5):
     """Print scvi.criticism's scores beside ours, with their Monte Carlo error, and both times."""
     adata, model = zoo_model("pbmc_zheng2017_facs")
     ours = pd.DataFrame([ve.tl.differential(adata, model, rng=seed).scores for seed in range(n_seeds)])
@@ -171,7 +173,17 @@ def peers(n_seeds=8):
     their_seconds, theirs = best_of(lambda: criticism_scores(adata, model, "cell_type"), repeats=2)
     table = pd.DataFrame({"scvi-tools": theirs, "ours": ours.mean(), "sd of one run": ours.std()}).loc[theirs.index]
     print(table.round(4).to_string())
-    report(f"{adata.n_obs:,} cells, {adata.n_vars:,} genes", seconds, their_seconds, target=10)
+    report(f"The whole tool, on {adata.n_obs:,} cells and {adata.n_vars:,} genes", seconds, their_seconds, target=10)
+    report("Its criticism scores alone", best_of(lambda: criticism_alone(adata, model))[0], their_seconds, target=10)
+
+
+@one_call()
+def criticism_alone(adata, model):
+    """Compute what scvi.criticism does and no more, from the checks of the input on."""
+    setup, result = resolve(adata, model, label_key="cell_type"), ve.results.Result("differential")
+    with serial_blas():
+        record_criticism(setup, result, "X", setup.inputs.measured, setup.labels)
+    return result
 
 
 def kang():

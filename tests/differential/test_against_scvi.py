@@ -1,13 +1,24 @@
+import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import vae_eval as ve
 from benchmarks.differential import criticism_scores, simulate
+from vae_eval.evaluate.setup.arguments import resolve
+from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.differential.calls import pseudocount
 from vae_eval.models.likelihood import Counts
 
 scvi = pytest.importorskip("scvi")
+
+
+class OfArrays(ad.AnnData):
+    """Takes the values of the xarray objects that scvi.criticism puts in `X`, which scanpy cannot work on."""
+
+    def __setattr__(self, name, value):
+        super().__setattr__(name, sparse.csr_matrix(value.values) if name == "X" and hasattr(value, "dims") else value)
 
 
 @pytest.fixture(scope="module")
@@ -45,14 +56,19 @@ def test_the_pseudocount_is_scvi_tools():
 
 def test_the_criticism_scores_are_scvi_tools_on_the_same_draws(fitted, monkeypatch):
     pytest.importorskip("leidenalg")
-    sparse = pytest.importorskip("sparse")
+    xarray = pytest.importorskip("xarray")
     adata, model = fitted
     sample, draws = Counts.sample, []
     monkeypatch.setattr(Counts, "sample", lambda *arguments: draws.append(sample(*arguments)) or draws[-1])
-    generate, orders = ve.models.passes.generate, []
-    monkeypatch.setattr(ve.models.passes, "generate", lambda *a, **k: orders.append(a[2]) or generate(*a, **k))
     ours = ve.tl.differential(adata.copy(), model).scores
-    in_order = np.stack([draw[np.argsort(rows)] for draw, rows in zip(draws, orders, strict=True)], axis=2)
-    monkeypatch.setattr(model, "posterior_predictive_sample", lambda *_, **__: sparse.GCXS.from_numpy(in_order))
+    order = np.argsort(resolve(adata).shuffled(np.arange(adata.n_obs), Stream.CRITICISM))
+    in_order = np.stack(draws, axis=2)[order]
+
+    def store_dense(check, indices):  # its sparse arrays take many seconds to compile
+        arrays = {"model": (("cells", "features", "samples"), in_order), "Raw": (("cells", "features"), adata.to_df())}
+        check.samples_dataset = xarray.Dataset(arrays)
+
+    monkeypatch.setattr("scvi.criticism.PosteriorPredictiveCheck._store_posterior_predictive_samples", store_dense)
+    monkeypatch.setattr("scvi.criticism._ppc.AnnData", OfArrays)
     theirs = criticism_scores(adata, model, "cell_type")
     pd.testing.assert_series_equal(ours[theirs.index], theirs, atol=1e-3, check_names=False)

@@ -160,9 +160,47 @@ def test_log_values(screen, centred):
         assert right["false_call_rate"] < 0.2 < 0.7 < wrong["false_call_rate"]
 
 
-def test_too_few_cells_and_bad_groups(screen):
+def test_of_several_modalities_the_rna_is_scored_in_the_cells_that_have_it(screen):
+    rna = screen.adata[100:].copy()
+    protein = ad.AnnData(pd.DataFrame(1.0, screen.adata.obs_names, ["CD3", "CD4"], "float32"))
+    mdata = pytest.importorskip("mudata").MuData({"protein": protein, "rna": rna})
+    mdata.obs[["code", "kind"]] = screen.adata.obs[["code", "cell_type"]]
+    shares = torch.tensor(screen.logits, dtype=torch.float32).softmax(dim=1)
+    model = ve.models.wrap(
+        dict.fromkeys(mdata.mod, lambda x, _: torch.distributions.Normal(torch.zeros(len(x), 2), 1.0)),
+        {
+            "protein": lambda z, *_: torch.distributions.Poisson(z.exp()),
+            "rna": lambda z, covariates, n: torch.distributions.Poisson(shares[covariates["code"].ravel()] * n),
+        },
+        var_names={name: mdata[name].var_names for name in mdata.mod},
+        covariates=["code"],
+    )
+    result = ve.tl.differential(mdata, model, groupby="kind")
+    assert result.params["modality"] == "rna"
+    assert result.per_group["n_cells"].sum() == rna.n_obs
+    assert result.scores["lfc_pearson_gain"] > 0
+
+
+def test_a_broken_decoder_has_no_scores(screen):
+    def decode(z, covariates, library):
+        rates = torch.where(z > 3, torch.nan, library.expand(-1, screen.adata.n_vars))
+        return torch.distributions.Poisson(rates, validate_args=False)
+
+    def encode(x, covariates):
+        return torch.distributions.Normal(torch.zeros(len(x), 1), 1.5)
+
+    result = ve.tl.differential(screen.adata.copy(), ve.models.wrap(encode, decode, var_names=screen.adata.var_names))
+    assert result.scores.isna().all()
+    assert all("NaN" in result.notes[name] for name in result.scores.index)
+
+
+def test_too_few_cells_and_bad_groups(screen, tmp_path):
     for n_cells in (12, 45):
-        result = run(screen, adata=screen.adata[:n_cells].copy())
+        adata = screen.adata[:n_cells].copy()
+        result = run(screen, adata=adata)
+        adata.write_h5ad(tmp_path / "few.h5ad")
+        assert ve.get.result(ad.read_h5ad(tmp_path / "few.h5ad"), "differential") == result
+        assert result.per_group.index.name == "group"
         assert np.isnan(result.scores["lfc_pearson"])
         assert "20 cells" in result.notes["lfc_pearson"]
         assert result.unsupported.empty

@@ -77,3 +77,12 @@ def test_the_ceiling_is_what_the_true_fold_changes_reach():
     assert found.baseline[0] == pytest.approx(reliability, abs=0.04)
     first = [levels[0] - (levels[1] + 2 * levels[2]) / 3 for levels in (means, real.values.mean(axis=0))]
     assert found.model[0, 0] == pytest.approx(stats.pearsonr(*first)[0], abs=1e-5)
+
+
+def test_the_baseline_beats_plain_counts_where_few_genes_change():
+    rng = np.random.default_rng(0)
+    rates = rng.lognormal(-1, 1, 3000) * np.exp(rng.normal(size=(4, 3000)) * (rng.random(3000) < 0.1))
+    real, others = (rng.poisson(rates, (BLOCKS, 4, 3000)) for _ in range(2))
+    real, others = (Pseudobulks(counts, counts.sum(axis=2)) for counts in (real, others))
+    found = agreement(Contrasts(np.ones(4), 4, logged=False), real, others, others)
+    assert (found.baseline[0] > found.model[0] + 0.03).all()

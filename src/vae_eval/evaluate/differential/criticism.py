@@ -8,14 +8,23 @@ from vae_eval.evaluate.differential.groups import largest
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.group_sums import PROFILE_TOTAL, GroupSums
-from vae_eval.metrics.differential.criticism import CV_SCORES, MARKER_SCORES, cv_scores, marker_scores, variation
+from vae_eval.metrics.differential.criticism import (
+    CV_SCORES,
+    MARKER_SCORES,
+    cv_scores,
+    marker_scores,
+    moments,
+    variation,
+)
 from vae_eval.models import passes
+from vae_eval.models.likelihood import array
 from vae_eval.results import Result
 
 MARKER_COLUMNS = [f"marker_{score}" for score in MARKER_SCORES]
 ALL_SCORES = (*MARKER_COLUMNS, *(f"{axis}_cv_{score}" for axis in ("cell", "gene") for score in CV_SCORES))
 
 _DRAWS = 5
+_BATCH_CELLS = 512
 
 
 class _Tally:
@@ -28,9 +37,10 @@ class _Tally:
         self.logs = GroupSums.zeros(0 if places is None else places.max() + 1, n_genes)
 
     def add(self, counts: np.ndarray) -> None:
-        squares, totals = np.square(counts), counts.sum(axis=1, dtype=np.float64)
-        self.cells.append(variation(totals, squares.sum(axis=1, dtype=np.float64), counts.shape[1]))
-        self.genes += [values.sum(axis=0, dtype=np.float64) for values in (counts, squares)]
+        by_cell, by_gene = moments(np.ascontiguousarray(counts))
+        totals = by_cell[0]
+        self.cells.append(variation(totals, by_cell[1], counts.shape[1]))
+        self.genes += by_gene
         if self.places is not None:
             factors = np.float32(PROFILE_TOTAL / np.where(totals > 0, totals, 1)[:, None])
             self.logs.add(np.log1p(counts * factors), self.places[self.n_cells : self.n_cells + len(counts)])
@@ -49,15 +59,19 @@ def record_criticism(setup: Setup, result: Result, name: str, usable: np.ndarray
     chosen, places = largest(Labels(groups.codes[rows], groups.names), 2, setup.preset.differential_groups)
     n_genes = len(inputs.matrices[name].features[features])
     real, drawn = _Tally(n_genes, places), [_Tally(n_genes, None if draw else places) for draw in range(_DRAWS)]
-    for tally, rng in zip(drawn, setup.rng(Stream.CRITICISM).spawn(_DRAWS), strict=True):
+    model, rng = inputs.model, setup.rng(Stream.CRITICISM)
+    for batch in inputs.batches(rows, min(_BATCH_CELLS, passes.batch_size(inputs)), "Drawing counts"):
+        real.add(array(batch.values[name])[:, features])
+        with model.evaluating():
+            model.seed(rng)
+            posterior = model.encode(batch)
+            for tally in drawn:
+                decoded = passes.decode_sample(model, {latent: q.sample() for latent, q in posterior.items()}, batch)
+                tally.add(decoded[name].sample(rng, features))
 
-        def keep(draw: passes.Draw, tally: _Tally = tally) -> None:
-            tally.add(draw.likelihood.sample(draw.rng, features))
-            if tally is drawn[0]:
-                real.add(draw.real[:, features])
-
-        passes.generate(inputs, name, rows, rng, keep, from_prior=False)
-
+    if not all(np.isfinite(tally.genes).all() for tally in drawn):
+        result.undefined(ALL_SCORES, "The decoder gives NaN or infinite counts for some cells.")
+        return pd.DataFrame(columns=MARKER_COLUMNS, dtype=float)
     for axis in ("cell", "gene"):
         for score, value in cv_scores(real.variation(axis), np.array([t.variation(axis) for t in drawn])).items():
             result.record(f"{axis}_cv_{score}", value, or_else=f"The variation is the same in every {axis}.")

@@ -46,7 +46,7 @@ def differential(setup: Setup, *, criticism: bool = True) -> Result:
         table = table.join(predictive.record_criticism(setup, result, name, usable, groups))
     elif criticism:
         result.undefined(predictive.ALL_SCORES, "scvi-tools' checks need a model of counts.")
-    result.tables["per_group"] = table[table["n_cells"] > 0]
+    result.tables["per_group"] = table[table["n_cells"] > 0].rename_axis("group")
     result.show(DIFFERENTIAL)
     return result
 

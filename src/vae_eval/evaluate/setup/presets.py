@@ -57,7 +57,7 @@ class Preset:
     counted_cells: int = 100_000
     criticised_cells: int = 20_000
     differential_groups: int = 100
-    differential_draws: int = 10_000
+    differential_draws: int = 6_000
     differential_pairs: int = 5_000
     pca_cells: int = 20_000
     cca_cells: int = 10_000

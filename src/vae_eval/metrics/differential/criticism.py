@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import stats
 
+from vae_eval._compiling import compiled
 from vae_eval.kernels.group_sums import GroupSums
 
 CV_SCORES = ("pearson", "spearman", "mae", "r2")
@@ -10,6 +11,22 @@ MARKER_SCORES = ("f1", "lfc_pearson", "lfc_spearman", "lfc_mae", "auroc", "auprc
 
 _MARKERS = 100
 _SIGNIFICANT = 0.2
+
+
+@compiled(fastmath={"reassoc", "contract"})
+def moments(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sums and the sums of squares of a dense block, by cell (2 × cells) and by gene (2 × genes)."""
+    by_cell, by_gene = np.zeros((2, len(counts))), np.zeros((2, counts.shape[1]))
+    sums, squares = by_gene[0], by_gene[1]
+    for cell in range(len(counts)):
+        row, total, square = counts[cell], 0.0, 0.0
+        for g in range(len(row)):
+            value = np.float64(row[g])
+            total, square = total + value, square + value * value
+            sums[g] += value
+            squares[g] += value * value
+        by_cell[0, cell], by_cell[1, cell] = total, square
+    return by_cell, by_gene
 
 
 def variation(sums: np.ndarray, squares: np.ndarray, n: int) -> np.ndarray:
@@ -34,8 +51,6 @@ def cv_scores(real: np.ndarray, drawn: np.ndarray) -> dict[str, float]:
 
 def marker_scores(real: GroupSums, drawn: GroupSums, sizes: np.ndarray, n_compared: int) -> np.ndarray:
     """Compare the markers of real and drawn log values. Returns the first `n_compared` groups × `MARKER_SCORES`."""
-    from sklearn.metrics import average_precision_score, roc_auc_score
-
     n_top = min(_MARKERS, real.genes.shape[1] // 10)
     scores = np.full((n_compared, len(MARKER_SCORES)), np.nan)
     tests = zip(*_t_tests(real, sizes, n_compared), *_t_tests(drawn, sizes, n_compared), strict=True)
@@ -46,7 +61,7 @@ def marker_scores(real: GroupSums, drawn: GroupSums, sizes: np.ndarray, n_compar
         significant = stats.false_discovery_control(p) < _SIGNIFICANT
         if not 0 < significant.mean() <= 0.5:
             significant = np.isin(np.arange(len(p)), np.lexsort((-t, p))[:n_top])
-        areas = roc_auc_score(significant, drawn_t), average_precision_score(significant, drawn_t)
+        areas = _areas(significant, drawn_t)
         row[:] = len(shared) / n_top, *_correlations(change, drawn_change), np.abs(change - drawn_change).mean(), *areas
     return scores
 
@@ -62,6 +77,14 @@ def _t_tests(sums: GroupSums, sizes: np.ndarray, n_compared: int) -> tuple[np.nd
         t, p = stats.ttest_ind_from_stats(*sides[0], *sides[1], equal_var=False)
     first, second = (np.expm1(mean) + 1e-9 for mean, _, _ in sides)
     return np.nan_to_num(t, posinf=1e30, neginf=-1e30), np.nan_to_num(p, nan=1), np.log2(first / second)
+
+
+def _areas(positive: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+    """Return the area under the ROC curve and the average precision."""
+    hits, misses = np.sort(scores[positive]), np.sort(scores[~positive])
+    below, not_above = np.searchsorted(misses, hits), np.searchsorted(misses, hits, "right")
+    found = len(hits) - np.searchsorted(hits, hits)
+    return np.mean(below + not_above) / (2 * len(misses)), np.mean(found / (found + len(misses) - below))
 
 
 def _correlations(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from vae_eval.kernels.group_sums import PROFILE_TOTAL
+from vae_eval.metrics.differential.shrinkage import shrinkages
 
 BLOCKS = 10
 
-_PRIOR_COUNTS = (0.0, 1.0, 4.0, 16.0)
 _HALVES = ((0, 1, 2, 3, 4), (0, 2, 4, 6, 8), (0, 1, 5, 6, 9))
 _FLAT = 1e-5  # a spread of log2 fold changes that rounding alone can give
 
@@ -95,19 +95,17 @@ def agreement(contrasts: Contrasts, real: Pseudobulks, decoded: Pseudobulks, oth
     def standard(levels: np.ndarray) -> np.ndarray:
         return _standardised(contrasts.fold_changes(levels))
 
-    def shrunk(levels: np.ndarray, prior: float) -> np.ndarray:
-        overall = np.float32(contrasts.sizes / contrasts.sizes.sum()) @ levels
-        expected = np.abs(overall) * np.float32(others.totals[1][:, None]) + 1e-20
-        return overall + (levels - overall) * (expected / (expected + prior))
-
     truth, counted = standard(real.levels()), others.levels()
-    prior = max(_PRIOR_COUNTS, key=lambda prior: np.nansum(_products(truth, standard(shrunk(counted, prior)))))
+    shrunk = max(
+        shrinkages(counted, others.totals[1], contrasts.sizes),
+        key=lambda shrunk: np.nansum(_products(truth, standard(shrunk(counted)))),
+    )
     covariances = [_products(truth, contrasts.fold_changes(levels)) for levels in (decoded.levels(), counted)]
     model, baseline = [], []
     for block in (None, *range(BLOCKS)):
         truth = standard(real.levels(block))
         model.append(_products(truth, standard(decoded.levels(block))))
-        baseline.append(_products(truth, standard(shrunk(others.levels(block), prior))))
+        baseline.append(_products(truth, standard(shrunk(others.levels(block)))))
 
     masks = [np.isin(np.arange(BLOCKS), half) for half in _HALVES]
     between = [_products(*(standard(real.of_blocks(side).levels()) for side in (mask, ~mask))) for mask in masks]
