@@ -84,7 +84,8 @@ def _areas(positive: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
     hits, misses = np.sort(scores[positive]), np.sort(scores[~positive])
     below, not_above = np.searchsorted(misses, hits), np.searchsorted(misses, hits, "right")
     found = len(hits) - np.searchsorted(hits, hits)
-    return np.mean(below + not_above) / (2 * len(misses)), np.mean(found / (found + len(misses) - below))
+    precisions = found / (found + len(misses) - below)
+    return float(np.mean(below + not_above) / (2 * len(misses))), float(precisions.mean())
 
 
 def _correlations(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
