@@ -6,6 +6,7 @@ from scipy.special import chdtr
 from vae_eval.data.storage.matrix import dense
 from vae_eval.evaluate.perturbation.inputs.screen import Effects, Screen
 from vae_eval.evaluate.perturbation.scores import Side
+from vae_eval.kernels.group_sums import PROFILE_TOTAL
 from vae_eval.metrics.perturbation.blockwise import by_rows
 from vae_eval.metrics.perturbation.shifts import dots, squares
 
@@ -18,7 +19,7 @@ _FEWEST_GENES, _LARGEST_GENES = 10, 20
 _WITHIN_THE_CELLS = 0.2  # of the squared distance that a perfect prediction would keep
 _SPARE_GENES = 60
 _CONTROLS_PER_CELL = 5  # with more, the noise of the controls hides no copy
-_MOST_CELLS, _MOST_CONDITIONS = 1000, 4
+_MOST_CELLS = 1000
 
 
 def copied_profiles(screen: Screen, effects: Effects | None, model: Side, best: Side) -> np.ndarray:
@@ -27,7 +28,7 @@ def copied_profiles(screen: Screen, effects: Effects | None, model: Side, best: 
     An honest prediction stays at least that noise away from the true shift. This is tested in all genes; in the largest
     predicted shifts, which may be all that was copied; and in the smaller ones, where noise stands out most, after a
     regression on the prediction and the `best` baseline, which finds a copy that was scaled or mixed with the latter.
-    Without cells only exact copies are found.
+    The closest prediction must also not be a mean of some of the cells. Without cells only exact copies are found.
     """
     rows, n_genes = model.rows, model.shifts.shape[1]
     if n_genes < _FEWEST_GENES:
@@ -52,8 +53,12 @@ def copied_profiles(screen: Screen, effects: Effects | None, model: Side, best: 
         return (in_calm[0] < _EXACT * of_baseline) & (of_baseline > _EXACT * squares(screen.true[rows]))
     copied = _within_noise(overall, effects.freedom[rows], _TOO_CLOSE_OVERALL) | (n_equal >= _FEWEST_GENES)
     copied |= _within_noise(in_calm, effects.freedom[rows], _TOO_CLOSE)
-    closest = np.argsort(in_calm[0] / np.maximum(in_calm[1], 1e-30), kind="stable")
-    return copied if copied.any() else _means_of_some_cells(screen, model, best, closest)
+    if not copied.any():
+        assert screen.bulks is not None
+        too_many = screen.bulks.sizes[rows] > min(_MOST_CELLS, n_genes - _SPARE_GENES)
+        closest = np.lexsort((overall[0] / np.maximum(overall[1], 1e-30), too_many))[0]
+        copied[closest] = _is_mean_of_some_cells(screen, model, best, closest)
+    return copied
 
 
 def _within_noise(sums: list[np.ndarray], most_freedom: np.ndarray, share: float) -> np.ndarray:
@@ -71,51 +76,41 @@ def _within_noise(sums: list[np.ndarray], most_freedom: np.ndarray, share: float
     return (ratios < share) & (chdtr(freedom, ratios * freedom) < _COPY_LEVEL / len(ratios))
 
 
-def _means_of_some_cells(screen: Screen, model: Side, best: Side, order: np.ndarray) -> np.ndarray:
-    """Test the first few conditions in this `order` that have clearly fewer cells than there are genes.
+def _is_mean_of_some_cells(screen: Screen, model: Side, best: Side, place: int) -> bool:
+    """Test one prediction, if its condition has clearly fewer cells than there are genes.
 
     The mean of half the cells is as far from the mean of all as the true profile is, so no distance gives it away. But
     it is a weighted mean of the cells, and among many genes no honest prediction comes close to one.
     """
-    bulks, cells = screen.bulks, screen.order
-    assert bulks is not None and cells is not None
-    origins = screen.control_profiles if model.origins is None else model.origins
-    copied, budget = np.zeros(len(order), bool), _MOST_CELLS
-    room = min(_MOST_CELLS, screen.true.shape[1] - _SPARE_GENES)
-    for place in order[bulks.sizes[model.rows[order]] <= room][:_MOST_CONDITIONS]:
-        row = model.rows[place]
-        group, control = screen.design.conditions.groups[row], screen.design.control_rows[row]
-        real, controls = cells.of_group(row), cells.of_group(control)
-        if len(controls) > min(_CONTROLS_PER_CELL * len(real), room - len(real)):
-            controls = controls[:0]
-        # Genes are chosen and weighted by the controls alone: a choice by the held-out cells would know their noise.
-        variances = bulks.variances[control] * screen.scored[row]
-        genes = np.argsort(-variances, kind="stable")[: 2 * (len(real) + len(controls) + _SPARE_GENES)]
-        genes = genes[variances[genes] > 0]
-        if len(genes) < len(real) + len(controls) + _SPARE_GENES:
-            continue
-        start = screen.control_profiles[group]
-        means = np.array([origins[group] + model.shifts[place], start + best.shifts[place], start], float)[:, genes]
-        values = bulks.cells.read_log(np.append(real, controls))
-        values = np.vstack([dense(values[:, genes]), means])
-        values = (values if bulks.scaling.mean_of_logs else np.expm1(np.minimum(values, 20))) / variances[genes] ** 0.5
-        copied[place] = _distance_from_means(values[: len(real)], values[len(real) :]) < _WITHIN_THE_CELLS
-        if (budget := budget - len(values)) < 0:
-            break
-    return copied
+    bulks, order, row = screen.bulks, screen.order, model.rows[place]
+    assert bulks is not None and order is not None
+    group, control = screen.design.conditions.groups[row], screen.design.control_rows[row]
+    # Genes are chosen and weighted by the controls alone: a choice by the held-out cells would know their noise.
+    variances = bulks.variances[control] * screen.scored[row]
+    genes = np.argsort(-variances, kind="stable")[: np.count_nonzero(variances > 0)]
+    real, controls = order.of_group(row), order.of_group(control)
+    if (room := min(_MOST_CELLS, len(genes) - _SPARE_GENES) - len(real)) < 0:
+        return False
+    cells = np.append(real, controls) if len(controls) <= min(_CONTROLS_PER_CELL * len(real), room) else real
+    genes, start = genes[: 2 * (len(cells) + _SPARE_GENES)], screen.control_profiles[group]
+    origin = start if model.origins is None else model.origins[group]
+    means = np.array([origin + model.shifts[place], start + best.shifts[place], start], float)
+    values = np.vstack([dense(bulks.cells.read_log(cells)[:, genes]), means[:, genes]])
+    if not bulks.scaling.mean_of_logs:
+        values = np.expm1(np.minimum(values, np.log1p(PROFILE_TOTAL)))
+    return _distance_from_means(values / np.sqrt(variances[genes]), len(real)) < _WITHIN_THE_CELLS
 
 
-def _distance_from_means(cells: np.ndarray, others: np.ndarray) -> float:
-    """Return how close a weighted mean of the `cells` comes to a linear combination of the `others`.
+def _distance_from_means(rows: np.ndarray, n_cells: int) -> float:
+    """Return how close a weighted mean of the first rows, which are cells, comes to a combination of the others.
 
     The squared distance is relative to that which independent noise in each cell would leave. It is about 1 if the
     others hold the cells' expected value, more if they do not, and 1 / m if they hold the mean of m of the cells.
     """
-    both = np.vstack([cells, others])
-    products = both @ both.T
-    products[np.diag_indices(len(both))] += 1e-8 * products.diagonal().mean() + 1e-30
+    products = rows @ rows.T
+    products[np.diag_indices(len(rows))] += 1e-8 * products.diagonal().mean() + 1e-30
     # This block of the inverse belongs to the cells' residuals from a regression on the others.
-    precision = np.linalg.inv(products)[: len(cells), : len(cells)]
+    precision = np.linalg.inv(products)[:n_cells, :n_cells]
     return precision.trace() / precision.sum()
 
 
