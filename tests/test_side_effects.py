@@ -30,6 +30,7 @@ TOOLS = {
     "cluster": lambda data, model: ve.tl.cluster(data, model, label_key="cell_type"),
     "mixing": lambda data, model: ve.tl.mixing(data, model, k=20),
     "scib": ve.tl.scib,
+    "molecules": ve.tl.molecules,
     "differential": ve.tl.differential,
     "compare": lambda data, model: ve.tl.compare(data, {"model": model, "stored": "X_true"}, label_key="cell_type"),
     "perturb_response": lambda data, model: ve.tl.perturb_response(data, model, **SCREEN),

@@ -15,8 +15,10 @@ from scipy.stats import binomtest
 
 import vae_eval as ve
 from benchmarks.zoo import faults, training, workflows
-from benchmarks.zoo.recipes import DATASETS, RECIPES, SIMULATED, applies
+from benchmarks.zoo.recipes import DATASETS, RECIPES, RETRAINED, SIMULATED, applies
 from benchmarks.zoo.truth import Case, condition
+from vae_eval.data.labels import CELL_TYPE_COLUMNS, customary_columns
+from vae_eval.models.resolve import adapter_for
 
 WORKFLOWS = {f"workflows_{name}": name for name in workflows.NAMES}
 
@@ -37,48 +39,76 @@ def case_of(dataset, recipe):
     return Case(recipe.name, truth, adata, model, options)
 
 
+def without_labels(case):
+    """Remove every column of cell types, but for one that the model reads."""
+    read = {covariate.key for covariate in adapter_for(case.model, case.adata).covariates}
+    labels = {case.options.get("label_key"), *customary_columns(case.adata.obs, CELL_TYPE_COLUMNS)}
+    adata = case.adata.copy()
+    adata.obs = adata.obs.drop(columns=list(labels - read - {None}))
+    return case._replace(adata=adata, options=case.options | {"label_key": None})
+
+
 def judge(name, tuning, case, seeds):
-    """Run the protocol on one model under each seed, and yield a row for each."""
-    for seed in range(seeds):
-        verdict = getattr(ve.tl, case.tool)(case.adata, case.model, rng=seed, **case.options)
-        gates, gain = verdict.gates.set_index("gate")["status"], verdict.estimates.get("probe.macro_f1_gain")
+    """Run the protocol on one model under each seed and once without labels, and yield a row for each."""
+    runs = [(case, seed, True) for seed in range(seeds)]
+    if case.tool == "gates":
+        runs.append((without_labels(case), 0, False))
+    for each, seed, labelled in runs:
+        verdict = getattr(ve.tl, each.tool)(each.adata, each.model, rng=seed, **each.options)
+        gates = verdict.gates.set_index("gate")["status"]
         yield {
             "dataset": name,
             "tuning": tuning,
             "recipe": case.name,
             "seed": seed,
+            "labelled": labelled,
             **case.truth._asdict(),
             "status": verdict.status,
             "gate_0": gates.get(0),
             "gate_1": gates.get(1),
             "held_out": verdict.parts["intrinsic"].params["held_out"] if "intrinsic" in verdict.parts else "",
-            "beats_pca": gain is not None and gain.low > 0,
             "flags": " ".join(verdict.flags["flag"]),
             "open": " ".join(verdict.checks.query("decides and status in ['fail', 'inconclusive']")["check"]),
         }
 
 
+def caught(runs):
+    """Mark the verdicts that fail or raise the true flag."""
+    return [run.status == "fail" or run.fault in run.flags.split() for run in runs.itertuples()]
+
+
+def changed(pairs):
+    """Mark the pairs of verdicts whose status differs, other than between pass and tie."""
+    return pairs["status"].replace("tie", "pass") != pairs["status_first"].replace("tie", "pass")
+
+
 def rates(runs):
-    """Tabulate each target as a count with its exact 95% interval."""
-    first = runs[runs["seed"] == 0]
+    """Tabulate each rate as a count with its exact 95% interval."""
+    first = runs[(runs["seed"] == 0) & runs["labelled"]]
+    blind, later = runs[~runs["labelled"]], runs[runs["seed"] > 0]
+    retrained = first[first["recipe"].str.endswith("_again")]
+    retrained = retrained.assign(recipe=retrained["recipe"].str.removesuffix("_again"))
+    blind, later, retrained = (
+        part.merge(first, on=["dataset", "recipe"], suffixes=("", "_first")) for part in (blind, later, retrained)
+    )
     sound, severe = first[first["fault"] == "none"], first[first["severe"]]
-    flagged = severe[severe["flags"] != ""]
-    later = runs[runs["seed"] > 0].merge(first, on=["dataset", "recipe"], suffixes=("", "_first"))
-    own_terms = sound[["gate_0", "gate_1"]]
+    flagged, blind_sound = severe[severe["flags"] != ""], blind[blind["fault"] == "none"]
+    of_the_latent = blind["fault"].isin(["batch_effect", "overcorrection"]) | blind["recipe"].eq("one_dimension")
     outcomes = {
-        "Sound models that fail Gate 0 or 1 (target: none)": (own_terms == "fail").any(axis=1),
-        "Sound models that pass both (90%)": (own_terms == "pass").all(axis=1),
-        "Sound models that beat PCA and pass overall (90%)": sound.loc[sound["beats_pca"], "status"] == "pass",
-        "Severe faults that fail or are flagged (all)": [
-            run.status == "fail" or run.fault in run.flags.split() for run in severe.itertuples()
-        ],
-        "First flags that name the true cause (95%)": flagged["flags"].str.split().str[0] == flagged["fault"],
-        "New seeds that swap pass and fail (none)": [
-            {run.status, run.status_first} == {"pass", "fail"} for run in later.itertuples()
-        ],
-        "New seeds that change the status (under 5%)": later["status"] != later["status_first"],
+        "Sound models that fail": sound["status"] == "fail",
+        "Sound models that are inconclusive": sound["status"] == "inconclusive",
+        "Sound models with a red flag": sound["flags"] != "",
+        "Severe faults that fail or are flagged": caught(severe),
+        "First flags that name the true cause": flagged["flags"].str.split().str[0] == flagged["fault"],
+        "New seeds of the verdict that change the status": changed(later),
+        "Retrained models that change the status": changed(retrained),
+        "Without labels: sound models that fail": blind_sound["status"] == "fail",
+        "Without labels: sound models that pass or tie": blind_sound["status"].isin(["pass", "tie"]),
+        "Without labels: severe faults that fail or are flagged": caught(blind[blind["severe"]]),
+        "Of these: batch effects, overcorrection and one dimension": caught(blind[blind["severe"] & of_the_latent]),
+        "Without labels: the same status as with them": blind["status"] == blind["status_first"],
     }
-    return pd.Series({target: count(sum(marks), len(marks)) for target, marks in outcomes.items()})
+    return pd.Series({rate: count(sum(marks), len(marks)) for rate, marks in outcomes.items()})
 
 
 def count(hits, trials):
@@ -96,7 +126,7 @@ def tally(values):
 
 def by_workflow(runs):
     """Count the verdicts of each recipe under each workflow. An inconclusive one says whether the split is why."""
-    first = runs[runs["seed"] == 0]
+    first = runs[(runs["seed"] == 0) & runs["labelled"]]
     names = first["recipe"].str.split(": ", expand=True).reindex(columns=[0, 1])
     status = first["status"].mask((first["status"] == "inconclusive") & (first["held_out"] == "unknown"), "unverified")
     return (
@@ -108,7 +138,7 @@ def by_workflow(runs):
 
 def faults_against_flags(runs):
     """Count, for each true condition, the verdicts and their first flags."""
-    first = runs[runs["seed"] == 0]
+    first = runs[(runs["seed"] == 0) & runs["labelled"]]
     grade = first["severe"].map({True: ", severe", False: ", mild"}).where(first["fault"] != "none", "")
 
     table = first.assign(condition=first["fault"] + grade, flag=first["flags"].str.split().str[0].fillna("none"))
@@ -125,7 +155,11 @@ def main():
     scvi.settings.verbosity = logging.ERROR
     ve.settings.progress = False
     groups = [
-        (d.name, d.tuning, map(functools.partial(case_of, d), filter(functools.partial(applies, d), RECIPES)))
+        (
+            d.name,
+            d.tuning,
+            map(functools.partial(case_of, d), filter(functools.partial(applies, d), RECIPES + RETRAINED)),
+        )
         for d in DATASETS
     ]
     groups += [(name, False, make()) for name, make in faults.GROUPS.items()]
@@ -137,7 +171,12 @@ def main():
             pd.DataFrame(rows).to_csv(training.CACHE / f"{name}.csv", index=False)
     runs = pd.concat(pd.read_csv(path, keep_default_na=False) for path in sorted(training.CACHE.glob("*.csv")))
     in_workflows = runs["dataset"].isin(WORKFLOWS)
-    print("## Workflows", by_workflow(runs[in_workflows]).to_markdown(), sep="\n\n")
+    print(
+        "## Workflows",
+        rates(runs[in_workflows]).to_markdown(),
+        by_workflow(runs[in_workflows]).to_markdown(),
+        sep="\n\n",
+    )
     runs = runs[~in_workflows]
     simulated = runs["dataset"].isin([SIMULATED, *faults.GROUPS])
     kinds = np.select(

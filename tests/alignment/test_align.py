@@ -232,7 +232,7 @@ def test_a_panel_without_data_says_why(paired, blobs):
     [
         (0.7, 1.5, "pass", None),
         (0.05, 0.05, "pass", None),
-        (1.2, 1.2, "inconclusive", "no_better_than_baseline"),
+        (1.2, 1.2, "tie", None),
         (2.0, 0.5, "fail", "no_better_than_baseline"),
         (50, 50, "fail", None),
     ],

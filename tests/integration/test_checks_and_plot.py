@@ -10,7 +10,7 @@ from vae_eval.protocol.verdict import gate_status
 
 def judged(adata, thresholds=None):
     judge, result = Judge(thresholds), ve.tl.mixing(adata, use_rep="latent", batch_key="batch")
-    found = [check for check in checks(judge, result) if check.rule.name != "batch_groups"]
+    found = [check for check in checks(judge, result) if check.rule.name not in ("batch_groups", "mixing_gain")]
     return found, mixes_better_than_pca(judge, result)
 
 
@@ -63,6 +63,7 @@ def test_where_batch_and_label_coincide_the_checks_say_so(blobs, strays):
 def test_missing_columns_skip_the_checks_with_a_remedy(blobs):
     adata = blobs()
     del adata.obs["cell_type"]
+    adata.X = None
     assert "Pass label_key" in judged(adata)[0][0].reason
     assert not mixes_better_than_pca(Judge(), None)
 

@@ -195,10 +195,9 @@ def test_bad_arguments_name_their_remedy(blobs):
         ve.metrics.silhouette_label(np.full((600, 2), np.nan), adata.obs["cell_type"])
     with pytest.warns(UserWarning, match="one batch"):
         assert np.isnan(ve.metrics.ilisi(adata.X, ["a"] * 600))
-    for column, tool in (("cell_type", ve.tl.scib), ("batch", ve.tl.mixing)):
-        del adata.obs[column]
-        with pytest.raises(ValueError, match="Pass (label|batch)_key"):
-            tool(adata, use_rep="latent")
+    del adata.obs["batch"]
+    with pytest.raises(ValueError, match="Pass batch_key"):
+        ve.tl.mixing(adata, use_rep="latent")
 
 
 @pytest.mark.parametrize(("n", "share"), [(600, 0.4), (200, 0.2)])

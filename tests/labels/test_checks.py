@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 
 from vae_eval.evaluate.labels.cluster import cluster
@@ -13,7 +14,7 @@ def around(value, reach):
     return Estimate(value, value - reach, value + reach)
 
 
-def judged(own, pca, reach=0.01, *, accuracy=(0, 0.05), nmi=(0, 0.01), mixes_better=False, leaked=0, thresholds=None):
+def judged(own, pca, reach=0.01, *, accuracy=(0, 0.05), nmi=(0, 0.01), lost=0.0, leaked=0, thresholds=None):
     probed = Result("probe", {"label_key": "cell_type", "n_leaked": leaked})
     probed.estimates = {
         "macro_f1": around(own, reach),
@@ -24,13 +25,8 @@ def judged(own, pca, reach=0.01, *, accuracy=(0, 0.05), nmi=(0, 0.01), mixes_bet
     }
     clustered = Result("cluster")
     clustered.estimates = {"nmi": Estimate(0.7 + nmi[0]), "pca_nmi": Estimate(0.7), "nmi_gain": around(*nmi)}
-    mixing = Result("mixing")
-    mixing.estimates = {
-        "within_label_mixing": Estimate(0.7),
-        "within_label_mixing_gain": Estimate(0.5 if mixes_better else 0.0),
-        "label_conservation_gain": Estimate(0.0),
-    }
-    return probe_checks(Judge(thresholds), probed, mixing) + cluster_checks(Judge(thresholds), clustered)
+    probed.tables["per_class"] = pd.DataFrame({"f1": [own, pca - lost], "pca_f1": pca, "n_cells": 400}, ["T", "B"])
+    return probe_checks(Judge(thresholds), probed) + cluster_checks(Judge(thresholds), clustered)
 
 
 def from_embedding(adata, use_rep):
@@ -43,26 +39,32 @@ def from_embedding(adata, use_rep):
     [
         ((0.85, 0.80), {}, "pass", "better than PCA"),
         ((0.98, 0.99), {}, "pass", "almost perfectly"),
-        ((0.80, 0.81), {"mixes_better": True}, "pass", "mixes batches"),
-        ((0.80, 0.81, 0.05), {"mixes_better": True, "accuracy": (0, 0.01)}, "pass", "Rare labels"),
-        ((0.80, 0.81, 0.05), {"mixes_better": True}, "inconclusive", "no better than PCA"),
-        ((0.80, 0.85, 0.05), {"mixes_better": True, "accuracy": (0, 0.01)}, "inconclusive", "no better than PCA"),
-        ((0.10, 0.10), {"mixes_better": True}, "inconclusive", "no better than PCA"),
-        ((0.805, 0.80), {}, "inconclusive", "no better than PCA"),
-        ((0.70, 0.80), {"mixes_better": True}, "fail", "clustering a PCA favour PCA"),
-        ((0.70, 0.80), {"thresholds": {"probe_margin": -0.2}}, "inconclusive", "no better than PCA"),
+        ((0.80, 0.81), {}, "tie", "about as well as PCA"),
+        ((0.805, 0.80), {}, "tie", "about as well as PCA"),
+        ((0.80, 0.81, 0.2), {"accuracy": (0, 0.01)}, "tie", "about as well as PCA"),
+        ((0.80, 0.81, 0.2), {}, "inconclusive", "do not show"),
+        ((0.80, 0.85, 0.03), {}, "tie", "less well than PCA"),
+        ((0.10, 0.10), {}, "inconclusive", "do not show"),
+        ((0.70, 0.80), {}, "fail", "clustering a PCA favour PCA"),
+        ((0.70, 0.80), {"thresholds": {"probe_margin": -0.2}}, "tie", "about as well as PCA"),
     ],
 )
 def test_the_probe_must_earn_its_pass(scores, options, status, words):
     check = judged(*scores, **options)[0]
     assert check.status == status and words in check.reason
-    assert check.flag == (None if status == "pass" else "uninformative_latent")
-    if status != "inconclusive":
+    assert check.flag == ("uninformative_latent" if status == "fail" else None)
+    if status in ("pass", "fail"):
         assert (
             check.estimate.low >= check.basis.threshold
             if status == "pass"
             else check.estimate.high < check.basis.threshold
         )
+
+
+def test_a_blurred_type_limits_the_embedding_by_name():
+    kept, blurred = judged(0.8, 0.8)[0], judged(0.8, 0.8, lost=0.3)[0]
+    assert (kept.fitness, blurred.fitness) == ("", "limited")
+    assert "blurs 'B'." in blurred.sentence
 
 
 @pytest.mark.parametrize(("nmi", "status"), [((-0.05, 0.02), "pass"), ((-0.1, 0.2), "pass"), ((-0.3, 0.05), "fail")])

@@ -50,7 +50,7 @@ def test_one_run_holds_out_what_it_recorded(cells, fit, reload, saved, options):
     expected = set(cells.obs_names) - set(cells.obs_names[model.train_indices])
     model = reload(model, cells.copy()) if saved else model
     assert held_out(cells[ORDER], model) == expected
-    assert ("covers all of its training" in remark(cells, model)) != saved
+    assert ("no training saw them" in remark(cells, model)) != saved
 
 
 def test_condscvi_trains_on_every_cell_by_default(cells, fit):

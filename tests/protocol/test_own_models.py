@@ -68,7 +68,7 @@ def test_an_incomplete_distribution_is_named(adata, trained):
 
 def test_numbered_cell_types_are_pointed_out(adata, model):
     adata.obs["cell_type"] = adata.obs["cell_type"].cat.codes
-    assert "label_key='cell_type'" in ve.tl.gates(adata, model, preset="smoke").next_step
+    assert "label_key='cell_type'" in ve.tl.gates(adata, model, preset="smoke").notes["label_key"]
     with pytest.raises(ValueError, match="label_key='cell_type'"):
         ve.tl.probe(adata, model)
 

@@ -102,9 +102,9 @@ def test_smoke_cannot_pass(adata, model):
 def test_cluster_numbers_are_no_labels(adata, model):
     adata.obs["cell_type"] = adata.obs["leiden"] = adata.obs["cell_type"].cat.codes.astype(str)
     verdict = ve.tl.gates(adata, model)
-    assert verdict.gates["status"].tolist() == ["pass", "pass", "skipped"]
-    assert verdict.status == "inconclusive"
-    assert "label_key" in verdict.next_step
+    probe = verdict.checks.set_index("check").loc["probe"]
+    assert (verdict.status, probe["status"]) == ("tie", "skipped")
+    assert "label_key" in probe["reason"]
 
 
 def test_without_held_out_cells_the_remedy_is_a_split(adata, trained):

@@ -23,9 +23,9 @@ def test_evaluations_give_the_same_result_in_any_order(adata, model, cap):
         return {task.name: task.evaluate(setup) for task in order if task.applies(setup)}, setup.sizes
 
     expected = run(tasks.TASKS)
-    assert set(expected[0]) == {"training", "intrinsic", "probe", "cluster", "mixing"}
+    assert set(expected[0]) == {"training", "intrinsic", "probe", "cluster", "mixing", "molecules", "differential"}
     for order in itertools.permutations(tasks.TASKS[2:5]):
-        assert run([*order, *tasks.TASKS[1::-1]]) == expected
+        assert run([*tasks.TASKS[:4:-1], *order, *tasks.TASKS[1::-1]]) == expected
 
 
 def test_a_setup_and_its_cache_cannot_be_changed(adata, model):

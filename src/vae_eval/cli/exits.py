@@ -14,12 +14,12 @@ import typer
 
 from vae_eval.data.io import drafts
 
-BY_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+BY_STATUS = {"pass": 0, "fail": 1, "tie": 3, "inconclusive": 3}
 BAD_INPUT = 2  # also what Typer gives for a mistake in the arguments
 CRASH = 4  # left to Python, a crash would give 1 and look like a failed model
 INTERRUPTED = 130  # as Typer gives
 
-SUMMARY = "Exit codes: 0 pass (or no verdict to give), 1 fail, 2 bad input, 3 inconclusive, 4 unexpected error."
+SUMMARY = "Exit codes: 0 pass (or no verdict to give), 1 fail, 2 bad input, 3 tie or inconclusive, 4 unexpected error."
 
 # Quoted text and Python calls are matched only so that they are left unchanged.
 _ARGUMENT = re.compile(

@@ -33,7 +33,7 @@ def gates(setup: Setup, judge: Judge, *, stop_early: bool) -> Verdict:
             checks += [judge.skip(rule.name, f"Not run, because Gate {failed} failed.") for rule in rules]
             continue
         if gate == 1:  # so that one pass over data on disk gathers them with this gate's samples
-            setup.inputs.prefetch(setup.cells)
+            setup.inputs.prefetch(setup.cells, *(rows for task in TASKS for rows in task.samples(setup, setup.claimed)))
         with serial_blas():
             parts |= {task.name: task.evaluate(setup) for task in tasks}
         judged = [
@@ -43,7 +43,8 @@ def gates(setup: Setup, judge: Judge, *, stop_early: bool) -> Verdict:
         ]
         checks += judged
         broken = any(check.rule.name == "model_runs" and check.status == "fail" for check in judged)
-        if broken or (stop_early and gate_status(judged) == "fail"):
+        # A failure that concerns one use leaves the others to be judged.
+        if broken or (stop_early and gate_status([check for check in judged if check.rule.use is None]) == "fail"):
             failed = gate
 
     for name, part in parts.items():

@@ -1,4 +1,4 @@
-"""Run cells through a model: latent means, likelihoods and generated cells.
+"""Run cells through a model: latent means, likelihoods, and denoised and generated cells.
 
 Cells go in batches whose size depends on the model alone, and each batch has a separate stream of random
 numbers. Results therefore do not depend on threads or storage.
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence
 
@@ -24,6 +25,8 @@ from vae_eval.models.scheduling import each_batch
 _BATCH_VALUES = 2**21
 _LAZY_DECODER_ROWS = 2**14
 _KL_SAMPLES = 32
+_DENOISING_DRAWS = 20
+_CACHED_VALUES = 2**18
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,42 @@ def generate(
             sources = posterior | {"z": model.prior(posterior, batch)["z"]} if from_prior else posterior
             decoded = decode_sample(model, {latent: source.sample() for latent, source in sources.items()}, batch)
             consume(Draw(array(batch.values[name]), decoded[name], stream))
+
+
+def denoise(
+    inputs: Inputs,
+    name: str,
+    rows: np.ndarray,
+    kept: sparse.csr_array,
+    withheld: sparse.csr_array,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Encode these cells with `kept` in place of one modality.
+
+    Returns their latent means, and the decoder's shares of the genes at the stored entries of `withheld`, averaged over
+    latent draws. A model without a usable decoder has NaN there.
+    """
+    model, size = inputs.model, min(batch_size(inputs), max(64, _CACHED_VALUES // kept.shape[1]))
+    means, shares = [], []
+    for span, whole in zip(spans(len(rows), size), inputs.batches(rows, size, "Denoising cells"), strict=True):
+        values = torch.from_numpy(kept[span].toarray()).to(whole.values[name])
+        library = values.sum(dim=1, keepdim=True)
+        batch = replace(whole, values={**whole.values, name: values}, library={**whole.library, name: library})
+        entries = withheld[span].tocoo()
+        cells, genes = (torch.from_numpy(index).long().to(values.device) for index in (entries.row, entries.col))
+        with model.evaluating():
+            model.seed(rng)
+            posterior = model.encode(batch)
+            means.append(array(model.embed(posterior)))
+            if "likelihood" in model.limits:
+                shares.append(np.full(entries.nnz, np.nan, np.float32))
+                continue
+            total, places = torch.zeros(entries.nnz, device=values.device), cells * kept.shape[1] + genes
+            for _ in range(_DENOISING_DRAWS):
+                mean = decode_sample(model, {key: q.sample() for key, q in posterior.items()}, batch)[name].mean
+                total += mean.take(places) / mean.sum(dim=1)[cells]
+            shares.append(array(total / _DENOISING_DRAWS))
+    return np.concatenate(means), np.concatenate(shares)
 
 
 def decode_sample(model: Adapter, latents: Mapping[str, Tensor], batch: Batch) -> dict[str, Likelihood]:

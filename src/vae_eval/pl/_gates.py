@@ -13,6 +13,7 @@ from vae_eval.results import Verdict, display
 
 _MARKERS = {
     "pass": ("o", _style.GOOD),
+    "tie": ("s", _style.MODEL),
     "fail": ("X", _style.BAD),
     "inconclusive": ("D", _style.REFERENCE),
     "skipped": ("", "#999999"),

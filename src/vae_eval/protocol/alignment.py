@@ -15,6 +15,11 @@ _NOT_ALIGNED = "Train on paired cells with a term that draws their latents toget
 
 def checks(judge: Judge, result: Result) -> list[Check]:
     """Judge each pair of modalities against CCA, and each cross-modal prediction against the cell type's mean."""
+    # Many multimodal models have one joint latent, and so nothing to align.
+    return [replace(check, advisory=check.status == "skipped") for check in _checks(judge, result)]
+
+
+def _checks(judge: Judge, result: Result) -> list[Check]:
     if not result.params["held_out"]:
         return [judge.skip("alignment", "Alignment is judged on held-out cells, and none are known. Split first.")]
     pairs = result.tables.get("per_pair", pd.DataFrame())
@@ -39,7 +44,8 @@ def _pair(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) 
 
     def decide(status: Status, basis: str, reason: str, estimate: Estimate = gain, reference: float = 0.0) -> Check:
         check = judge.decide("alignment", status, f"{reason}: {figures}.", estimate, reference=reference, basis=basis)
-        return check if status == "pass" else replace(check, flag=check.rule.flag)
+        won = status == "pass" and basis != "alignment_near_perfect"
+        return replace(check, baseline="better" if won else "worse" if status == "fail" else "same")
 
     above_chance, margin = judge.side("alignment_chance", model), judge.side("alignment_margin", gain)
     if margin == "fail":
@@ -55,7 +61,10 @@ def _pair(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) 
         return judge.skip("alignment", result.notes["foscttm_gain"])
     if margin == "pass" and _estimate(row, "label_transfer_gain").low > 0:
         return decide("pass", "alignment_margin", f"{subject} about as well as CCA, and transfers cell types better")
-    return decide("inconclusive", "alignment", f"{subject} no better than CCA, a linear method, does")
+    if judge.side("alignment_margin", Estimate(gain.value)) == "pass":
+        return decide("tie", "alignment", f"{subject} about as well as CCA, a linear method, does")
+    check = decide("inconclusive", "alignment_margin", f"{subject} less well than CCA, though not clearly so")
+    return replace(check, remedy="Hold out more paired cells (ve.pp.split with a larger test_size) and train again.")
 
 
 def _prediction(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) -> Check:

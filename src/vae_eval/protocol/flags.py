@@ -65,8 +65,8 @@ FLAGS = {
         "Inspect the genes one by one (ve.pl.shift), and check how the top genes were ranked.",
     ),
     "uninformative_latent": Flag(
-        "The latent space is no better than PCA at telling the labels apart.",
-        "Check the active units, the latent size, and that no covariate of the model encodes the labels. "
+        "The latent space holds less of the differences between cells than PCA does.",
+        "Check the active units, the latent size, and that no covariate of the model encodes the cell types. "
         "If all is in order, PCA will do for this task.",
     ),
 }

@@ -1,5 +1,6 @@
 """Gate 2's checks of batch mixing and label conservation."""
 
+import math
 from dataclasses import replace
 
 from vae_eval.data.names import listing
@@ -7,7 +8,7 @@ from vae_eval.protocol.judge import Check, Judge
 from vae_eval.results import Estimate, Result
 
 _SMALL_GROUP = 0.1
-_NO_LABELS = "Batch mixing is judged within cell types, and there are none. Pass label_key."
+_NO_LABELS = "Batch mixing is judged within cell types or shared populations, and there are none. Pass label_key."
 
 
 def checks(judge: Judge, result: Result) -> list[Check]:
@@ -16,7 +17,7 @@ def checks(judge: Judge, result: Result) -> list[Check]:
         return [judge.skip(name, reason) for name in ("batch_mixing", "label_conservation")]
     mixing = _mixing(judge, result)
     conservation = _conservation(judge, result, mixed=mixing.status == "pass" or _gains(judge, result))
-    return [mixing, *_groups(judge, result), conservation]
+    return [mixing, *_groups(judge, result), *_gain(judge, result), *([conservation] if _labelled(result) else [])]
 
 
 def mixes_better_than_pca(judge: Judge, result: Result | None) -> bool:
@@ -35,26 +36,56 @@ def _gains(judge: Judge, result: Result) -> bool:
     return judge.side("mixing_gain", result.estimates["within_label_mixing_gain"]) == "pass"
 
 
+def _labelled(result: Result) -> bool:
+    return not result.params.get("populations")
+
+
+def _gain(judge: Judge, result: Result) -> list[Check]:
+    gain = result.estimates["within_label_mixing_gain"]
+    if math.isnan(gain.value):
+        return []
+    won = mixes_better_than_pca(judge, result)
+    reason = (
+        f"The latent mixes batches {'clearly' if won else 'not clearly'} better than PCA: by {100 * gain.value:+z.0f} "
+        f"points (95% interval {100 * gain.low:+z.0f} to {100 * gain.high:+z.0f})."
+    )
+    if _gains(judge, result) and not won:
+        reason = "The latent mixes batches better than PCA, but it blurs the cell types too."
+    worse = judge.side("mixing_gain", Estimate(-gain.high)) == "pass"
+    check = judge.decide("mixing_gain", "pass" if won else "tie", reason, gain, reference=0.0)
+    return [replace(check, baseline="better" if won else "worse" if worse else "same")]
+
+
 def _mixing(judge: Judge, result: Result) -> Check:
     latent, pca = result.estimates["within_label_mixing"], result.estimates["pca_within_label_mixing"]
     status = judge.side("batch_mixing", latent)
     finding = {"pass": "mix", "fail": "stay apart", "inconclusive": "mix only in part"}[status]
     beside = "" if "pca_within_label_mixing" in result.notes else f", against {pca.value:.0%} in PCA"
     by_label = result.per_label["within_label_mixing"]
+    groups = "cell types" if _labelled(result) else "the populations that they share"
+    headline = f"Batches ({result.params['batch_key']}) {finding} within {groups}"
     reason = (
-        f"Batches ({result.params['batch_key']}) {finding} within cell types: cells have {latent.value:.0%} of the "
-        f"neighbours from other batches that perfect mixing would give{beside}."
+        f"{headline}: cells have {latent.value:.0%} of the neighbours from other batches that perfect mixing would "
+        f"give{beside}."
     )
-    if by_label.count() > 1:
+    if by_label.count() > 1 and _labelled(result):
         reason += f" The least mixed type is {by_label.idxmin()} ({by_label.min():.0%})."
     worst = result.estimates["least_mixed_batch"]
     if status != "fail" and judge.side("batch_mixing", worst) == "fail":
-        reason = f"{reason} But batch {result.params['least_mixed_batch']} stays apart ({worst.value:.0%})."
-        return replace(judge.decide("batch_mixing", "fail", reason, worst), advisory=True)
+        apart = f"batch {result.params['least_mixed_batch']} stays apart ({worst.value:.0%})."
+        check = judge.decide("batch_mixing", "fail", f"{reason} But {apart}", worst)
+        return replace(check, advisory=True, brief=f"{headline}, but {apart}")
     check = judge.decide("batch_mixing", status, reason, latent, reference=pca.value)
-    if status == "inconclusive" and judge.side("batch_mixing", Estimate(latent.value)) == "fail":
-        return replace(check, flag=check.rule.flag)
-    return replace(check, advisory=status == "fail" and _gains(judge, result))
+    check = replace(check, brief=f"{headline} ({latent.value:.0%} of perfect mixing{beside}).")
+    if status == "fail":
+        return replace(check, advisory=_gains(judge, result))
+    if len(unmixed := by_label[by_label < check.rule.threshold].sort_values()):
+        share = result.per_label["n_cells"][unmixed.index].sum() / result.per_label["n_cells"].sum()
+        where = listing(unmixed.index) if _labelled(result) else f"populations with {share:.0%} of the cells"
+        check = replace(check, brief=f"{headline}, but stay apart in {where}.")
+    flagged = status == "inconclusive" and judge.side("batch_mixing", Estimate(latent.value)) == "fail"
+    fit = status == "pass" and not len(unmixed)
+    return replace(check, flag=check.rule.flag if flagged else None, fitness="fit" if fit else "limited")
 
 
 def _groups(judge: Judge, result: Result) -> list[Check]:

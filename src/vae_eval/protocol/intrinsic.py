@@ -121,7 +121,7 @@ def _dispersion(judge: Judge, result: Result) -> Check:
 
 def _generated(judge: Judge, result: Result) -> list[Check]:
     score, position = result.scores, result.estimates["frechet_position"]
-    return [
+    looks, *variety = [
         judge.score(
             "generated_cells", result, "frechet_position",
             f"On a scale from real cells (0) to cells with shuffled genes (1), generated cells lie at "
@@ -142,6 +142,11 @@ def _generated(judge: Judge, result: Result) -> list[Check]:
             reference=1,
         ),
     ]  # fmt: skip
+    finding = {"pass": "look like real ones", "fail": "do not look real", "inconclusive": "may not look real"}
+    if looks.status in finding:
+        scale = f"{position.value:z.2f}, from 0 for real cells to 1 for shuffled genes"
+        looks = replace(looks, brief=f"Generated cells {finding[looks.status]} ({scale}).")
+    return [looks, *variety]
 
 
 def _span(estimate: Estimate) -> str:

@@ -1,15 +1,19 @@
 """Compare scores with thresholds."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Literal
 
 from vae_eval.data.names import unknown_key
 from vae_eval.protocol.rule import Rule
 from vae_eval.protocol.rules import RULES
 from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
+
+_FEW_DIMENSIONS = 10
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class Check:
     a check that did not pass or, for a task that passed, a limit on what the pass means. `action` replaces the
     flag's general advice. `basis` is the setting whose threshold decided, if not the rule's own. An `advisory`
     outcome of a deciding rule only informs.
+
+    For the rule's use, `baseline` says whether the model is better than the baseline, the same or worse; `fitness`
+    replaces what follows from the status; and `brief` is the reason in one sentence.
     """
 
     rule: Rule
@@ -34,6 +41,15 @@ class Check:
     action: str = ""
     basis: Rule | None = None
     advisory: bool = False
+    baseline: str = ""
+    fitness: Literal["", "fit", "limited", "unfit"] = ""
+    brief: str = ""
+
+    @property
+    def sentence(self) -> str:
+        """The finding in one sentence."""
+        sentence = self.brief or re.split(r"(?<=\.) (?=[A-Z])", self.reason)[0]
+        return f"[{self.subject}] {sentence}" if self.subject else sentence
 
     @property
     def decides(self) -> bool:
@@ -96,6 +112,17 @@ class Judge:
         flag = rule.flag if status == "fail" else None
         return Check(rule, status, reason, estimate, reference, flag, remedy=remedy, basis=self.rules[basis or name])
 
+    def behind(self, margin: str, lead: Estimate) -> bool:
+        """Say whether a lead that does not fail is still surely negative, and probably beyond the margin."""
+        return lead.high < 0 and self.side(margin, Estimate(lead.value)) == "fail"
+
     def skip(self, name: str, reason: str) -> Check:
         """Record that a check could not be made. The reason says how to get it."""
         return Check(self.rules[name], "skipped", reason)
+
+
+def more_dimensions(n_dims: int) -> str:
+    """Advise on a latent that loses much of what PCA holds, if its size is the likely cause."""
+    return (
+        f"Give the model more latent dimensions: 10 or more, in place of {n_dims}." if n_dims < _FEW_DIMENSIONS else ""
+    )

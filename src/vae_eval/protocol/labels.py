@@ -1,29 +1,33 @@
 """Gate 2's checks of the probe and the clustering."""
 
+import functools
 from dataclasses import replace
 
-from vae_eval.protocol.integration import mixes_better_than_pca
-from vae_eval.protocol.judge import Check, Judge
+from vae_eval.data.names import listing
+from vae_eval.protocol.judge import Check, Judge, more_dimensions
 from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
 _CIRCULAR = "Labels that were made by clustering a PCA favour PCA: if yours were, judge with independent ones too."
-_FEW_DIMS = 10
+_FEWEST_OF_A_TYPE = 20
+_MORE_LABELS = "Pass more labelled cells, or a label_key of cell types that differ in their expression."
 _HIDE_LABELS = "Hold cells out from all training, and pass the training cells' names to wrap as train_cells."
 _OWN_CLUSTERS = "Pass as label_key cell types that were not derived from this latent, such as those of a reference."
 _OTHER_LABELS = "Pass a label_key that the encoder is not given, or train a model without that covariate."
 
 
-def probe_checks(judge: Judge, result: Result, mixing: Result | None = None) -> list[Check]:
-    """Judge the probe against PCA. A latent that only ties may still earn its pass by `mixing` batches better."""
-    check = _probe(judge, result, mixes_better_than_pca(judge, mixing))
-    if check.status in ("pass", "inconclusive") and result.params.get("encoder_reads_labels"):
+def probe_checks(judge: Judge, result: Result) -> list[Check]:
+    """Judge the probe against PCA. Where the labels prove nothing, the tasks that need none decide."""
+    check = _probe(judge, result)
+    undecided = functools.partial(replace, check, status="inconclusive", baseline="", fitness="", brief="")
+    standing = check.status in ("pass", "tie", "inconclusive")
+    if standing and result.params.get("encoder_reads_labels"):
         reason = f"The encoder is given these labels, so reading them back proves nothing. {check.reason}"
-        check = replace(check, status="inconclusive", reason=reason, remedy=_OTHER_LABELS, flag=None)
-    elif check.status in ("pass", "inconclusive") and result.params.get("labels_are_clusters"):
-        check = replace(check, status="inconclusive", reason=result.notes["circular"], remedy=_OWN_CLUSTERS, flag=None)
-    elif check.status == "pass" and result.params.get("labels_in_doubt"):
-        check = replace(check, status="inconclusive", reason=result.notes["labels_seen"], remedy=_HIDE_LABELS)
+        check = undecided(reason=reason, remedy=_OTHER_LABELS, advisory=False)
+    elif standing and result.params.get("labels_are_clusters"):
+        check = undecided(reason=result.notes["circular"], remedy=_OWN_CLUSTERS, advisory=True)
+    elif standing and result.params.get("labels_in_doubt"):
+        check = undecided(reason=result.notes["labels_seen"], remedy=_HIDE_LABELS, advisory=False)
     if leaked := result.params.get("n_leaked"):
         reason = f"The model may have trained on the labels of {leaked:,} 'test' cells, which were not scored."
         check = replace(check, reason=f"{check.reason} {reason}", flag=check.flag or "leakage")
@@ -54,11 +58,11 @@ def _usual_pca(judge: Judge, result: Result) -> list[Check]:
         f"Its {n_dims} dimensions {finding} of what 30 principal components "
         f"hold: macro-F1 is {latent.value:.2f} against {pca.value:.2f}."
     )
-    action = f"Give the model more latent dimensions: 10 or more, in place of {n_dims}." if n_dims < _FEW_DIMS else ""
-    return [replace(judge.decide("usual_pca", status, reason, gain, reference=0.0), action=action)]
+    check = judge.decide("usual_pca", status, reason, gain, reference=0.0)
+    return [replace(check, action=more_dimensions(n_dims), baseline="worse" if status == "fail" else "")]
 
 
-def _probe(judge: Judge, result: Result, mixes_better: bool) -> Check:
+def _probe(judge: Judge, result: Result) -> Check:
     gain, latent, pca = (result.estimates[name] for name in ("macro_f1_gain", "macro_f1", "pca_macro_f1"))
     margin = judge.side("probe_margin", gain)
     if margin == "skipped":
@@ -68,11 +72,17 @@ def _probe(judge: Judge, result: Result, mixes_better: bool) -> Check:
         f"(difference {gain.value:+.3f}, 95% interval {gain.low:+.3f} to {gain.high:+.3f})"
     )
 
-    def decide(status: Status, basis: str, reason: str, estimate: Estimate = gain, reference: float = 0.0) -> Check:
-        return judge.decide("probe", status, reason, estimate, reference=reference, basis=basis)
+    lost = _lost_types(judge, result)
+
+    def decide(status: Status, basis: str, finding: str, baseline: str, estimate: Estimate = gain) -> Check:
+        reference = 0.0 if estimate is gain else pca.value
+        check = judge.decide("probe", status, f"{finding}: {figures}.", estimate, reference=reference, basis=basis)
+        brief = f"{finding} (macro-F1 {latent.value:.2f} against {pca.value:.2f}){lost and f', and blurs {lost}'}."
+        return replace(check, baseline=baseline, brief=brief, fitness="limited" if lost or baseline == "worse" else "")
 
     if margin == "fail":
-        return decide("fail", "probe_margin", f"The latent tells labels apart worse than PCA: {figures}. {_CIRCULAR}")
+        check = decide("fail", "probe_margin", "The latent tells labels apart worse than PCA", "worse")
+        return replace(check, reason=f"{check.reason} {_CIRCULAR}")
     informative = latent.low > result.estimates["chance_macro_f1"].value
     holds_up = not result.estimates.get("held_out_macro_f1_gain", gain).value < 0
     if not holds_up and gain.low > 0:
@@ -83,22 +93,27 @@ def _probe(judge: Judge, result: Result, mixes_better: bool) -> Check:
         holds_up = False  # the probe overfits the noise in so many components
         figures += f", and 30 components reach {result.scores['pca30_macro_f1']:.3f}"
     if informative and holds_up and judge.side("probe", gain) == "pass":
-        return decide("pass", "probe", f"The latent tells labels apart better than PCA: {figures}.")
+        return decide("pass", "probe", "The latent tells labels apart better than PCA", "better")
     if judge.side("probe_near_perfect", latent) == judge.side("probe_near_perfect", Estimate(pca.value)) == "pass":
-        reason = f"The latent and PCA both tell labels apart almost perfectly: {figures}."
-        return decide("pass", "probe_near_perfect", reason, latent, pca.value)
-    if informative and mixes_better:
-        reason = f"The latent tells labels apart about as well as PCA, and mixes batches clearly better: {figures}."
-        if margin == "pass":
-            return decide("pass", "probe_margin", reason)
-        # One class of ten cells can make macro-F1's interval wider than the margin, however many other cells there are.
-        overall = result.estimates["accuracy_gain"]
-        if judge.side("probe_margin", Estimate(gain.value)) == judge.side("probe_margin", overall) == "pass":
-            reason += f" Rare labels widen that interval; for accuracy it is {overall.low:+.3f} to {overall.high:+.3f}."
-            return decide("pass", "probe_margin", reason, overall)
-    reason = f"The latent is no better than PCA at telling labels apart: {figures}."
-    tie = decide("inconclusive", "probe", f"{reason} {_CIRCULAR}" if gain.value < 0 else reason)
-    return replace(tie, flag=tie.rule.flag)
+        finding = "The latent and PCA both tell labels apart almost perfectly"
+        return decide("pass", "probe_near_perfect", finding, "same", latent)
+    # One class of ten cells can widen macro-F1's interval at will, however many other cells there are.
+    known = "pass" in (judge.side("usual_pca", gain), judge.side("probe_margin", result.estimates["accuracy_gain"]))
+    if not (informative and known):
+        finding = "These labels do not show whether the latent is as good as PCA"
+        return replace(decide("inconclusive", "probe", finding, ""), advisory=True, fitness="", remedy=_MORE_LABELS)
+    if not judge.behind("probe_margin", gain):
+        return decide("tie", "probe", "The latent tells labels apart about as well as PCA", "same")
+    check = decide("tie", "probe", "The latent tells labels apart a little less well than PCA", "worse")
+    return replace(check, reason=f"{check.reason} {_CIRCULAR}")
+
+
+def _lost_types(judge: Judge, result: Result) -> str:
+    """Name the types whose F1 is far below PCA's, by more than their number of cells leaves to chance."""
+    table = result.per_class[result.per_class["n_cells"] >= _FEWEST_OF_A_TYPE]
+    loss = (table["f1"] - table["pca_f1"] + table["n_cells"] ** -0.5).sort_values()
+    lost = loss.index[loss < judge.thresholds["usual_pca"]]
+    return listing(lost) if len(lost) else ""
 
 
 def cluster_checks(judge: Judge, result: Result) -> list[Check]:

@@ -100,30 +100,30 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "The scatter of real cells around the decoder's mean, over that of its own draws; on training cells, "
             "so that overfitting plays no part. Negative binomial decoders have up to 1, Poisson ones 1.06 where "
             "they fit and 1.2 or more where they do not.",
-            "below", 1.15, "dispersion_mismatch",
+            "below", 1.15, "dispersion_mismatch", use="generation",
         ),
         Rule(
             "generated_cells", 1, "required", "Generated cells look real",
             "The Fréchet distance of generated to held-out cells, from real against real (0) to cells with shuffled "
             "genes (1). Sound models lie at 0.15 to 0.4; barely trained ones, or those with no KL term, above 0.85.",
-            "below", 0.7, "prior_mismatch",
+            "below", 0.7, "prior_mismatch", use="generation",
         ),
         Rule(
             "generated_variety", 1, "decides", "Generated cells span the real ones",
             "Recall, as a share of that between two samples of real cells. Sound models have 0.9 or more.",
-            "above", 0.5, "mode_collapse",
+            "above", 0.5, "mode_collapse", use="generation",
         ),
         Rule(
             "every_type_generated", 1, "informs", "Every cell type is generated",
             "For the worst served common type, its share of generated cells over its share of real ones. A type that "
             "was never trained on has under 0.1. Holes in a sound prior come close, so this only informs.",
-            "above", 0.15, "mode_collapse",
+            "above", 0.15, "mode_collapse", use="generation",
         ),
         Rule(
             "every_type_trained", 1, "informs", "Every cell type was trained on",
             "The common types among the held-out cells of which the data hold no training cell. Cells that fall "
             "between the known types can pass for such a type, so generated cells alone may not show the gap.",
-            "below", 0, "mode_collapse",
+            "below", 0, "mode_collapse", use="generation",
         ),
         Rule(
             "reconstructed_cells", 1, "setting", "Reconstructed cells look real",
@@ -142,16 +142,13 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             "probe", 2, "task", "Tells cell types apart better than PCA",
             "Macro-F1 of a logistic regression on the latent, less that on the stronger PCA with as many dimensions. "
-            "A latent that cannot beat PCA has not earned its complexity, unless both are near perfect or it mixes "
-            "batches better.",
-            "above", 0.0, "uninformative_latent",
+            "The task is won above this, or where both are near perfect. Down to the margin it is a tie.",
+            "above", 0.0, "uninformative_latent", use="embedding",
         ),
         Rule(
             "probe_margin", 2, "setting", "Tells cell types apart no worse than PCA",
             "The gain in macro-F1 below which the probe fails. Plain and gene-scaled PCA of the same cells differ by "
-            "about this much, so a smaller loss is no more than a choice of preprocessing. To count as no worse, "
-            "either the whole interval lies above it, or the estimate does and so does the whole interval for "
-            "accuracy.",
+            "about this much, so a smaller loss is no more than a choice of preprocessing.",
             "above", -0.03,
         ),
         Rule(
@@ -165,13 +162,13 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "Macro-F1 less that of the 30 components that users would take, since a small latent can beat a PCA as "
             "small and still lose whole cell types. It also fails if the estimate lies below the threshold and "
             "accuracy is surely lower.",
-            "above", -0.15, "uninformative_latent",
+            "above", -0.15, "uninformative_latent", use="embedding",
         ),
         Rule(
             "labels_not_removed", 2, "decides", "The batch key does not encode the labels",
             "How well the model's batch predicts the labels, from 0 for no better than the commonest label to 1. "
             "It is asked only when the probe fails, to name the cause: correcting for such a batch removes the labels.",
-            "below", 0.9, "overcorrection",
+            "below", 0.9, "overcorrection", use="embedding",
         ),
     ),
     "cluster": (
@@ -179,37 +176,92 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "clustering", 2, "vetoes", "Clusters about as well as PCA",
             "NMI between clusters and labels, less that of the stronger PCA. Clusterings are unstable, and sound "
             "latents lie up to about 0.1 below PCA, so only a far larger loss decides.",
-            "above", -0.15, "uninformative_latent",
+            "above", -0.15, "uninformative_latent", use="embedding",
         ),
     ),
     "mixing": (
         Rule(
             "batch_mixing", 2, "vetoes", "Mixes batches within cell types",
             "Close neighbours of the same cell type that come from another batch, as a share of what perfect mixing "
-            "gives. On the tuning data, sound models that were given the batch reach 0.6 to 0.8, while PCA and models "
+            "gives. Without labels, populations that the batches share in the PCA stand in for the types. "
+            "On the tuning data, sound models that were given the batch reach 0.6 to 0.8, while PCA and models "
             "without it stay below 0.25. Below a third the flag is raised, and the gate fails unless the latent mixes "
             "clearly better than PCA. A single batch below a third raises the flag too.",
-            "above", 1 / 3, "batch_effect",
+            "above", 1 / 3, "batch_effect", use="integration",
         ),
         Rule(
             "batch_groups", 2, "vetoes", "No group of batches stays apart from the rest",
             "The same share between the two groups of batches that mix least, where there are three or more. Batches "
             "that mix only inside their group would otherwise hide that. The threshold is the same. It only informs if "
             "the latent mixes the groups clearly better than PCA, or one has under a tenth of the cells.",
-            "above", 1 / 3, "batch_effect",
+            "above", 1 / 3, "batch_effect", use="integration",
         ),
         Rule(
-            "mixing_gain", 2, "setting", "Mixes batches clearly better than PCA",
+            "mixing_gain", 2, "earns", "Mixes batches clearly better than PCA",
             "That share less PCA's. On the tuning data, models without the batch gain up to 0.05 by smoothing alone, "
             "and sound models with it 0.45 or more.",
-            "above", 0.15,
+            "above", 0.15, use="integration",
         ),
         Rule(
             "label_conservation", 2, "vetoes", "Keeps cell types apart about as well as PCA",
             "Close neighbours of the same cell type, from 0 by chance to 1 and averaged over types, less the value "
             "for PCA. Blurring everything mixes batches perfectly, so mixing counts only together with this. Sound "
             "models lose at most 0.03 on the tuning data, and models that erase the types over 0.3.",
-            "above", -0.15, "overcorrection",
+            "above", -0.15, "overcorrection", use="embedding",
+        ),
+    ),
+    "molecules": (
+        Rule(
+            "neighbours", 2, "task", "Finds more alike neighbours than PCA",
+            "How well a cell's 30 neighbours in its batch predict molecules that the encoder was not shown, less the "
+            "same in the better PCA with as many dimensions, as a share of that. It needs no labels. The task is won "
+            "above this, if also against 10 and 30 components. Down to the margin it is a tie.",
+            "above", 0.0, "uninformative_latent", use="embedding",
+        ),
+        Rule(
+            "neighbours_margin", 2, "setting", "Finds neighbours no worse than PCA",
+            "The lead below which that check fails. On the tuning data sound models lie above -0.05, and models that "
+            "correct for the cell type below -0.2. A type or batch that lies this far behind limits a use. "
+            "A tie needs the whole interval above twice this.",
+            "above", -0.1,
+        ),
+        Rule(
+            "usual_neighbours", 2, "vetoes", "Keeps most of the neighbourhoods of 30 principal components",
+            "The same lead over the best of 10 and 30 components, since a small latent can match a PCA as small and "
+            "still lose whole cell types. On the tuning data sound models lie above -0.06, and two dimensions below "
+            "-0.11. With under 10 dimensions, a sure loss whose estimate lies below this raises the flag.",
+            "above", -0.1, "uninformative_latent", use="embedding",
+        ),
+        Rule(
+            "denoising", 2, "earns", "Denoises better than a PCA smoother",
+            "How well the decoder predicts those molecules, less the best smoother over neighbours in a PCA, as a "
+            "share of that. A decoder that is worse limits the use of denoised values, and fails nothing.",
+            "above", 0.0, use="denoising",
+        ),
+    ),
+    "differential": (
+        Rule(
+            "fold_changes", 2, "informs", "Decoded fold changes hold in other cells",
+            "Their Pearson r with the fold changes in held-out counts, less that of other cells' counts with the best "
+            "shrinkage. On the tuning data sound models lie within 0.02 of that baseline.",
+            "above", -0.03, use="differential_expression",
+        ),
+        Rule(
+            "fold_changes_unfit", 2, "setting", "Decoded fold changes are of some use",
+            "The same difference, below which the use is unfit, or limited for a cell type. Most latents of one "
+            "dimension lie below it.",
+            "above", -0.1,
+        ),
+        Rule(
+            "false_calls", 2, "informs", "Called genes hold in other cells",
+            "The share of the calls that held-out counts do not support. The threshold is the false discovery rate "
+            "that the calls promise. A call of a gene that no cell has also limits the use.",
+            "below", 0.05, use="differential_expression",
+        ),
+        Rule(
+            "false_calls_unfit", 2, "setting", "Called genes are of some use",
+            "The same share, above which the use is unfit: four times the promised rate.",
+            "below", 0.2,
         ),
     ),
     "perturb_response": (
@@ -217,43 +269,44 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "held_out_conditions", 2, "decides", "Held-out conditions were not trained on",
             "The number of conditions that are called held out but have training cells or sibling guides in training, "
             "or whose predictions copy the held-out cells. Predicting these is reconstruction, so none is allowed.",
-            flag="leakage",
+            flag="leakage", use="perturbation",
         ),
         Rule(
-            "skill", 2, "task", "Beats the simple baselines",
+            "skill", 2, "asked", "Beats the simple baselines",
             "The share of the best baseline's squared error that the model removes, on held-out conditions with a "
             "detectable effect, with every side's sampling noise taken off. A gain below the small margin would not "
             "repay the model.",
-            "above", 0.05, "no_better_than_baseline",
+            "above", 0.05, "no_better_than_baseline", use="perturbation",
         ),
         Rule(
             "discrimination", 2, "decides", "Tells perturbations apart",
             "The permutation p-value of the mean cosine discrimination, at the customary level. It stops one good "
             "average response from passing for every perturbation.",
-            "below", 0.05,
+            "below", 0.05, use="perturbation",
         ),
         Rule(
             "conditions_predicted", 2, "decides", "Predicts every held-out condition",
             "The number of held-out conditions with an effect but no prediction. A pass on the others could be a pass "
             "on the easy ones.",
+            use="perturbation",
         ),
         Rule(
             "genes_predicted", 2, "decides", "Predicts the genes that respond",
             "The share of the held-out conditions' squared shifts, net of noise, that lies in predicted genes. With "
             "over a fifth missing, a pass could be a pass on the easy genes, and the verdict is inconclusive.",
-            "above", 0.8,
+            "above", 0.8, use="perturbation",
         ),
         Rule(
             "response_variety", 2, "informs", "Responses differ between perturbations",
             "The variance of the predicted shifts between conditions, over that of the true ones. Below a tenth, and "
             "with discrimination at chance, the model gives one response for all.",
-            "above", 0.1, "mode_collapse",
+            "above", 0.1, "mode_collapse", use="perturbation",
         ),
         Rule(
             "de_genes", 2, "informs", "Finds the genes that respond most",
             "The share of the true top genes that are among the predicted ones, with the right sign. Below a quarter, "
             "a list of genes to follow up would mostly mislead.",
-            "above", 0.25, "misses_de_genes",
+            "above", 0.25, "misses_de_genes", use="perturbation",
         ),
         Rule(
             "de_genes_r2", 2, "setting", "The shift is right overall",
@@ -265,16 +318,15 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "interactions", 2, "informs", "Predicts interactions in doubles",
             "The share of squared error that the model removes from the best multiple of the sum of the singles, or "
             "from a denoised sum, with the same margin as skill.",
-            "above", 0.05,
+            "above", 0.05, use="perturbation",
         ),
     ),
     "align": (
         Rule(
-            "alignment", 2, "task", "Matches cells across modalities better than CCA",
+            "alignment", 2, "asked", "Matches cells across modalities better than CCA",
             "FOSCTTM of CCA, fitted on the training cells with as many dimensions, less that of the model. A model "
-            "that cannot beat a linear map has not earned its complexity, unless both are near perfect or it "
-            "transfers labels better.",
-            "above", 0.0, "no_better_than_baseline",
+            "that cannot beat a linear map ties with it, unless both are near perfect or it transfers labels better.",
+            "above", 0.0, "no_better_than_baseline", use="alignment",
         ),
         Rule(
             "alignment_margin", 2, "setting", "Matches cells no worse than CCA",
@@ -298,7 +350,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "cross_prediction", 2, "informs", "Predicts one modality from another as well as the cell type does",
             "The share of the squared error of the cell type's mean that the model's prediction removes. That "
             "baseline is told each cell's true type, so only an error that is a tenth larger is remarked on.",
-            "above", -0.1,
+            "above", -0.1, use="alignment",
         ),
     ),
 }  # fmt: skip

@@ -7,8 +7,12 @@ import pandas as pd
 from vae_eval.protocol.flags import FLAGS
 from vae_eval.protocol.judge import Check
 from vae_eval.protocol.rules import GATES
+from vae_eval.protocol.uses import uses
 from vae_eval.results import Result, Verdict
 from vae_eval.results.objects import Status
+
+_TASKS = ("task", "asked")
+_CONTESTS = (*_TASKS, "earns")
 
 
 def gate_status(checks: Sequence[Check]) -> Status:
@@ -18,18 +22,23 @@ def gate_status(checks: Sequence[Check]) -> Status:
         return "skipped"
     if any(check.status == "fail" and check.decides for check in ran):
         return "fail"
-    return "inconclusive" if _open(checks) else "pass"
+    if _open(checks):
+        return "inconclusive"
+    contests = [check for check in ran if check.rule.role in _CONTESTS]
+    won = not contests or any(check.status == "pass" for check in contests)
+    return "pass" if won and not _tied_as_asked(checks) else "tie"
 
 
 def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", question: str = "") -> Verdict:
     """Turn a result and its checks into a verdict: the worst of the gates that the checks belong to.
 
-    A reason in `withheld` turns a pass into "inconclusive". A tool that judges one task may put its own `question`
-    in place of the gate's.
+    A reason in `withheld` turns a pass or a tie into "inconclusive". A tool that judges one task puts its own
+    `question` in place of the gate's, and has no table of uses.
     """
     by_gate = {gate: [c for c in checks if c.rule.gate == gate] for gate in sorted({c.rule.gate for c in checks})}
     statuses = {gate: gate_status(members) for gate, members in by_gate.items()}
     flags = _flags(checks)
+    fit_for = uses(checks, withheld)
     advice = flags["action"].iloc[0] if len(flags) else ""
     passed = [str(gate) for gate, status in statuses.items() if status == "pass"]
     so_far = f"Gate{'s' * (len(passed) > 1)} {' and '.join(passed)} passed. " if passed else ""
@@ -39,7 +48,7 @@ def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", que
         first = min(failed, key=lambda check: rank.get(check.flag, len(rank)))
         status, summary = "fail", f"{so_far}Gate {first.rule.gate} failed. {_reason(first)}"
         next_step = advice or first.remedy or "Do not rely on this model until the failed check is explained."
-    elif len(passed) < len(statuses):
+    elif not set(statuses.values()) <= {"pass", "tie"}:
         first = next(check for members in by_gate.values() for check in _open(members))
         status, summary = "inconclusive", f"{so_far}Gate {first.rule.gate} could not be decided. {_reason(first)}"
         if first.status == "skipped":
@@ -52,9 +61,8 @@ def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", que
     elif withheld:
         status, summary, next_step = "inconclusive", "No check failed, but this run cannot give a pass.", withheld
     else:
-        provisos = [c.remedy for c in checks if c.status == "pass" and c.rule.role == "task" and c.remedy]
-        status, summary = "pass", " ".join(["Every deciding check passed.", *provisos])
-        next_step = f"The model can be used, but heed the red flag. {advice}" if advice else "The model can be used."
+        status = "tie" if "tie" in statuses.values() else "pass"
+        summary, next_step = _sound(status, checks, fit_for, advice)
     tables = {
         "outcome": pd.DataFrame({"status": [status], "summary": [summary], "next_step": [next_step]}),
         "gates": pd.DataFrame(
@@ -62,17 +70,46 @@ def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", que
         ),
         "checks": pd.DataFrame([_row(check) for members in by_gate.values() for check in members]),
         "flags": flags,
+        **({} if question else {"uses": fit_for}),
     }
     return Verdict(**{**vars(result), "tables": {**result.tables, **tables}})
 
 
+def _sound(status: str, checks: Sequence[Check], fit_for: pd.DataFrame, advice: str) -> tuple[str, str]:
+    """Write the summary and the next step of a pass or a tie."""
+    provisos = [c.remedy for c in checks if c.status == "pass" and c.rule.role in _TASKS and c.remedy]
+    won = [check for check in checks if check.status == "pass" and check.rule.role in _CONTESTS]
+    summary = "Every deciding check passed."
+    if won and any(check.status == "tie" for check in checks):
+        decisive = min(_tied_as_asked(checks) or won, key=lambda check: check.baseline != "better")
+        summary = f"The model is sound. {decisive.sentence}"
+    elif status == "tie":
+        summary = "The model is sound, and about as good as the simple baseline, but clearly better at nothing."
+    limits = [
+        f"{words} {' and '.join(names).replace('_', ' ')}"
+        for kind, words in (("unfit", "not for"), ("limited", "with limits for"))
+        if len(names := fit_for.index[fit_for["status"] == kind]) and len(fit_for) > 1
+    ]
+    next_step = f"The model can be used{', but ' + ', and '.join(limits) if limits else ''}."
+    if advice:
+        next_step += f" Heed the red flag: {advice[0].lower()}{advice[1:]}"
+    elif not won:
+        next_step += " The baseline would serve as well."
+    return " ".join([summary, *provisos]), next_step
+
+
+def _tied_as_asked(checks: Sequence[Check]) -> list[Check]:
+    return [check for check in checks if check.status == "tie" and check.rule.role == "asked"]
+
+
 def _open(checks: Sequence[Check]) -> list[Check]:
-    """List the checks that keep a gate from passing, short of failing it."""
+    """List the checks that leave a gate undecided."""
     unclear = [check for check in checks if check.status == "inconclusive" and check.decides]
-    lacking = [check for check in checks if check.status == "skipped" and check.rule.role == "required"]
-    tasks = [check for check in checks if check.rule.role == "task"]
-    if all(check.status == "skipped" for check in tasks) and any(check.rule.gate == 2 for check in checks):
-        lacking += tasks[::-1] or list(checks)  # the probe comes first, and is the one task that needs no asking for
+    skipped = [check for check in checks if check.status == "skipped" and check.decides]
+    lacking = [check for check in skipped if check.rule.role in ("required", "asked")]
+    tasks = [check for check in checks if check.rule.role in _TASKS]
+    if any(check.rule.gate == 2 for check in checks) and not any(check.status in ("pass", "tie") for check in tasks):
+        return lacking + unclear + (tasks or list(checks))
     return lacking + unclear
 
 

@@ -20,12 +20,14 @@ _TITLES = {
     "probe": "Cell types (probe)",
     "cluster": "Clustering",
     "mixing": "Batch mixing",
+    "molecules": "Withheld molecules",
+    "differential": "Differential expression",
     "scib": "scIB metrics",
     "perturb_response": "Perturbation responses",
     "align": "Alignment of modalities",
     "compare": "Comparison",
 }
-_SHOWN_ELSEWHERE = ("outcome", "gates", "checks", "flags", "history", "cells")
+_SHOWN_ELSEWHERE = ("outcome", "gates", "checks", "flags", "uses", "history", "cells")
 _EXPANDED = ("table", "per_class", "per_batch", "per_label", "per_perturbation", "per_direction", "vcc")
 
 

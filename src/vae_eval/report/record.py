@@ -12,7 +12,7 @@ from vae_eval.results import Result, Verdict, store
 
 FORMAT = 1
 
-_VERDICT_TABLES = ("gates", "checks", "flags")
+_VERDICT_TABLES = ("gates", "checks", "flags", "uses")
 _ROWS_AT_ONCE = 20_000
 _encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 
@@ -27,7 +27,9 @@ def _describe(result: Result) -> dict[str, Any]:
     tables = dict(result.tables)
     verdict = {}
     if isinstance(result, Verdict):
-        verdict = tables.pop("outcome").iloc[0].to_dict() | {name: tables.pop(name) for name in _VERDICT_TABLES}
+        verdict = tables.pop("outcome").iloc[0].to_dict() | {
+            name: tables.pop(name) for name in _VERDICT_TABLES if name in tables
+        }
     estimates = result.estimates.items()
     return {
         "tool": result.tool,

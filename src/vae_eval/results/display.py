@@ -19,7 +19,7 @@ REFERENCES = {
     "floor": "real vs real",
 }
 
-_MARKS = {"pass": "pass", "fail": "FAIL", "inconclusive": "unclear", "skipped": "skipped"}
+_MARKS = {"pass": "pass", "tie": "tie", "fail": "FAIL", "inconclusive": "unclear", "skipped": "skipped"}
 _WIDTH = 100
 _MOST_COLUMNS = 6
 
@@ -99,9 +99,13 @@ def _candidates(table: pd.DataFrame) -> Section:
 
 
 def verdict_page(verdict: Printable) -> Page:
-    """Lay out the verdict and the next step, the red flags, and then each gate's checks."""
+    """Lay out the verdict and the next step, the uses, the red flags, and then each gate's checks."""
     outcome = verdict.tables["outcome"].iloc[0]
     page = [Section(f"Verdict: {outcome.status.upper()}", [["Why", outcome.summary], ["Next", outcome.next_step]])]
+    if "uses" in verdict.tables:
+        width = verdict.tables["uses"].index.str.len().max()
+        rows = [[f"{use.Index:<{width}}  {use.status}", use.reason] for use in verdict.tables["uses"].itertuples()]
+        page.append(Section("Uses", [[tag.replace("_", " "), reason] for tag, reason in rows]))
     for flag in verdict.tables["flags"].itertuples():
         rows = [["Seen", flag.evidence], ["Cause", flag.cause], ["Do", flag.action]]
         page.append(Section(f"Red flag: {flag.flag}", rows))

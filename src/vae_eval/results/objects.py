@@ -10,7 +10,7 @@ import pandas as pd
 from vae_eval.results import display
 from vae_eval.results.scores import Direction, Score
 
-Status = Literal["pass", "fail", "inconclusive", "skipped"]
+Status = Literal["pass", "tie", "fail", "inconclusive", "skipped"]
 
 
 class Estimate(NamedTuple):
@@ -123,11 +123,14 @@ class Verdict(Result):
         One row per red flag, the likeliest root cause first: `flag`, `evidence`, `cause` and `action`.
     gates
         The `status` of each `gate`, with its `question`.
+    uses
+        From `tl.gates`, one row per use of the model: its `status` (`fit`, `limited`, `unfit` or `untested`), whether
+        the model is `better` than the simple `baseline`, the `same` or `worse`, and the `reason`.
     """
 
     @property
     def status(self) -> Status:
-        """`"pass"`, `"fail"` or `"inconclusive"`."""
+        """`"pass"`, `"tie"` (sound, but no better than the baseline), `"fail"` or `"inconclusive"`."""
         return self.tables["outcome"]["status"].item()
 
     @property

@@ -96,6 +96,13 @@ MIXING_BY_LABEL = by_name(
     Score("within_label_mixing", "Batch mixing within labels"),
     Score("label_conservation", "Label conservation", low=-1),
 )
+MOLECULES = by_name(
+    _unbounded("decoder_gain", "Gain of the decoder (nats per withheld molecule)", "higher"),
+    _unbounded("pca_gain", "Gain of the best PCA smoother", ""),
+    _unbounded("decoder_advantage", "Lead of the decoder, as a share of the smoother's gain", "higher"),
+    _unbounded("latent_advantage", "Lead of the latent's neighbours over those in a PCA of equal size", "higher"),
+    _unbounded("pca30_latent_advantage", "Their lead over those in up to 30 components", "higher"),
+)
 SCIB_BIO = by_name(
     Score("isolated_labels", "Isolated labels"),
     Score("kmeans_nmi", "k-means NMI"),

@@ -60,14 +60,15 @@ def gates(
     thresholds
         Thresholds to change, by the names in :func:`vae_eval.protocol.thresholds`.
     stop_early
-        Whether a failed gate stops the run.
+        Whether a failure of the model as a whole stops the run.
     {key_added}
     {rng}
 
     Returns
     -------
-    The verdict, also stored in `adata.uns["vae_eval"]`. Print it to read it. It has a `status`, tables of `checks`
-    and `flags`, the underlying results as `parts`, and their `scores` under names such as `probe.macro_f1`.
+    The verdict, also stored in `adata.uns["vae_eval"]`. Print it to read it. It has a `status`, tables of `uses`,
+    `checks` and `flags`, the underlying results as `parts`, and their `scores` under names such as
+    `probe.macro_f1`.
 
     Examples
     --------

@@ -55,7 +55,8 @@ def mixing(
     -------
     The result, also stored in `adata.uns["vae_eval"]`. Its scores are `kbet_rejection` (lower is better),
     `local_silhouette` (nearer 0) and `ilisi` (higher), and with labels `mean_kbet_rejection`,
-    `mean_local_silhouette`, `within_label_mixing` and `label_conservation` (both higher). References have the
+    `mean_local_silhouette`, `within_label_mixing` and `label_conservation` (both higher). Without labels,
+    `within_label_mixing` is taken within populations that the batches share. References have the
     prefixes `pca_` and `shuffled_`. Its tables are `per_batch` and `per_label`.
 
     Values for colouring a plot go to `adata.obs`, as `mixing_kbet_pvalue`, `mixing_local_silhouette` and
@@ -79,7 +80,9 @@ def mixing(
         rng=rng,
     )
     _refuse_others_columns(adata, key_added or "mixing")
-    result = evaluation.mixing(setup, k=k, alpha=alpha, sample_size=sample_size, per_cell=True)
+    result = evaluation.mixing(
+        setup, k=k, alpha=alpha, sample_size=sample_size, per_cell=True, in_populations=setup.labels is None
+    )
     per_cell = result.tables.pop("per_cell")
     stored = store_result(setup, result)
     for name, column in per_cell.items():

@@ -51,7 +51,8 @@ def scib(
     The result, also stored in `adata.uns["vae_eval"]`. Every score is unscaled, and higher is better.
     `bio_conservation` is the mean of `isolated_labels`, `kmeans_nmi`, `kmeans_ari`, `silhouette_label` and `clisi`;
     `batch_correction` is the mean of `bras`, `ilisi`, `kbet_per_label`, `graph_connectivity` and `pcr_comparison`;
-    `total` weighs them 0.6 and 0.4. An aggregate is NaN if any of its parts is.
+    `total` weighs them 0.6 and 0.4. An aggregate is NaN if any of its parts is. Without labels, only
+    `ilisi` and `pcr_comparison` are defined.
     The tables are `per_label` and `per_batch`.
 
     Examples

@@ -43,13 +43,11 @@ def batched_cells(
     """
     if setup.batches is None:
         raise ValueError("No batch column was found. Pass batch_key: the obs column whose groups should mix.")
-    if setup.labels is None and need_labels:
-        raise ValueError("No cell type column was found. Pass label_key: the obs column that holds the labels.")
     batches = setup.batches.take(setup.cells)
     labels = unlabelled(len(setup.cells)) if setup.labels is None else setup.labels.take(setup.cells)
+    keep, notes = filter_cells(setup.embedding.values, batches, labels, need_labels)
     if populations is not None:
         labels = populations
-    keep, notes = filter_cells(setup.embedding.values, batches, labels, need_labels)
     result.params |= {"batch_key": setup.batch_key, "label_key": setup.label_key}
     result.params |= {"use_rep": setup.use_rep, "n_cells": int(keep.sum())}
     result.notes |= notes | _layout_note(setup)

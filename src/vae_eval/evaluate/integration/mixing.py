@@ -43,15 +43,28 @@ def mixing(
     alpha: float = 0.01,
     sample_size: SampleSize = "all",
     per_cell: bool = False,
-    populations: Labels | None = None,
+    in_populations: bool = False,
 ) -> PairedResult:
     """Score the mixing of batches. With `per_cell`, a table of that name has a row for every cell of the data.
 
+    With `in_populations`, populations that the batches share take the place of the labels.
     The candidates of a comparison are each other's references, so they get no PCA and no shuffles.
     """
     check_settings(k, alpha)
     scored_size(min(setup.data.n_obs, setup.preset.embedding_cells), sample_size)
     result = PairedResult("mixing", {"k": int(k), "alpha": float(alpha), "sample_size": sample_size})
+    populations = _populations(setup) if in_populations else None
+    if populations is not None:
+        result.params["populations"] = len(populations.names)
+        why = (
+            "There are no labels"
+            if setup.labels is None
+            else f"A batch effect would split the clusters in obs[{setup.label_key!r}]"
+        )
+        result.notes["populations"] = (
+            f"{why}, so mixing was judged within {len(populations.names)} populations that were matched across the "
+            "batches in the PCA."
+        )
     chosen = batched_cells(setup, result, need_labels=False, populations=populations)
     labelled = setup.labels is not None or populations is not None
     for axis, groups in (("batch", chosen.batches), ("label", chosen.labels))[: 1 + labelled]:
@@ -65,6 +78,8 @@ def mixing(
         )
 
     scores = MIXING | MIXING_BY_LABEL if labelled else MIXING
+    if setup.labels is None:
+        scores = {name: score for name, score in scores.items() if name not in _PER_LABEL_COLUMN}
     for name, score in scores.items():
         if name not in _NEIGHBOUR_COUNTS and not setup.cell_sample.is_complete:
             reason = f"Among a sample of {len(setup.cells):,} cells batches look better mixed. ve.tl.mixing uses all."
@@ -97,13 +112,10 @@ def mixing(
 def capped_mixing(setup: Setup) -> Result:
     """Score mixing for the verdict. A subsample looks better mixed, so few cells are scored against many."""
     wide = setup.widened()
-    populations = _populations(wide) if _labels_hide_batches(setup) else None
-    result = mixing(wide, sample_size="all" if wide is setup else setup.preset.mixing_cells, populations=populations)
-    if populations is not None:
-        result.notes["populations"] = (
-            f"obs[{setup.label_key!r}] holds clusters, which a batch effect would split. So mixing was judged within "
-            f"{len(populations.names)} populations that were matched across the batches in the PCA."
-        )
+    in_populations = setup.labels is None or _labels_hide_batches(setup)
+    result = mixing(
+        wide, sample_size="all" if wide is setup else setup.preset.mixing_cells, in_populations=in_populations
+    )
     if wide is not setup:
         setup.sizes["cells searched for neighbours"] = len(wide.cells)
         setup.sizes["cells scored for mixing"] = wide.sizes.get("cells scored for mixing", len(wide.cells))
@@ -118,8 +130,9 @@ def _labels_hide_batches(setup: Setup) -> bool:
 
 
 def _populations(setup: Setup) -> Labels | None:
-    pca = baselines(setup, USUAL_COMPONENTS, with_ood=True, scaled=False).get("pca")
-    if pca is None or setup.batches is None:
+    if setup.batches is None or not 1 < len(setup.batches.names) <= len(setup.cells) / 2:
+        return None
+    if (pca := baselines(setup, USUAL_COMPONENTS, with_ood=True, scaled=False).get("pca")) is None:
         return None
     batches, rng = setup.batches.codes[setup.cells], setup.rng(Stream.POPULATIONS)
     codes = shared_populations(pca.values, batches, setup.preset.population_cells, rng)

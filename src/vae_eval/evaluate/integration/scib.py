@@ -14,10 +14,10 @@ _NO_PCA = f"{NO_BASELINE} Or pass unintegrated_rep."
 
 
 def scib(setup: Setup, *, unintegrated_rep: str | None = None, sample_size: SampleSize = "auto") -> Result:
-    """Compute the ten scIB metrics and their aggregates."""
+    """Compute the ten scIB metrics and their aggregates or, without labels, the two that need none."""
     scored_size(setup.data.n_obs, sample_size)  # refuses before any work
     result = Result("scib", {"unintegrated_rep": unintegrated_rep, "sample_size": sample_size})
-    chosen = batched_cells(setup, result, need_labels=True)
+    chosen = batched_cells(setup, result, need_labels=setup.labels is not None)
     if n_seen := int(setup.labels_seen.sum()):
         result.notes["revealed"] = (
             f"The model trained on the labels of {n_seen:,} of these cells, but scIB is defined on all cells. "

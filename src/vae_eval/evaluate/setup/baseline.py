@@ -105,7 +105,7 @@ def _fit(
         ),
         strict=True,
     )
-    sample = _hstack(list(blocks))
+    sample = hstack(list(blocks))
     if not np.isfinite(sample.sum()):
         return {}
     fits = threads.run(lambda variant: fit_pca(sample, n_components, scale=variant == "scaled_pca"), variants)
@@ -114,7 +114,7 @@ def _fit(
     others = others[np.argsort(cells[others])]
 
     def project(places: np.ndarray) -> None:
-        block = sample if places is fitted else _hstack([s.transform(s.raw(cells[places])) for s in sources])
+        block = sample if places is fitted else hstack([s.transform(s.raw(cells[places])) for s in sources])
         for values, fit in zip(scores, fits, strict=True):
             values[places] = fit.project(block)
 
@@ -139,7 +139,7 @@ def _streamed_pca(cache: Cache, cells: np.ndarray, n_components: int) -> Embeddi
         sources.append(source)
 
     def normalised(some: np.ndarray) -> Block:
-        return _hstack([source.transform(source.raw(some)) for source in sources])
+        return hstack([source.transform(source.raw(some)) for source in sources])
 
     # Sums are taken about a first guess at the mean, so that an offset does not use up the digits.
     guess = dense(normalised(cells[:SCALE_SAMPLE])).mean(axis=0, dtype=np.float64).astype(np.float32)
@@ -164,5 +164,6 @@ def _spans(matrices: list[Matrix], n_rows: int) -> list[slice]:
     return max(matrices, key=lambda matrix: matrix.source.shape[1]).spans(n_rows)
 
 
-def _hstack(blocks: list[Block]) -> Block:
+def hstack(blocks: list[Block]) -> Block:
+    """Set the features of several modalities side by side."""
     return blocks[0] if len(blocks) == 1 else sparse.hstack([sparse.csr_array(block) for block in blocks], "csr")

@@ -21,6 +21,8 @@ class Preset:
         Cells that are embedded and scored; and, for batch mixing, cells among which neighbours are sought.
     label_test_cells, border_cells
         Cells that show whether the embedding has memorised the labels, and whether they are its clusters.
+    molecule_cells, smoothed_cells
+        Held-out cells whose molecules are split, and the cells among which their neighbours are sought.
     population_cells
         Cells that define the populations which batches share.
     mixing_cells
@@ -48,6 +50,8 @@ class Preset:
     clustered_cells: int = 50_000
     label_test_cells: int = 5_000
     border_cells: int = 30_000
+    molecule_cells: int = 2_000
+    smoothed_cells: int = 20_000
     population_cells: int = 5_000
     predicted_cells: int = 10_000
     decoded_controls: int = 1_024
@@ -76,6 +80,8 @@ PRESETS = {
         dispersion_cells=200,
         embedding_cells=1_000,
         neighbour_cells=1_000,
+        molecule_cells=200,
+        smoothed_cells=1_000,
         predicted_cells=1_000,
         cca_cells=1_000,
         differential_draws=500,
@@ -92,6 +98,7 @@ PRESETS = {
         differential_groups=40,
         differential_draws=1_500,
         differential_pairs=1_000,
+        molecule_cells=1_000,
     ),
     "full": Preset("full", likelihood_cells=_ALL, importance_samples=1_000, generated_cells=10_000, null_cells=50_000),
 }

@@ -61,6 +61,8 @@ class EmbeddedCells:
                 f"There are {len(self.batches.names):,} batches for {len(self):,} cells, so most have no other cell "
                 "to lie near. Check the batch column."
             )
+        if labels and not len(self.labels.names):
+            raise Undefined("This needs cell types. Pass label_key.")
         if len(self.labels.names) < labels:
             raise Undefined(f"This needs labels of {labels} or more kinds, and there are {len(self.labels.names)}.")
         if labels and len(self.labels.names) > len(self) / 2:

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from vae_eval.data.names import listing
@@ -18,7 +17,7 @@ from vae_eval.metrics.integration.silhouettes import cosine_silhouettes, silhoue
 from vae_eval.metrics.labels.agreement import ari, nmi
 from vae_eval.metrics.labels.kmeans import typical_kmeans
 from vae_eval.metrics.linalg.graph import directed_graph
-from vae_eval.metrics.stats.groups import group_means
+from vae_eval.metrics.stats.groups import explained_variance, group_means
 from vae_eval.metrics.stats.intervals import Z_95, around
 from vae_eval.metrics.stats.sampling import Sample, complete_sample, quantiles
 from vae_eval.results import Estimate, Result
@@ -150,7 +149,7 @@ class Suite:
         if why_collapsed(self.unintegrated):
             raise Undefined("Most cells share their unintegrated coordinates, so there is nothing to compare with.")
         codes = self.cells.batches.codes
-        before, after = _explained(self.unintegrated, codes), _explained(self.cells.points, codes)
+        before, after = explained_variance(self.unintegrated, codes), explained_variance(self.cells.points, codes)
         if before < 1e-12:
             raise Undefined("The batches explain none of the unintegrated variance, so there was none to remove.")
         return Estimate(max(0.0, 1 - after / before))
@@ -271,10 +270,12 @@ def allow_for_sampled_axes(cells: EmbeddedCells, unintegrated: np.ndarray, n_fit
         return
     low, high = 0.0, 1.0
     if n_fitted >= 2 * _SAMPLE_PARTS:
-        before, after = _explained(unintegrated, codes), _explained(cells.points, codes)
-        parts = [_explained(unintegrated[p], codes[p]) for p in np.array_split(np.arange(n_fitted), _SAMPLE_PARTS)]
+        before, after = explained_variance(unintegrated, codes), explained_variance(cells.points, codes)
+        parts = [
+            explained_variance(unintegrated[p], codes[p]) for p in np.array_split(np.arange(n_fitted), _SAMPLE_PARTS)
+        ]
         error = np.std(parts, ddof=1) * math.sqrt((1 - n_fitted / len(cells)) / _SAMPLE_PARTS)
-        margin = abs(_explained(unintegrated[:n_fitted], codes[:n_fitted]) - before) + _T_95 * error
+        margin = abs(explained_variance(unintegrated[:n_fitted], codes[:n_fitted]) - before) + _T_95 * error
         low, high = (max(0.0, 1 - after / max(before + side * margin, 1e-12)) for side in (-1, 1))
     result.estimates["pcr_comparison"] = Estimate(value, low, high)
     _aggregate(cells, result)
@@ -294,15 +295,3 @@ def _aggregate(cells: EmbeddedCells, result: Result) -> None:
             or f"{name} is undefined without {listing(missing)}: a mean of the rest would not compare."
         )
         result.record(name, Estimate(*np.average(values, axis=0, weights=weights)), or_else=why)
-
-
-def _explained(points: np.ndarray, codes: np.ndarray) -> float:
-    """Return the share of variance between classes, which is the variance-weighted R² of all principal components."""
-    centre = points.mean(axis=0, dtype=np.float64)
-    sums = total = 0.0
-    classes = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)))
-    for span in threads.spans(len(points), max(1, 2**20 // points.shape[1])):
-        centred = points[span] - centre
-        sums += classes[:, span] @ centred
-        total += np.vdot(centred, centred)
-    return float(np.sum(np.square(sums) / np.maximum(np.bincount(codes), 1)[:, None]) / total)

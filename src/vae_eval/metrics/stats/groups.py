@@ -1,6 +1,9 @@
 """Sums and means by group. A group is an integer code, and -1 belongs to none."""
 
 import numpy as np
+from scipy import sparse
+
+from vae_eval.kernels import threads
 
 
 def group_sums(codes: np.ndarray, values: np.ndarray, n_groups: int) -> np.ndarray:
@@ -16,3 +19,15 @@ def group_means(codes: np.ndarray, values: np.ndarray, weights: np.ndarray, n_gr
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     """Divide, with NaN where the denominator is not positive."""
     return numerator / np.where(denominator > 0, denominator, np.nan)
+
+
+def explained_variance(points: np.ndarray, codes: np.ndarray) -> float:
+    """Return the share of variance between classes, which is the variance-weighted R² of all principal components."""
+    centre = points.mean(axis=0, dtype=np.float64)
+    sums = total = 0.0
+    classes = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)))
+    for span in threads.spans(len(points), max(1, 2**20 // points.shape[1])):
+        centred = points[span] - centre
+        sums += classes[:, span] @ centred
+        total += np.vdot(centred, centred)
+    return float(np.sum(np.square(sums) / np.maximum(np.bincount(codes), 1)[:, None]) / total)

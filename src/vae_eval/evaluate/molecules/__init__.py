@@ -1,0 +1,1 @@
+"""Denoising and the latent, judged on molecules that the model was not shown."""

@@ -1,0 +1,1 @@
+"""Molecular cross-validation (Batson et al. 2019)."""

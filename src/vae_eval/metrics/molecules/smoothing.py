@@ -1,0 +1,150 @@
+"""Predict withheld molecules from the counts of neighbours, and score any prediction of them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from vae_eval._compiling import compiled
+from vae_eval.kernels.neighbors import nearest
+from vae_eval.metrics.integration.cells import members_of
+from vae_eval.metrics.stats import intervals
+from vae_eval.results import Estimate
+
+MOST_NEIGHBOURS = 100
+_RANKS = np.arange(MOST_NEIGHBOURS)
+WEIGHTINGS = {
+    **{f"{k} neighbours": k > _RANKS for k in (10, 30, MOST_NEIGHBOURS)},
+    "neighbours weighted by rank": 1 / (1 + _RANKS / 5),
+}
+PRIOR_MOLECULES = (100, 400, 1_600)
+
+_FOLDS = 5
+_SMALLEST_SHARE = 1e-12
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """The withheld molecules of some cells, and the `reference` counts of others, with the batch of each cell."""
+
+    counts: sparse.csr_array
+    batches: np.ndarray
+    reference: sparse.csr_array
+    reference_batches: np.ndarray
+
+    def gain(self, shares: np.ndarray) -> np.ndarray:
+        """Return each cell's nats per withheld molecule over its batch's mean profile.
+
+        `shares` are the predicted shares of the genes, at the stored entries of `counts` along the last axis.
+        """
+        log_ratios = np.log(np.maximum(shares, np.float32(_SMALLEST_SHARE)) / self._profile)
+        return np.add.reduceat(log_ratios * self.counts.data, self.counts.indptr[:-1], axis=-1) / self._totals
+
+    def neighbours(self, queries: np.ndarray, points: np.ndarray, limits: np.ndarray | None) -> np.ndarray:
+        """Find each cell's nearest reference cells, padded with -1: `limits[b]` in its batch `b`, or else anywhere."""
+        if limits is None:
+            return nearest(points, min(MOST_NEIGHBOURS, len(points)), queries).indices
+        found = np.full((len(queries), limits.max()), -1, np.int32)
+        for cells, others, k in zip(*self._members, limits, strict=True):
+            if len(cells) and k:
+                found[cells, :k] = others[nearest(points[others], k, queries[cells]).indices]
+        return found
+
+    def smoothed(self, neighbours: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Score the neighbours' summed counts plus some of the mean profile, for each weighting and then each prior."""
+        reference, counts = self.reference, self.counts
+        sums, totals = _pool(
+            reference.indptr, reference.indices, reference.data, counts.indptr, counts.indices, counts.shape[1],
+            np.ascontiguousarray(neighbours, np.int32), weights.astype(np.float32),
+        )  # fmt: skip
+        totals = np.repeat(totals, np.diff(counts.indptr), axis=1)
+        gains = [self.gain((sums + n * self._profile) / (totals + n)) for n in PRIOR_MOLECULES]
+        return np.stack(gains, axis=1).reshape(-1, len(neighbours))
+
+    @cached_property
+    def batch_sizes(self) -> np.ndarray:
+        """The number of reference cells in each batch."""
+        return np.bincount(self.reference_batches, minlength=self.batches.max() + 1)
+
+    @cached_property
+    def _members(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        n_batches = len(self.batch_sizes)
+        return members_of(self.batches, n_batches), members_of(self.reference_batches, n_batches)
+
+    @cached_property
+    def _totals(self) -> np.ndarray:
+        return self.counts.sum(axis=1, dtype=np.float64)
+
+    @cached_property
+    def _profile(self) -> np.ndarray:
+        """The batch's share of each withheld entry's gene. One molecule per gene draws a small batch to the whole."""
+        n_cells, n_genes = self.reference.shape
+        member = sparse.csr_array(
+            (np.ones(n_cells, np.float32), (self.reference_batches, np.arange(n_cells))),
+            (len(self.batch_sizes), n_cells),
+        )
+        sums = member @ self.reference
+        sums.sort_indices()
+        overall = sums.sum(axis=0, dtype=np.float64) + 0.5
+        batches, genes = np.repeat(self.batches, np.diff(self.counts.indptr)), self.counts.indices
+        prior = n_genes * overall[genes] / overall.sum()
+        return ((sums[batches, genes] + prior) / (sums.sum(axis=1)[batches] + n_genes)).astype(np.float32)
+
+
+def tuned(gains: np.ndarray) -> np.ndarray:
+    """From settings × cells in random order, give each cell the gain of the setting that is best on other cells."""
+    folds = np.arange(gains.shape[1]) % _FOLDS
+    best = np.array([gains[:, folds != fold].sum(axis=1).argmax() for fold in range(_FOLDS)])
+    return gains[best[folds], np.arange(len(folds))]
+
+
+def advantage(gains: np.ndarray, baseline: np.ndarray) -> Estimate:
+    """Return the paired lead as a share of the baseline's gain, or NaN unless the baseline clearly gains something."""
+    if len(gains) < 2 or not intervals.of_mean(baseline).low > 0:
+        return Estimate(np.nan)
+    ratio = gains.mean() / baseline.mean()
+    return intervals.around(
+        ratio - 1, intervals.standard_error(gains - ratio * baseline) / baseline.mean(), len(gains) - 1
+    )
+
+
+@compiled(fastmath=True)
+def _pool(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    wanted_indptr: np.ndarray,
+    wanted_genes: np.ndarray,
+    n_genes: int,
+    neighbours: np.ndarray,
+    weights: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sum the neighbours' CSR rows under each row of weights: in each cell's wanted genes, and over all genes."""
+    sums = np.zeros((len(weights), len(wanted_genes)), np.float32)
+    totals = np.zeros((len(weights), len(neighbours)), np.float32)
+    dense = np.zeros(n_genes, np.float32)
+    for cell in range(len(neighbours)):
+        start, stop = wanted_indptr[cell], wanted_indptr[cell + 1]
+        genes, found = wanted_genes[start:stop], np.empty(stop - start, np.float32)
+        for gene in genes:  # the other entries of `dense` are written but never read
+            dense[gene] = 0
+        for rank in range(neighbours.shape[1]):
+            row = neighbours[cell, rank]
+            if row < 0:
+                break
+            total = np.float32(0)
+            for i in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+                dense[np.uint32(indices[i])] = values[i]
+                total += values[i]
+            for i in range(len(genes)):
+                found[i] = dense[np.uint32(genes[i])]
+                dense[np.uint32(genes[i])] = 0
+            for w in range(len(weights)):
+                weight = weights[w, rank]
+                if weight > 0:
+                    totals[w, cell] += weight * total
+                    pooled = sums[w, start:stop]
+                    for i in range(len(genes)):
+                        pooled[i] += weight * found[i]
+    return sums, totals

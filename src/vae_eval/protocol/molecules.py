@@ -1,0 +1,123 @@
+"""Gate 2's checks of the latent and the decoder on withheld molecules."""
+
+import math
+from dataclasses import replace
+
+from vae_eval.data.names import listing
+from vae_eval.protocol.integration import mixes_better_than_pca
+from vae_eval.protocol.judge import Check, Judge, more_dimensions
+from vae_eval.results import Estimate, Result
+from vae_eval.results.objects import Status
+
+_MORE_CELLS = "Hold out more cells (ve.pp.split with a larger test_size) and train again, or pass label_key."
+_WORDS = {"better": "better than", "same": "about as well as", "worse": "worse than"}
+
+
+def checks(judge: Judge, result: Result, mixing: Result | None = None) -> list[Check]:
+    """Judge the latent's neighbours and the decoder against PCA. Neither needs labels."""
+    judged = [*_neighbours(judge, result, mixes_better_than_pca(judge, mixing)), _denoising(judge, result)]
+    if result.params.get("held_out") != "unknown":
+        return judged
+    # Cells that were trained on can only flatter the model, so what speaks against it stands.
+    reason = "Molecules are withheld from held-out cells, and those are not verified."
+    return [
+        check if check.status in ("fail", "skipped") or check.flag else judge.skip(check.rule.name, reason)
+        for check in judged
+    ]
+
+
+def _neighbours(judge: Judge, result: Result, mixes_better: bool) -> list[Check]:
+    lead, usual = result.estimates["latent_advantage"], result.estimates["pca30_latent_advantage"]
+    if math.isnan(lead.value):
+        return [judge.skip("neighbours", result.notes["latent_advantage"])]
+    suspects, n_dims = result.params["suspect_covariates"], result.params["n_dimensions"]
+    status: Status = "tie"
+    basis = "neighbours"
+    if judge.side("neighbours_margin", lead) == "fail":
+        status, basis = "fail", "neighbours_margin"
+    elif judge.side("neighbours", lead) == judge.side("neighbours", usual) == "pass" and not suspects:
+        status = "pass"
+    elif lead.low < 2 * judge.thresholds["neighbours_margin"]:
+        status = "inconclusive"
+    baseline = "better" if status == "pass" else "worse" if judge.behind("neighbours_margin", lead) else "same"
+    within = "Within a batch, a" if result.params["batch_key"] else "A"
+    brief = f"{within} cell's neighbours in the latent predict its withheld molecules {_WORDS[baseline]} PCA's"
+    reason = f"{brief}: {_lead(lead)} against as many components, and {usual.value:+z.0%} against up to 30."
+    check = judge.decide("neighbours", status, reason, lead, reference=0.0, basis=basis)
+    check = replace(check, baseline=baseline, brief=f"{brief} ({lead.value:+z.0%}).")
+    if status == "inconclusive":
+        check = replace(check, advisory=True, baseline="", remedy=_MORE_CELLS)
+    elif status == "fail":
+        check = _with_cause(check, result, mixes_better)
+    elif worse := _worse_in(judge, result, "latent_advantage"):
+        check = replace(check, fitness="limited", brief=f"The latent keeps less than PCA of the structure in {worse}.")
+    elif baseline == "worse":
+        check = replace(check, fitness="limited")
+
+    return [check] if status == "fail" or math.isnan(usual.value) else [check, _usual(judge, usual, n_dims)]
+
+
+def _usual(judge: Judge, lead: Estimate, n_dims: int) -> Check:
+    status = judge.side("usual_neighbours", lead)
+    finding = {"pass": "keep most", "fail": "lose much"}.get(status, "may lose much")
+    reason = (
+        f"Its {n_dims} dimensions {finding} of what up to 30 components predict of withheld molecules: {_lead(lead)}."
+    )
+    check = replace(
+        judge.decide("usual_neighbours", status, reason, lead, reference=0.0), action=more_dimensions(n_dims)
+    )
+    if not judge.behind("usual_neighbours", lead):
+        return check
+    return replace(check, baseline="worse", fitness="limited", flag=check.rule.flag if check.action else check.flag)
+
+
+def _with_cause(check: Check, result: Result, mixes_better: bool) -> Check:
+    """Blame a loss of structure on the correction, if there is one to blame."""
+    if not (suspects := result.params["suspect_covariates"]):
+        # With labels, the check of their conservation names the cause.
+        return replace(check, flag="overcorrection") if mixes_better and result.params["label_key"] is None else check
+    columns = " and ".join(f"obs[{key!r}]" for key in suspects)
+    cause = f"The model corrects for {columns}, which holds most of the differences between cells, as cell types would."
+    check = replace(check, flag="overcorrection", reason=f"{check.reason} {cause}", brief=cause)
+    if result.params["batch_key"] not in suspects or result.params["label_key"] is not None:
+        return check
+    remedy = f"If {columns} is technical, pass it as batch_key. If it holds cell types, train without it."
+    return replace(check, status="inconclusive", remedy=remedy)
+
+
+def _denoising(judge: Judge, result: Result) -> Check:
+    lead, gain = result.estimates["decoder_advantage"], result.estimates["decoder_gain"]
+    if math.isnan(lead.value):
+        return judge.skip("denoising", result.notes["decoder_advantage"])
+    side = judge.side("denoising", lead)
+    # A decoder that is told the cell types has been told a part of the answer.
+    status: Status = (
+        "tie" if side == "inconclusive" or (side == "pass" and result.params["suspect_covariates"]) else side
+    )
+    baseline = {"pass": "better", "fail": "worse"}.get(status, "same")
+    brief = f"The decoder predicts withheld molecules {_WORDS[baseline]} a tuned PCA smoother"
+    check = judge.decide("denoising", status, f"{brief}: {_lead(lead)}.", lead, reference=0.0)
+    check = replace(check, advisory=status == "fail", baseline=baseline, brief=f"{brief} ({lead.value:+z.0%}).")
+    if not gain.low > 0:
+        return replace(
+            check, fitness="unfit", brief="The decoder predicts withheld molecules no better than the mean cell."
+        )
+    if worse := _worse_in(judge, result, "decoder_advantage"):
+        return replace(
+            check, fitness="limited", brief=f"{brief} overall ({lead.value:+z.0%}), and falls short in {worse}."
+        )
+    return replace(check, fitness="limited" if status == "fail" else "fit")
+
+
+def _worse_in(judge: Judge, result: Result, score: str) -> str:
+    """Name the cell types, or else the batches, whose whole interval is worse than the margin."""
+    for axis, prefix in (("label", ""), ("batch", "batch ")):
+        if (table := result.tables.get(f"per_{axis}")) is not None and len(table) > 1:
+            worse = table[table[f"{score}_high"] < judge.thresholds["neighbours_margin"]].sort_values(score)
+            if len(worse):
+                return prefix + listing(worse.index)
+    return ""
+
+
+def _lead(estimate: Estimate) -> str:
+    return f"{estimate.value:+z.1%} (95% interval {estimate.low:+z.1%} to {estimate.high:+z.1%})"

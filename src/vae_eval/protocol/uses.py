@@ -1,0 +1,71 @@
+"""Say what a model is fit for, from the checks that concern each use."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+import pandas as pd
+
+from vae_eval.protocol.judge import Check
+from vae_eval.protocol.rule import Use
+
+_WORST_FIRST = ("unfit", "limited", "untested", "fit")
+_LOST_STRUCTURE = ("overcorrection", "uninformative_latent")
+# These are scored on all cells against PCA, whether or not the model's own checks could be decided.
+_WITHOUT_HELD_OUT_CELLS = ("embedding", "integration")
+
+
+def uses(checks: Sequence[Check], withheld: str = "") -> pd.DataFrame:
+    """Tabulate the uses that any check concerns. With a reason in `withheld`, none is fit."""
+    whole = [check for check in checks if check.rule.use is None and check.decides]
+    rows = {}
+    for use in get_args(Use):
+        if not (own := [check for check in checks if check.rule.use == use]):
+            continue
+        if use == "integration":  # blurring everything mixes batches perfectly
+            own += [check for check in checks if check.rule.use == "embedding" and check.flag in _LOST_STRUCTURE]
+        status, reason = _in_view_of_the_model(use, *_judge(own), whole, withheld)
+        baselines = {check.baseline for check in own}
+        baseline = next((word for word in ("worse", "better", "same") if word in baselines), "")
+        rows[use] = status, "" if status == "untested" else baseline, reason
+    return pd.DataFrame(rows.values(), pd.Index(list(rows), name="use"), ["status", "baseline", "reason"])
+
+
+def _judge(checks: Sequence[Check]) -> tuple[str, str]:
+    """Return the worst finding with its sentence. Among equals, a lead over the baseline says most."""
+    findings = [(finding, check) for check in checks if (finding := _fitness(check))]
+    if not findings:
+        return "untested", checks[0].sentence
+    finding, check = min(findings, key=lambda pair: (_WORST_FIRST.index(pair[0]), pair[1].baseline != "better"))
+    return finding, check.sentence
+
+
+def _fitness(check: Check) -> str:
+    """Say what one check shows. Passing a check that can only veto is no evidence of fitness."""
+    if check.status == "fail" and check.decides:
+        return "unfit"
+    if check.fitness:
+        return check.fitness
+    if check.status == "fail" or check.flag:
+        return "limited"
+    if check.status == "inconclusive" and check.decides:
+        return "untested"
+    return "fit" if check.status in ("pass", "tie") and check.rule.role in ("required", "task", "asked") else ""
+
+
+def _in_view_of_the_model(use: str, status: str, reason: str, whole: Sequence[Check], withheld: str) -> tuple[str, str]:
+    """Hold a use back where the checks of the `whole` model failed, or could not be decided."""
+    failed = [check for check in whole if check.status == "fail"]
+    if collapse := next((check for check in failed if check.flag == "posterior_collapse"), None):
+        return "unfit", f"The latent has collapsed: {_lower(collapse.sentence)}"
+    if status != "fit":
+        return status, reason
+    if failed:
+        return "limited", f"The model itself fails Gate {failed[0].rule.gate}: {_lower(failed[0].sentence)}"
+    unclear = next((check for check in whole if check.status == "inconclusive"), None)
+    if unclear is not None and use not in _WITHOUT_HELD_OUT_CELLS:
+        return "untested", f"Gate {unclear.rule.gate} is undecided: {_lower(unclear.sentence)}"
+    return ("untested", withheld) if withheld else (status, reason)
+
+
+def _lower(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
