@@ -66,5 +66,6 @@ def log_normalise(block: Any, target: float) -> Any:
     if not sparse.issparse(block):
         return np.log1p(block * factors[:, None])
     values = np.repeat(factors.astype(np.result_type(factors, block.dtype)), np.diff(block.indptr))
-    np.log1p(np.multiply(values, block.data, out=values), out=values)
+    values *= block.data
+    np.log(np.add(values, 1, out=values), out=values)  # unlike log1p, this is vectorised on every processor
     return sparse.csr_array((values, block.indices, block.indptr), shape=block.shape)

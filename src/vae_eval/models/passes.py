@@ -25,7 +25,6 @@ from vae_eval.models.scheduling import each_batch
 _BATCH_VALUES = 2**21
 _LAZY_DECODER_ROWS = 2**14
 _KL_SAMPLES = 32
-_DENOISING_DRAWS = 20
 _CACHED_VALUES = 2**18
 
 
@@ -139,6 +138,7 @@ def denoise(
     rows: np.ndarray,
     kept: sparse.csr_array,
     withheld: sparse.csr_array,
+    n_draws: int,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Encode these cells with `kept` in place of one modality.
@@ -162,10 +162,10 @@ def denoise(
                 shares.append(np.full(entries.nnz, np.nan, np.float32))
                 continue
             total, places = torch.zeros(entries.nnz, device=values.device), cells * kept.shape[1] + genes
-            for _ in range(_DENOISING_DRAWS):
+            for _ in range(n_draws):
                 mean = decode_sample(model, {key: q.sample() for key, q in posterior.items()}, batch)[name].mean
                 total += mean.take(places) / mean.sum(dim=1)[cells]
-            shares.append(array(total / _DENOISING_DRAWS))
+            shares.append(array(total / n_draws))
     return np.concatenate(means), np.concatenate(shares)
 
 

@@ -57,7 +57,9 @@ def _score(setup: Setup, result: Result) -> None:
     _require_cells(len(scored))
     result.params |= {"modality": name, "n_scored": len(scored), "n_reference": len(reference)}
 
-    latent, shares = passes.denoise(inputs, name, scored, kept, withheld, setup.rng(Stream.DENOISING))
+    latent, shares = passes.denoise(
+        inputs, name, scored, kept, withheld, setup.preset.denoising_draws, setup.rng(Stream.DENOISING)
+    )
     if not np.isfinite(latent).all():
         raise Undefined("The model gives NaN or infinite values for cells with a fifth fewer molecules.")
     pcas = principal_components(setup, name, scored, reference, kept, max(latent.shape[1], USUAL_COMPONENTS))

@@ -38,7 +38,7 @@ def principal_components(
 
     def fit(job: tuple[str, str]) -> Space:
         block, query = (hstack([blocks[key] for key in views[job[1]]]) for blocks in (fitted, queries))
-        pca = fit_pca(block, n_components, scale=job[0] == "scaled_pca")
+        pca = fit_pca(block[: setup.preset.smoother_pca_cells], n_components, scale=job[0] == "scaled_pca")
         return pca.project(query), pca.project(block)
 
     jobs = list(itertools.product(NAMES, views))

@@ -34,7 +34,7 @@ class Preset:
         whose counts are drawn again.
     differential_groups, differential_draws, differential_pairs
         Groups that are compared, decoded cells of all of them together, and pairs of those in each comparison.
-    pca_cells, cca_cells, null_cells, type_mean_cells
+    pca_cells, smoother_pca_cells, cca_cells, null_cells, type_mean_cells
         Cells that each baseline is fitted on.
     """
 
@@ -52,6 +52,8 @@ class Preset:
     border_cells: int = 30_000
     molecule_cells: int = 2_000
     smoothed_cells: int = 20_000
+    smoother_pca_cells: int = 20_000
+    denoising_draws: int = 20
     population_cells: int = 5_000
     predicted_cells: int = 10_000
     decoded_controls: int = 1_024
@@ -99,6 +101,8 @@ PRESETS = {
         differential_draws=1_500,
         differential_pairs=1_000,
         molecule_cells=1_000,
+        smoother_pca_cells=10_000,
+        denoising_draws=10,
     ),
     "full": Preset("full", likelihood_cells=_ALL, importance_samples=1_000, generated_cells=10_000, null_cells=50_000),
 }
