@@ -41,3 +41,9 @@ def test_scib_gives_the_scores_that_need_no_labels(cells, sample_size):
         blind.scores[defined], labelled.scores[defined], atol=1e-6 if sample_size == "all" else 0.1
     )
     assert "label_key" in blind.notes["bras"]
+
+
+def test_cells_without_a_batch_form_no_populations(cells):
+    adata = unlabelled(cells)
+    adata.obs["batch"] = adata.obs["batch"].where(np.arange(adata.n_obs) % 4 > 0)
+    assert ve.tl.mixing(adata, use_rep="integrated").params["populations"] < 10

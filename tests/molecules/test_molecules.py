@@ -11,6 +11,8 @@ from torch.distributions import Normal, Poisson
 import vae_eval as ve
 from vae_eval.protocol import molecules
 from vae_eval.protocol.judge import Judge
+from vae_eval.protocol.verdict import conclude
+from vae_eval.results import Estimate
 
 N_GENES, N_TYPES = 150, 6
 
@@ -133,3 +135,36 @@ def test_training_cells_and_continuous_values_are_not_scored(known):
     assert "held-out" in ve.tl.molecules(known.adata[:1000].copy(), known.wrap()).notes["decoder_gain"]
     model = ve.models.wrap(lambda x, _: Normal(x, 1.0), lambda z, *_: Normal(z, 1.0), var_names=known.adata.var_names)
     assert "not read counts" in ve.tl.molecules(known.adata.copy(), model).notes["pca_gain"]
+
+
+@pytest.mark.parametrize("first", [500, 1000])
+def test_no_lead_is_given_over_a_baseline_that_lacks_the_training_cells(known, first):
+    result = ve.tl.molecules(known.adata[first:].copy(), known.wrap())
+    assert result.scores["decoder_gain"] > 0
+    assert result.scores.filter(like="advantage").isna().all()
+    assert "Pass the training cells" in result.notes["latent_advantage"]
+    assert {status for status, _ in statuses(result).values()} == {"skipped"}
+
+
+def test_a_batch_that_is_held_out_whole_supplies_its_own_neighbours(known):
+    adata = known.adata.copy()
+    adata.obs["donor"] = np.where(np.arange(adata.n_obs) < 1000, "trained", "new")
+    result = ve.tl.molecules(adata, known.wrap(), batch_key="donor")
+    assert result.params["n_scored"] == 250
+    assert statuses(result)["neighbours"][0] in ("pass", "tie")
+
+
+def test_a_latent_is_not_charged_for_the_perturbations_that_its_decoder_is_given():
+    screen = ve.datasets.simulate_screen(n_singles=4, n_doubles=0, n_null=0, n_genes=80, n_cells=120, n_controls=120)
+    ve.pp.split(screen, test_size=0.3)
+    result = ve.tl.molecules(screen, ve.models.CVAE.train(screen, perturbation_key="perturbation", epochs=25))
+    assert statuses(result)["neighbours"][0] != "fail"
+
+
+def test_a_wide_interval_is_no_tie(known):
+    result = ve.tl.molecules(known.adata.copy(), known.wrap())
+    result.estimates |= dict.fromkeys(["decoder_advantage", "latent_advantage"], Estimate(-0.3, -0.65, 0.05))
+    verdict = conclude(result, molecules.checks(Judge(), result))
+    assert set(verdict.uses["status"]) == {"untested"}
+    assert verdict.uses["reason"].str.startswith("Too few cells").all()
+    assert (verdict.status, "test_size" in verdict.next_step) == ("inconclusive", True)

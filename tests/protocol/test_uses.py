@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -120,3 +122,47 @@ def test_a_decoder_that_invents_markers_is_not_fit_for_differential_expression(a
     )
     assert (honest["status"], honest["baseline"]) == ("fit", "same")
     assert (inventive["status"], inventive["baseline"]) == ("unfit", "worse")
+
+
+def test_mixing_alone_makes_no_integration_fit():
+    mixes = replace(JUDGE.decide("batch_mixing", "pass", "Batches mix."), fitness="fit")
+    for neighbours, expected in (("tie", "fit"), ("skipped", "untested")):
+        verdict = conclude(Result("gates"), [mixes, *gate(neighbours=neighbours)])
+        assert verdict.uses.loc["integration", "status"] == expected
+
+
+def test_missing_evidence_is_named_for_every_task_and_use():
+    checks = [
+        *gate(held_out_gain="pass", dispersion="pass"),
+        JUDGE.skip("generated_cells", "Too few cells."),
+        JUDGE.skip("probe", "No labels."),
+        JUDGE.skip("neighbours", "No molecules."),
+    ]
+    assert list(conclude(Result("gates"), checks).uses["reason"]) == ["No labels, and no molecules.", "Too few cells."]
+    assert conclude(Result("gates"), checks[3:]).next_step == "No labels. No molecules."
+
+
+def test_skipped_required_evidence_holds_a_use_back():
+    uses = conclude(Result("gates"), gate(held_out_gain="skipped", skill="pass")).uses
+    assert uses.loc["perturbation", "status"] == "untested"
+    uses = conclude(Result("gates"), gate(generated_cells="pass") + gate(generated_cells="skipped")).uses
+    assert uses.loc["generation", "status"] == "untested"
+
+
+def test_a_batch_without_labels_cannot_hide_its_batch_effect(adata, trained):
+    query = np.arange(adata.n_obs) % 2 == 1
+    adata.obs["batch"] = np.where(query, "query", "reference")
+    adata.obs["cell_type"] = adata.obs["cell_type"].where(~query)
+    model = trained.wrap(
+        encode=lambda x, given: Normal(torch.column_stack([trained.net.encode(x, {}).mean, 9.0 * given["batch"]]), 0.3),
+        decode=lambda z, *rest: trained.net.decode(z[:, :6], *rest),
+        covariates={"batch": ["query", "reference"]},
+    )
+    verdict = ve.tl.gates(adata, model, stop_early=False)
+    assert verdict.uses.loc["integration", "status"] == "unfit"
+    assert "'query'" in verdict.notes["mixing.populations"]
+
+
+def test_groups_that_do_not_differ_test_no_differential_expression(adata, model):
+    adata.obs["cell_type"] = np.random.default_rng(1).choice(list("abc"), adata.n_obs)
+    assert ve.tl.gates(adata, model).uses.loc["differential_expression", "status"] == "untested"

@@ -27,6 +27,7 @@ def gates(adata: Data, key: str | None = None, *, ax: Axes | None = None) -> Axe
     """Draw each check of a verdict, with its interval, against its threshold.
 
     Each row is scaled separately, with the passing side on the right. Markers and labels repeat the colours.
+    A tie has no failing side: its threshold is that for beating the baseline.
 
     Parameters
     ----------
@@ -51,7 +52,9 @@ def gates(adata: Data, key: str | None = None, *, ax: Axes | None = None) -> Axe
         heading = f"Gate {gate.gate}. {gate.question}  {gate.status.upper()}"
         ax.text(_LABELS_AT - 0.05, row, heading, va="center", fontweight="bold", fontsize=10)
         checks = verdict.checks[verdict.checks["gate"] == gate.gate]
-        ax.fill_betweenx([row + 0.5, row + len(checks) + 0.5], -1.05, 0, color="#EEEEEE", linewidth=0, zorder=0)
+        can_fail = np.append(checks["status"] != "tie", False)
+        edges = row + 0.5 + np.arange(len(can_fail))
+        ax.fill_betweenx(edges, -1.05 * can_fail, 0, step="post", color="#EEEEEE", linewidth=0, zorder=0)
         ax.plot([0, 0], [row + 0.5, row + len(checks) + 0.5], color="black", linewidth=0.8, zorder=1)
         for offset, check in enumerate(checks.itertuples(), 1):
             _draw_check(ax, row + offset, check)
@@ -83,5 +86,6 @@ def _draw_check(ax: Axes, row: float, check: Any) -> None:
         value, low, high, _ = np.clip(distances / scale, -1.1, 1.1) * (0.92 if check.passes == "above" else -0.92)
         ax.plot([low, high], [row, row], color="black", linewidth=1.2, marker="|", markersize=6)
         ax.plot(value, row, marker=marker, color=colour, markersize=6.5, markeredgecolor="black", markeredgewidth=0.5)
-        caption += f"  (needs {'≥' if check.passes == 'above' else '≤'} {check.threshold:.3g})"
+        verb = "wins at" if check.status == "tie" else "needs"
+        caption += f"  ({verb} {'≥' if check.passes == 'above' else '≤'} {check.threshold:.3g})"
     ax.text(_VALUES_AT, row, caption, va="center", fontsize=9)

@@ -68,11 +68,12 @@ def mixing(adata: Data, key: str | None = None, *, ax: Axes | None = None) -> Fi
 
 def _by_label(ax: Axes, result: Result) -> None:
     table = result.per_label.dropna(subset=_MIXING.name).sort_values(_MIXING.name)
-    _rows(ax, result, table, _MIXING, 1.0, "Label")
+    unit = "population" if result.params.get("populations") else "label"
+    _rows(ax, result, table, _MIXING, 1.0, unit.capitalize())
     skipped = len(result.per_label) - len(table)
-    note = f"\n{skipped:,} of {len(result.per_label):,} labels are too small or in one batch" if skipped else ""
-    ax.set_title(f"Mixing of {_style.short(result.params['batch_key'])} by label{note}", fontsize=10)
-    ax.set_xlabel(_MIXING_AXIS)
+    note = f"\n{skipped:,} of {len(result.per_label):,} {unit}s are too small or in one batch" if skipped else ""
+    ax.set_title(f"Mixing of {_style.short(result.params['batch_key'])} by {unit}{note}", fontsize=10)
+    ax.set_xlabel(_MIXING_AXIS.replace("label", unit))
 
 
 def _by_batch(ax: Axes, result: Result) -> None:

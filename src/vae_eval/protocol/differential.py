@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from vae_eval.data.names import listing
-from vae_eval.protocol.judge import Check, Judge
+from vae_eval.protocol.judge import Check, Judge, lowered
 from vae_eval.results import Estimate, Result
 
 
@@ -13,6 +13,13 @@ def checks(judge: Judge, result: Result) -> list[Check]:
     if math.isnan(result.scores["lfc_pearson_gain"]):
         return [judge.skip("fold_changes", result.notes["lfc_pearson_gain"])]
     judged = [_fold_changes(judge, result), _false_calls(judge, result)]
+    if judged[0].fitness == "fit" and judged[1].status == "skipped":
+        brief = (
+            f"Decoded fold changes match held-out counts, but no call could be checked: {lowered(judged[1].sentence)}"
+        )
+        judged[0] = replace(judged[0], fitness="limited", brief=brief)
+    if judged[0].status == "skipped" and judged[1].fitness == "fit":
+        judged.pop()
     if result.params["held_out"] in ("verified", "vouched") or any(check.fitness == "unfit" for check in judged):
         return judged
     reason = "Differential expression needs 10 verified held-out cells in a group, and no group has them."
@@ -21,6 +28,8 @@ def checks(judge: Judge, result: Result) -> list[Check]:
 
 def _fold_changes(judge: Judge, result: Result) -> Check:
     gain, score = result.estimates["lfc_pearson_gain"], result.scores
+    if not any(result.estimates[name].low > 0 for name in ("lfc_pearson", "baseline_lfc_pearson")):
+        return judge.skip("fold_changes", "The groups' fold changes do not replicate in the counts of other cells.")
     check = _graded(judge, result, "fold_changes", "lfc_pearson_gain", "")
     better = judge.side("fold_changes", Estimate(-gain.low)) == "fail"
     baseline = "better" if better else "same" if check.fitness == "fit" else "worse"

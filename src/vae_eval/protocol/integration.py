@@ -46,7 +46,7 @@ def _gain(judge: Judge, result: Result) -> list[Check]:
         return []
     won = mixes_better_than_pca(judge, result)
     reason = (
-        f"The latent mixes batches {'clearly' if won else 'not clearly'} better than PCA: by {100 * gain.value:+z.0f} "
+        f"The latent mixes batches {'clearly' if won else 'not clearly'} better than PCA: {100 * gain.value:+z.0f} "
         f"points (95% interval {100 * gain.low:+z.0f} to {100 * gain.high:+z.0f})."
     )
     if _gains(judge, result) and not won:

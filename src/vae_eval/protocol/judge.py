@@ -126,3 +126,8 @@ def more_dimensions(n_dims: int) -> str:
     return (
         f"Give the model more latent dimensions: 10 or more, in place of {n_dims}." if n_dims < _FEW_DIMENSIONS else ""
     )
+
+
+def lowered(sentence: str) -> str:
+    """Fit a sentence into another. An abbreviation keeps its capitals."""
+    return sentence if sentence[1:2].isupper() else sentence[0].lower() + sentence[1:]

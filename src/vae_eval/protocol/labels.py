@@ -53,9 +53,9 @@ def _usual_pca(judge: Judge, result: Result) -> list[Check]:
     if judge.side("usual_pca", Estimate(gain.value)) == "fail" and result.estimates["pca30_accuracy_gain"].high < 0:
         status, gain = "fail", gain if status == "fail" else Estimate(gain.value)
     n_dims = result.params["n_dimensions"]
-    finding = {"pass": "keep most", "fail": "lose much"}.get(status, "may lose much")
+    finding = {"pass": "keeps most", "fail": "loses much"}.get(status, "may lose much")
     reason = (
-        f"Its {n_dims} dimensions {finding} of what 30 principal components "
+        f"With {n_dims} dimension{'s' * (n_dims > 1)}, the latent {finding} of what 30 principal components "
         f"hold: macro-F1 is {latent.value:.2f} against {pca.value:.2f}."
     )
     check = judge.decide("usual_pca", status, reason, gain, reference=0.0)

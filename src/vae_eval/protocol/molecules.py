@@ -11,6 +11,7 @@ from vae_eval.results.objects import Status
 
 _MORE_CELLS = "Hold out more cells (ve.pp.split with a larger test_size) and train again, or pass label_key."
 _WORDS = {"better": "better than", "same": "about as well as", "worse": "worse than"}
+_TOO_FEW = "Too few cells are held out to show whether"
 
 
 def checks(judge: Judge, result: Result, mixing: Result | None = None) -> list[Check]:
@@ -37,14 +38,21 @@ def _neighbours(judge: Judge, result: Result, mixes_better: bool) -> list[Check]
         status, basis = "fail", "neighbours_margin"
     elif judge.side("neighbours", lead) == judge.side("neighbours", usual) == "pass" and not suspects:
         status = "pass"
-    elif lead.low < 2 * judge.thresholds["neighbours_margin"]:
+    elif _may_be_far_behind(judge, lead):
         status = "inconclusive"
     baseline = "better" if status == "pass" else "worse" if judge.behind("neighbours_margin", lead) else "same"
     within = "Within a batch, a" if result.params["batch_key"] else "A"
     brief = f"{within} cell's neighbours in the latent predict its withheld molecules {_WORDS[baseline]} PCA's"
+    shown = lead
+    if status == "inconclusive":
+        brief = f"{_TOO_FEW} a cell's neighbours in the latent predict its withheld molecules as well as PCA's"
+    elif status == "tie" and judge.side("neighbours", lead) == "pass":
+        shown = usual
+        if judge.side("neighbours", usual) == "pass":
+            brief = f"{brief.replace(_WORDS[baseline], _WORDS['better'])}, {_told(suspects)}"
     reason = f"{brief}: {_lead(lead)} against as many components, and {usual.value:+z.0%} against up to 30."
     check = judge.decide("neighbours", status, reason, lead, reference=0.0, basis=basis)
-    check = replace(check, baseline=baseline, brief=f"{brief} ({lead.value:+z.0%}).")
+    check = replace(check, baseline=baseline, brief=f"{brief} ({shown.value:+z.0%}).")
     if status == "inconclusive":
         check = replace(check, advisory=True, baseline="", remedy=_MORE_CELLS)
     elif status == "fail":
@@ -76,7 +84,7 @@ def _with_cause(check: Check, result: Result, mixes_better: bool) -> Check:
     if not (suspects := result.params["suspect_covariates"]):
         # With labels, the check of their conservation names the cause.
         return replace(check, flag="overcorrection") if mixes_better and result.params["label_key"] is None else check
-    columns = " and ".join(f"obs[{key!r}]" for key in suspects)
+    columns = _columns(suspects)
     cause = f"The model corrects for {columns}, which holds most of the differences between cells, as cell types would."
     check = replace(check, flag="overcorrection", reason=f"{check.reason} {cause}", brief=cause)
     if result.params["batch_key"] not in suspects or result.params["label_key"] is not None:
@@ -89,13 +97,16 @@ def _denoising(judge: Judge, result: Result) -> Check:
     lead, gain = result.estimates["decoder_advantage"], result.estimates["decoder_gain"]
     if math.isnan(lead.value):
         return judge.skip("denoising", result.notes["decoder_advantage"])
-    side = judge.side("denoising", lead)
+    side, suspects = judge.side("denoising", lead), result.params["suspect_covariates"]
+    if side == "inconclusive" and _may_be_far_behind(judge, lead):
+        reason = f"{_TOO_FEW} the decoder predicts withheld molecules as well as a tuned PCA smoother: {_lead(lead)}."
+        return replace(judge.decide("denoising", side, reason, lead, reference=0.0), advisory=True)
     # A decoder that is told the cell types has been told a part of the answer.
-    status: Status = (
-        "tie" if side == "inconclusive" or (side == "pass" and result.params["suspect_covariates"]) else side
-    )
+    told = side == "pass" and bool(suspects)
+    status: Status = "tie" if side == "inconclusive" or told else side
     baseline = {"pass": "better", "fail": "worse"}.get(status, "same")
-    brief = f"The decoder predicts withheld molecules {_WORDS[baseline]} a tuned PCA smoother"
+    brief = f"The decoder predicts withheld molecules {_WORDS['better' if told else baseline]} a tuned PCA smoother"
+    brief += f", {_told(suspects)}" if told else ""
     check = judge.decide("denoising", status, f"{brief}: {_lead(lead)}.", lead, reference=0.0)
     check = replace(check, advisory=status == "fail", baseline=baseline, brief=f"{brief} ({lead.value:+z.0%}).")
     if not gain.low > 0:
@@ -107,6 +118,18 @@ def _denoising(judge: Judge, result: Result) -> Check:
             check, fitness="limited", brief=f"{brief} overall ({lead.value:+z.0%}), and falls short in {worse}."
         )
     return replace(check, fitness="limited" if status == "fail" else "fit")
+
+
+def _may_be_far_behind(judge: Judge, lead: Estimate) -> bool:
+    return lead.low < 2 * judge.thresholds["neighbours_margin"]
+
+
+def _columns(keys: list[str]) -> str:
+    return " and ".join(f"obs[{key!r}]" for key in keys)
+
+
+def _told(suspects: list[str]) -> str:
+    return f"but the model is given {_columns(suspects)}, which may hold the cell types, so that lead does not count"
 
 
 def _worse_in(judge: Judge, result: Result, score: str) -> str:

@@ -119,6 +119,8 @@ def _skill(judge: Judge, result: Result, skill: Estimate, ceiling: float, condit
         )
     remedy = {"pass": scope, "inconclusive": remedy}.get(status, "")
     check = judge.decide("skill", status, reason, skill, reference=ceiling, remedy=remedy)
+    standing = {"pass": "better", "fail": "worse" if skill.high < 0 else "same"}
+    check = replace(check, baseline=standing.get(status, ""))
     # A model that leads, and may be perfect, lacks evidence and not skill.
     may_be_perfect = judge.side("skill", Estimate(skill.value)) == "pass" and skill.high >= ceiling
     ties = status == "inconclusive" and skill.low <= 0 and not may_be_perfect

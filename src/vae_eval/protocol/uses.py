@@ -5,7 +5,7 @@ from typing import get_args
 
 import pandas as pd
 
-from vae_eval.protocol.judge import Check
+from vae_eval.protocol.judge import Check, lowered
 from vae_eval.protocol.rule import Use
 
 _WORST_FIRST = ("unfit", "limited", "untested", "fit")
@@ -23,18 +23,27 @@ def uses(checks: Sequence[Check], withheld: str = "") -> pd.DataFrame:
             continue
         if use == "integration":  # blurring everything mixes batches perfectly
             own += [check for check in checks if check.rule.use == "embedding" and check.flag in _LOST_STRUCTURE]
-        status, reason = _in_view_of_the_model(use, *_judge(own), whole, withheld)
+        status, reason = _judge(own)
+        if use == "integration" and status == "fit" and not _structure_shown(checks):
+            status, reason = "untested", f"{reason[:-1]}, but nothing shows that the cell types stay apart."
+        status, reason = _in_view_of_the_model(use, status, reason, whole, withheld)
         baselines = {check.baseline for check in own}
         baseline = next((word for word in ("worse", "better", "same") if word in baselines), "")
         rows[use] = status, "" if status == "untested" else baseline, reason
     return pd.DataFrame(rows.values(), pd.Index(list(rows), name="use"), ["status", "baseline", "reason"])
 
 
+def _structure_shown(checks: Sequence[Check]) -> bool:
+    return any(check.rule.use == "embedding" and check.status in ("pass", "tie") for check in checks)
+
+
 def _judge(checks: Sequence[Check]) -> tuple[str, str]:
     """Return the worst finding with its sentence. Among equals, a lead over the baseline says most."""
     findings = [(finding, check) for check in checks if (finding := _fitness(check))]
     if not findings:
-        return "untested", checks[0].sentence
+        lacking = [check for check in checks if check.rule.role == "task"] or checks[:1]
+        first, *others = dict.fromkeys(check.sentence[:-1] for check in lacking)
+        return "untested", ", and ".join([first, *map(lowered, others)]) + "."
     finding, check = min(findings, key=lambda pair: (_WORST_FIRST.index(pair[0]), pair[1].baseline != "better"))
     return finding, check.sentence
 
@@ -47,25 +56,26 @@ def _fitness(check: Check) -> str:
         return check.fitness
     if check.status == "fail" or check.flag:
         return "limited"
-    if check.status == "inconclusive" and check.decides:
+    if _undecided(check):
         return "untested"
     return "fit" if check.status in ("pass", "tie") and check.rule.role in ("required", "task", "asked") else ""
+
+
+def _undecided(check: Check) -> bool:
+    missing = check.status == "skipped" and check.rule.role in ("required", "asked")
+    return check.decides and (missing or check.status == "inconclusive")
 
 
 def _in_view_of_the_model(use: str, status: str, reason: str, whole: Sequence[Check], withheld: str) -> tuple[str, str]:
     """Hold a use back where the checks of the `whole` model failed, or could not be decided."""
     failed = [check for check in whole if check.status == "fail"]
     if collapse := next((check for check in failed if check.flag == "posterior_collapse"), None):
-        return "unfit", f"The latent has collapsed: {_lower(collapse.sentence)}"
+        return "unfit", f"The latent has collapsed: {lowered(collapse.sentence)}"
     if status != "fit":
         return status, reason
     if failed:
-        return "limited", f"The model itself fails Gate {failed[0].rule.gate}: {_lower(failed[0].sentence)}"
-    unclear = next((check for check in whole if check.status == "inconclusive"), None)
+        return "limited", f"The model itself fails Gate {failed[0].rule.gate}: {lowered(failed[0].sentence)}"
+    unclear = next(filter(_undecided, whole), None)
     if unclear is not None and use not in _WITHOUT_HELD_OUT_CELLS:
-        return "untested", f"Gate {unclear.rule.gate} is undecided: {_lower(unclear.sentence)}"
+        return "untested", f"Gate {unclear.rule.gate} is undecided: {lowered(unclear.sentence)}"
     return ("untested", withheld) if withheld else (status, reason)
-
-
-def _lower(sentence: str) -> str:
-    return sentence[0].lower() + sentence[1:]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from vae_eval.protocol.flags import FLAGS
-from vae_eval.protocol.judge import Check
+from vae_eval.protocol.judge import Check, lowered
 from vae_eval.protocol.rules import GATES
 from vae_eval.protocol.uses import uses
 from vae_eval.results import Result, Verdict
@@ -52,7 +52,10 @@ def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", que
         first = next(check for members in by_gate.values() for check in _open(members))
         status, summary = "inconclusive", f"{so_far}Gate {first.rule.gate} could not be decided. {_reason(first)}"
         if first.status == "skipped":
-            summary, next_step = f"{so_far}Gate {first.rule.gate} lacks the evidence to be decided.", _reason(first)
+            summary, next_step = (
+                f"{so_far}Gate {first.rule.gate} lacks the evidence to be decided.",
+                _lack(first, checks),
+            )
         else:
             flag_advice = _action([first]) if first.flag else ""
             next_step = (
@@ -92,7 +95,7 @@ def _sound(status: str, checks: Sequence[Check], fit_for: pd.DataFrame, advice: 
     ]
     next_step = f"The model can be used{', but ' + ', and '.join(limits) if limits else ''}."
     if advice:
-        next_step += f" Heed the red flag: {advice[0].lower()}{advice[1:]}"
+        next_step += f" Heed the red flag: {lowered(advice)}"
     elif not won:
         next_step += " The baseline would serve as well."
     return " ".join([summary, *provisos]), next_step
@@ -109,8 +112,14 @@ def _open(checks: Sequence[Check]) -> list[Check]:
     lacking = [check for check in skipped if check.rule.role in ("required", "asked")]
     tasks = [check for check in checks if check.rule.role in _TASKS]
     if any(check.rule.gate == 2 for check in checks) and not any(check.status in ("pass", "tie") for check in tasks):
-        return lacking + unclear + (tasks or list(checks))
+        return lacking + unclear + sorted(tasks or checks, key=lambda check: check.status == "skipped")
     return lacking + unclear
+
+
+def _lack(first: Check, checks: Sequence[Check]) -> str:
+    """Say what a skipped check needs. Any one task would do, so each says what kept it from running."""
+    wanting = [check for check in checks if check.rule.role == "task"] if first.rule.role == "task" else [first]
+    return " ".join(dict.fromkeys(map(_reason, wanting)))
 
 
 def _reason(check: Check) -> str:

@@ -80,9 +80,8 @@ def mixing(
         rng=rng,
     )
     _refuse_others_columns(adata, key_added or "mixing")
-    result = evaluation.mixing(
-        setup, k=k, alpha=alpha, sample_size=sample_size, per_cell=True, in_populations=setup.labels is None
-    )
+    why = evaluation.NO_LABELS if setup.labels is None else ""
+    result = evaluation.mixing(setup, k=k, alpha=alpha, sample_size=sample_size, per_cell=True, in_populations=why)
     per_cell = result.tables.pop("per_cell")
     stored = store_result(setup, result)
     for name, column in per_cell.items():

@@ -30,7 +30,8 @@ def molecules(
     Parameters
     ----------
     adata
-        The data, with the UMI counts that the model was trained on.
+        The data, with the UMI counts that the model was trained on: held-out cells, and training cells for the
+        baseline.
     {model}
     {batch_key}
     {label_key}
@@ -44,7 +45,7 @@ def molecules(
     The result, also stored in `adata.uns["vae_eval"]`. `decoder_gain` and `pca_gain` are nats per withheld molecule
     over the batch's mean profile. `decoder_advantage`, `latent_advantage` and `pca30_latent_advantage` are leads as
     shares of the baseline's gain, so 0 is a tie. They are NaN, with the reason, where the values are not counts of
-    molecules. The tables are `per_batch` and `per_label`.
+    molecules or the data lack the training cells. The tables are `per_batch` and `per_label`.
 
     Examples
     --------

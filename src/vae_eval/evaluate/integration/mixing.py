@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from vae_eval.data.labels import Labels, are_numbers
+from vae_eval.data.names import listing
 from vae_eval.evaluate.integration.cells import BatchedCells, batched_cells
 from vae_eval.evaluate.labels.circularity import are_its_clusters
 from vae_eval.evaluate.setup.baseline import NO_BASELINE, USUAL_COMPONENTS, baselines
@@ -26,6 +27,8 @@ from vae_eval.metrics.stats.sampling import SampleSize, scored_size
 from vae_eval.results import Result
 from vae_eval.results.scores import MIXING, MIXING_BY_LABEL, Score
 
+NO_LABELS = "There are no labels"
+
 _NEIGHBOUR_COUNTS = ("within_label_mixing", "label_conservation")
 _PER_LABEL_COLUMN = {"mean_kbet_rejection": "kbet_rejection", "mean_local_silhouette": "local_silhouette"}
 _SHUFFLED_CELLS = 10_000
@@ -34,6 +37,8 @@ _REGIONS = 16
 _OFF_CENTRE = 0.1
 _GROUPED_BATCHES = range(3, 2_001)
 _NESTED = 0.5  # of the errors in guessing a cell's batch, that its label removes
+_FEW_LABELLED = 0.1  # of a batch's cells
+_UNJUDGED = 0.02  # of all cells, in such batches
 
 
 def mixing(
@@ -43,11 +48,11 @@ def mixing(
     alpha: float = 0.01,
     sample_size: SampleSize = "all",
     per_cell: bool = False,
-    in_populations: bool = False,
+    in_populations: str = "",
 ) -> PairedResult:
     """Score the mixing of batches. With `per_cell`, a table of that name has a row for every cell of the data.
 
-    With `in_populations`, populations that the batches share take the place of the labels.
+    With a reason in `in_populations`, populations that the batches share take the place of the labels.
     The candidates of a comparison are each other's references, so they get no PCA and no shuffles.
     """
     check_settings(k, alpha)
@@ -56,14 +61,9 @@ def mixing(
     populations = _populations(setup) if in_populations else None
     if populations is not None:
         result.params["populations"] = len(populations.names)
-        why = (
-            "There are no labels"
-            if setup.labels is None
-            else f"A batch effect would split the clusters in obs[{setup.label_key!r}]"
-        )
         result.notes["populations"] = (
-            f"{why}, so mixing was judged within {len(populations.names)} populations that were matched across the "
-            "batches in the PCA."
+            f"{in_populations}, so mixing was judged within the populations ({len(populations.names)}) that were "
+            "matched across the batches in the PCA."
         )
     chosen = batched_cells(setup, result, need_labels=False, populations=populations)
     labelled = setup.labels is not None or populations is not None
@@ -112,9 +112,8 @@ def mixing(
 def capped_mixing(setup: Setup) -> Result:
     """Score mixing for the verdict. A subsample looks better mixed, so few cells are scored against many."""
     wide = setup.widened()
-    in_populations = setup.labels is None or _labels_hide_batches(setup)
     result = mixing(
-        wide, sample_size="all" if wide is setup else setup.preset.mixing_cells, in_populations=in_populations
+        wide, sample_size="all" if wide is setup else setup.preset.mixing_cells, in_populations=_why_not_labels(setup)
     )
     if wide is not setup:
         setup.sizes["cells searched for neighbours"] = len(wide.cells)
@@ -122,11 +121,19 @@ def capped_mixing(setup: Setup) -> Result:
     return result
 
 
-def _labels_hide_batches(setup: Setup) -> bool:
-    if setup.labels is None or setup.batches is None:
-        return False
-    nested = are_numbers(setup.labels) and predictability(setup.batches.codes, setup.labels.codes) > _NESTED
-    return nested or are_its_clusters(setup)
+def _why_not_labels(setup: Setup) -> str:
+    """Say why mixing within the labels could hide a batch effect, if it could."""
+    labels, batches = setup.labels, setup.batches
+    if labels is None or batches is None:
+        return NO_LABELS
+    n_labelled = np.bincount(batches.codes[labels.codes >= 0] + 1, minlength=len(batches.names) + 1)[1:]
+    bare = n_labelled < _FEW_LABELLED * batches.sizes
+    if batches.sizes[bare].sum() > _UNJUDGED * batches.sizes.sum():
+        return f"Few or no cells of {listing(batches.names[bare])} have a label"
+    nested = are_numbers(labels) and predictability(batches.codes, labels.codes) > _NESTED
+    if nested or are_its_clusters(setup):
+        return f"A batch effect would split the clusters in obs[{setup.label_key!r}]"
+    return ""
 
 
 def _populations(setup: Setup) -> Labels | None:
@@ -135,8 +142,9 @@ def _populations(setup: Setup) -> Labels | None:
     if (pca := baselines(setup, USUAL_COMPONENTS, with_ood=True, scaled=False).get("pca")) is None:
         return None
     batches, rng = setup.batches.codes[setup.cells], setup.rng(Stream.POPULATIONS)
-    codes = shared_populations(pca.values, batches, setup.preset.population_cells, rng)
-    return Labels(codes.astype(np.int32), np.array([f"population {i + 1}" for i in range(codes.max() + 1)], object))
+    codes, known = np.full(len(batches), -1, np.int32), batches >= 0
+    codes[known] = shared_populations(pca.values[known], batches[known], setup.preset.population_cells, rng)
+    return Labels(codes, np.array([f"population {i + 1}" for i in range(codes.max() + 1)], object))
 
 
 class _Measures:

@@ -16,6 +16,8 @@ from vae_eval.metrics.stats.groups import explained_variance
 _CELLS_PER_BATCH = 1_000
 _TESTED_CELLS = 500
 _MOSTLY = 0.5
+_HALVED_BATCH = 50
+_FAIR_SHARE = 0.75
 
 
 def count_modality(setup: Setup) -> str | None:
@@ -27,6 +29,7 @@ def sample_cells(setup: Setup, holdout: Holdout) -> tuple[np.ndarray, np.ndarray
     """Draw held-out cells to score, and the reference cells from all others, both in random order.
 
     On large data they come from a few batches, since a smoother with few cells of each batch would be too easy to beat.
+    A batch that was held out whole keeps half of its cells as the neighbours of the others.
     """
     name, preset = count_modality(setup), setup.preset
     if name is None:
@@ -43,8 +46,26 @@ def sample_cells(setup: Setup, holdout: Holdout) -> tuple[np.ndarray, np.ndarray
         order = held_out[np.sort(np.unique(held_out, return_index=True)[1])]
         sizes = np.minimum(np.bincount(codes)[order], _CELLS_PER_BATCH)
         rows = rows[np.isin(codes, order[np.cumsum(sizes) - sizes < preset.smoothed_cells])]
-    scored = np.flatnonzero(holdout.test[rows])[: min(preset.molecule_cells, len(rows) // 2)]
+    eligible, codes = holdout.test[rows], batch_codes(setup, rows)
+    for members in members_of(codes, codes.max(initial=0) + 1):
+        if len(members) >= _HALVED_BATCH:
+            eligible[members[eligible[members]][len(members) // 2 :]] = False
+    scored = np.flatnonzero(eligible)[: min(preset.molecule_cells, len(rows) // 2)]
     return rows[scored], np.delete(rows, scored)[: preset.smoothed_cells]
+
+
+def why_unfair(setup: Setup, name: str, n_scored: int) -> str:
+    """Say why PCA is too easy to beat, if the data leave it far fewer cells than the model learnt from."""
+    training, train, most = setup.inputs.model.training, setup.holdout.train, setup.preset.smoothed_cells
+    present = setup.inputs.present(name) & ~setup.ood
+    n_trained = max(0 if training.cells is None else len(training.cells), training.n_cells, int(train.sum()))
+    n_needed = _FAIR_SHARE * min(n_trained - int((train & ~present).sum()) or most, most)
+    if (n_left := int(present.sum()) - n_scored) >= n_needed:
+        return ""
+    return (
+        f"PCA would have only {n_left:,} cells to predict withheld molecules from, which flatters a model that learnt "
+        f"from more. Pass the training cells too, or {most:,} of them."
+    )
 
 
 def batch_codes(setup: Setup, rows: np.ndarray) -> np.ndarray:
@@ -59,7 +80,7 @@ def holds_molecules(counts: sparse.csr_array, batches: np.ndarray) -> np.ndarray
 
 
 def confining_groups(setup: Setup, rows: np.ndarray, components: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """Combine the batch with the model's other categorical covariates, and name those that may be cell types.
+    """Combine the batch with the model's conditions and categorical covariates, and name those that may be cell types.
 
     A latent is meant to drop what its covariates say, so it is judged within their levels. But a covariate that holds
     the cell types would then hide their loss. One that the user has not called a batch is taken for such if it predicts
@@ -68,11 +89,14 @@ def confining_groups(setup: Setup, rows: np.ndarray, components: np.ndarray) -> 
     model, data = setup.inputs.model, setup.data
     technical = {*customary_columns(data.obs, BATCH_COLUMNS), None if "batch_key" in setup.notes else setup.batch_key}
     technical.add(setup.screen.perturbation_key if setup.screen else None)
-    columns = {
-        covariate.key: values[rows]
-        for covariate in model.covariates
-        if covariate.categories is not None and (values := setup.inputs.covariates[covariate.key]).ndim == 1
-    }
+    columns = {}
+    for covariate in model.covariates:
+        values = setup.inputs.covariates[covariate.key][rows]
+        if values.ndim > 1:  # sets of perturbed genes
+            technical.add(covariate.key)
+            columns[covariate.key] = np.unique(values, axis=0, return_inverse=True)[1].ravel()
+        elif covariate.categories is not None:
+            columns[covariate.key] = values
     if setup.batch_key is not None:
         columns[setup.batch_key] = batch_codes(setup, rows)
     known = _joint([codes for key, codes in columns.items() if key in technical], len(rows))

@@ -29,7 +29,10 @@ _FEWEST_CELLS = 30
 _FEWEST_OF_A_GROUP = 10
 _FEW_COMPONENTS = 10
 _NO_STRUCTURE = "No PCA smoother predicts the withheld molecules better than the batch's mean profile does."
-_SMALL_BATCHES = "The batches are too small to find neighbours within them. Pass a coarser batch_key."
+_SMALL_BATCHES = (
+    "The batches, split by any other covariates of the model, are too small to find neighbours within them. "
+    "Pass more cells of each, or a coarser batch_key if the model was not given this one."
+)
 
 
 def molecules(setup: Setup) -> Result:
@@ -75,18 +78,21 @@ def _score(setup: Setup, result: Result) -> None:
     no_decoder = inputs.model.limits.get("likelihood", "The decoder's mean is not finite.")
     result.record("decoder_gain", intervals.of_mean(gains["decoder"].to_numpy()), or_else=no_decoder)
     result.record("pca_gain", intervals.of_mean(gains["smoother"].to_numpy()))
+    result.params["n_dimensions"] = latent.shape[1]
+    if setup.holdout.evidence == "unknown":
+        result.notes["held_out"] = setup.holdout.note
+    if unfair := cells.why_unfair(setup, name, len(scored)):
+        result.undefined(_CONTESTS, unfair)
+        return
     for score, sides in _CONTESTS.items():
         pairs = gains[list(sides)].dropna().to_numpy().T
         if pairs.shape[1] < _FEWEST_CELLS:
             result.undefined([score], no_decoder if "decoder" in sides else _SMALL_BATCHES)
         else:
             result.record(score, advantage(*pairs), or_else=_NO_STRUCTURE)
-    result.params["n_dimensions"] = latent.shape[1]
     for axis, labels in (("batch", setup.batches), ("label", setup.labels)):
         if labels is not None:
             result.tables[f"per_{axis}"] = _by_group(gains, labels.take(scored), axis)
-    if setup.holdout.evidence == "unknown":
-        result.notes["held_out"] = setup.holdout.note
 
 
 def _molecule_counts(
@@ -115,7 +121,7 @@ def _molecule_counts(
 
 def _require_cells(n_cells: int) -> None:
     if n_cells < _FEWEST_CELLS:
-        raise Undefined(f"Withholding molecules needs {_FEWEST_CELLS} held-out cells, and as many others. {REMEDY}")
+        raise Undefined(f"Withholding molecules needs {_FEWEST_CELLS} held-out cells and as many others. {REMEDY}")
 
 
 def _latent_means(setup: Setup, rows: np.ndarray) -> np.ndarray:
