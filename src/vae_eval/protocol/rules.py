@@ -228,8 +228,8 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             "usual_neighbours", 2, "vetoes", "Keeps most of the neighbourhoods of 30 principal components",
             "The same lead over the best of 10 and 30 components, since a small latent can match a PCA as small and "
-            "still lose whole cell types. On the tuning data sound models lie above -0.06, and two dimensions below "
-            "-0.11. With under 10 dimensions, a sure loss whose estimate lies below this raises the flag.",
+            "still lose whole cell types. On the tuning data sound models lie above -0.08, and two dimensions at "
+            "-0.09 to -0.15. With under 10 dimensions, a sure loss whose estimate lies below this raises the flag.",
             "above", -0.1, "uninformative_latent", use="embedding",
         ),
         Rule(
