@@ -14,7 +14,7 @@ def around(value, reach):
     return Estimate(value, value - reach, value + reach)
 
 
-def judged(own, pca, reach=0.01, *, accuracy=(0, 0.05), nmi=(0, 0.01), lost=0.0, leaked=0, thresholds=None):
+def judged(own, pca, reach=0.01, *, accuracy=(0, 0.05), nmi=(0, 0.01), lost=0.0, n_lost=400, leaked=0, thresholds=None):
     probed = Result("probe", {"label_key": "cell_type", "n_leaked": leaked})
     probed.estimates = {
         "macro_f1": around(own, reach),
@@ -25,7 +25,10 @@ def judged(own, pca, reach=0.01, *, accuracy=(0, 0.05), nmi=(0, 0.01), lost=0.0,
     }
     clustered = Result("cluster")
     clustered.estimates = {"nmi": Estimate(0.7 + nmi[0]), "pca_nmi": Estimate(0.7), "nmi_gain": around(*nmi)}
-    probed.tables["per_class"] = pd.DataFrame({"f1": [own, pca - lost], "pca_f1": pca, "n_cells": 400}, ["T", "B"])
+    probed.tables["per_class"] = pd.DataFrame(
+        {"f1": [own + lost / 3, own + lost / 3, own - 2 * lost / 3], "pca_f1": pca, "n_cells": [400, 400, n_lost]},
+        ["T", "NK", "B"],
+    )
     return probe_checks(Judge(thresholds), probed) + cluster_checks(Judge(thresholds), clustered)
 
 
@@ -61,8 +64,15 @@ def test_the_probe_must_earn_its_pass(scores, options, status, words):
         )
 
 
+def test_a_type_of_a_few_cells_limits_the_embedding_but_fails_nothing():
+    rare, common = (judged(0.7, 0.9, lost=0.6, n_lost=n_cells)[0] for n_cells in (8, 400))
+    assert (rare.status, rare.fitness, rare.flag, common.status) == ("tie", "limited", None, "fail")
+    assert "loses the rare 'B'" in rare.sentence
+    assert judged(0.6, 0.9, lost=0.6, n_lost=8)[0].status == "fail"
+
+
 def test_a_blurred_type_limits_the_embedding_by_name():
-    kept, blurred = judged(0.8, 0.8)[0], judged(0.8, 0.8, lost=0.3)[0]
+    kept, blurred = judged(0.8, 0.8)[0], judged(0.8, 0.8, lost=0.45)[0]
     assert (kept.fitness, blurred.fitness) == ("", "limited")
     assert "blurs 'B'." in blurred.sentence
 

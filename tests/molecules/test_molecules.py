@@ -117,6 +117,13 @@ def test_large_data_are_scored_in_whole_batches(known, caps):
     assert (len(result.per_batch), result.params["n_reference"] <= 600) == (1, True)
 
 
+def test_a_lead_over_a_smoother_with_few_of_the_cells_earns_no_pass(known, caps):
+    caps(smoothed_cells=400)
+    result = ve.tl.molecules(known.adata.copy(), known.wrap())
+    assert result.estimates["decoder_advantage"].low > 0.02
+    assert statuses(result)["denoising"] == ("tie", None)
+
+
 def test_reads_are_not_split(known):
     adata = known.adata.copy()
     counts, amplified = adata.X.toarray(), (adata.obs["batch"] == "1").to_numpy()

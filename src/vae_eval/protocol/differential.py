@@ -63,6 +63,11 @@ def _false_calls(judge: Judge, result: Result) -> Check:
     reason += f", and {n_absent:,} of them occur in no cell" if n_absent else ""
     reason += f"; distrust the calls for {listing(poor)}." if len(poor) else "."
     check = _graded(judge, result, "false_calls", "false_call_rate", reason)
+    if n_null := int(result.scores["n_null_calls"]):
+        brief = f"The model calls {n_null:,} genes between random halves of one group, where none can differ."
+        return replace(
+            check, reason=f"{reason} {brief}", brief=brief, fitness="unfit" if check.fitness == "unfit" else "limited"
+        )
     return replace(check, fitness="limited") if check.fitness == "fit" and len(poor) else check
 
 

@@ -121,6 +121,11 @@ class Judge:
         return Check(self.rules[name], "skipped", reason)
 
 
+def dimensions(n_dims: int) -> str:
+    """Write the size of a latent."""
+    return f"{n_dims} dimension{'s' * (n_dims > 1)}"
+
+
 def more_dimensions(n_dims: int) -> str:
     """Advise on a latent that loses much of what PCA holds, if its size is the likely cause."""
     return (

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from vae_eval.data.names import listing
-from vae_eval.protocol.judge import Check, Judge, more_dimensions
+from vae_eval.protocol.judge import Check, Judge, dimensions, more_dimensions
 from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
@@ -55,7 +55,7 @@ def _usual_pca(judge: Judge, result: Result) -> list[Check]:
     n_dims = result.params["n_dimensions"]
     finding = {"pass": "keeps most", "fail": "loses much"}.get(status, "may lose much")
     reason = (
-        f"With {n_dims} dimension{'s' * (n_dims > 1)}, the latent {finding} of what 30 principal components "
+        f"With {dimensions(n_dims)}, the latent {finding} of what 30 principal components "
         f"hold: macro-F1 is {latent.value:.2f} against {pca.value:.2f}."
     )
     check = judge.decide("usual_pca", status, reason, gain, reference=0.0)
@@ -80,6 +80,9 @@ def _probe(judge: Judge, result: Result) -> Check:
         brief = f"{finding} (macro-F1 {latent.value:.2f} against {pca.value:.2f}){lost and f', and blurs {lost}'}."
         return replace(check, baseline=baseline, brief=brief, fitness="limited" if lost or baseline == "worse" else "")
 
+    if margin == "fail" and (rare := _rare_types_to_blame(judge, result)):
+        finding = f"The latent tells the common labels apart about as well as PCA, but loses the rare {rare}"
+        return decide("tie", "probe", finding, "worse")
     if margin == "fail":
         check = decide("fail", "probe_margin", "The latent tells labels apart worse than PCA", "worse")
         return replace(check, reason=f"{check.reason} {_CIRCULAR}")
@@ -106,6 +109,16 @@ def _probe(judge: Judge, result: Result) -> Check:
         return decide("tie", "probe", "The latent tells labels apart about as well as PCA", "same")
     check = decide("tie", "probe", "The latent tells labels apart a little less well than PCA", "worse")
     return replace(check, reason=f"{check.reason} {_CIRCULAR}")
+
+
+def _rare_types_to_blame(judge: Judge, result: Result) -> str:
+    """Name the rare types that are behind, if the others are within the margin. A few cells' fate hangs on the seed."""
+    table = result.per_class
+    loss, rare = table["f1"] - table["pca_f1"], table["n_cells"] < _FEWEST_OF_A_TYPE
+    if (~rare).sum() < 2 or judge.side("probe_margin", Estimate(loss[~rare].mean())) != "pass":
+        return ""
+    behind = loss[rare & (loss < judge.thresholds["probe_margin"])].sort_values().index
+    return listing(behind) if len(behind) else ""
 
 
 def _lost_types(judge: Judge, result: Result) -> str:

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from vae_eval.data.names import listing
 from vae_eval.protocol.integration import mixes_better_than_pca
-from vae_eval.protocol.judge import Check, Judge, more_dimensions
+from vae_eval.protocol.judge import Check, Judge, dimensions, more_dimensions
 from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
 _MORE_CELLS = "Hold out more cells (ve.pp.split with a larger test_size) and train again, or pass label_key."
 _WORDS = {"better": "better than", "same": "about as well as", "worse": "worse than"}
+_FAIR_SHARE = 0.5
 _TOO_FEW = "Too few cells are held out to show whether"
 
 
@@ -67,9 +68,10 @@ def _neighbours(judge: Judge, result: Result, mixes_better: bool) -> list[Check]
 
 def _usual(judge: Judge, lead: Estimate, n_dims: int) -> Check:
     status = judge.side("usual_neighbours", lead)
-    finding = {"pass": "keep most", "fail": "lose much"}.get(status, "may lose much")
+    finding = {"pass": "keeps most", "fail": "loses much"}.get(status, "may lose much")
     reason = (
-        f"Its {n_dims} dimensions {finding} of what up to 30 components predict of withheld molecules: {_lead(lead)}."
+        f"With {dimensions(n_dims)}, the latent {finding} of what up to 30 components predict of withheld molecules: "
+        f"{_lead(lead)}."
     )
     check = replace(
         judge.decide("usual_neighbours", status, reason, lead, reference=0.0), action=more_dimensions(n_dims)
@@ -97,16 +99,17 @@ def _denoising(judge: Judge, result: Result) -> Check:
     lead, gain = result.estimates["decoder_advantage"], result.estimates["decoder_gain"]
     if math.isnan(lead.value):
         return judge.skip("denoising", result.notes["decoder_advantage"])
-    side, suspects = judge.side("denoising", lead), result.params["suspect_covariates"]
+    side = "fail" if lead.high < 0 else "pass" if judge.side("denoising", lead) == "pass" else "inconclusive"
     if side == "inconclusive" and _may_be_far_behind(judge, lead):
         reason = f"{_TOO_FEW} the decoder predicts withheld molecules as well as a tuned PCA smoother: {_lead(lead)}."
-        return replace(judge.decide("denoising", side, reason, lead, reference=0.0), advisory=True)
-    # A decoder that is told the cell types has been told a part of the answer.
-    told = side == "pass" and bool(suspects)
-    status: Status = "tie" if side == "inconclusive" or told else side
+        return replace(judge.decide("denoising", "inconclusive", reason, lead, reference=0.0), advisory=True)
+    head_start = _head_start(result) if side == "pass" else ""
+    status: Status = "tie" if side == "inconclusive" or head_start else "pass" if side == "pass" else "fail"
     baseline = {"pass": "better", "fail": "worse"}.get(status, "same")
-    brief = f"The decoder predicts withheld molecules {_WORDS['better' if told else baseline]} a tuned PCA smoother"
-    brief += f", {_told(suspects)}" if told else ""
+    brief = (
+        f"The decoder predicts withheld molecules {_WORDS['better' if head_start else baseline]} a tuned PCA smoother"
+    )
+    brief += f", {head_start}" if head_start else ""
     check = judge.decide("denoising", status, f"{brief}: {_lead(lead)}.", lead, reference=0.0)
     check = replace(check, advisory=status == "fail", baseline=baseline, brief=f"{brief} ({lead.value:+z.0%}).")
     if not gain.low > 0:
@@ -118,6 +121,15 @@ def _denoising(judge: Judge, result: Result) -> Check:
             check, fitness="limited", brief=f"{brief} overall ({lead.value:+z.0%}), and falls short in {worse}."
         )
     return replace(check, fitness="limited" if status == "fail" else "fit")
+
+
+def _head_start(result: Result) -> str:
+    """Say what the decoder had and the smoother lacked, if anything: the cell types, or far more cells."""
+    if suspects := result.params["suspect_covariates"]:
+        return _told(suspects)
+    if result.params["n_reference"] < _FAIR_SHARE * result.params["n_other_cells"]:
+        return f"but the smoother had only {result.params['n_reference']:,} of the cells, so that lead does not count"
+    return ""
 
 
 def _may_be_far_behind(judge: Judge, lead: Estimate) -> bool:

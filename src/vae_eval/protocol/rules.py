@@ -148,7 +148,8 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             "probe_margin", 2, "setting", "Tells cell types apart no worse than PCA",
             "The gain in macro-F1 below which the probe fails. Plain and gene-scaled PCA of the same cells differ by "
-            "about this much, so a smaller loss is no more than a choice of preprocessing.",
+            "about this much, so a smaller loss is no more than a choice of preprocessing. Types of under 20 cells "
+            "cannot fail it by themselves.",
             "above", -0.03,
         ),
         Rule(
@@ -215,8 +216,9 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "neighbours", 2, "task", "Finds more alike neighbours than PCA",
             "How well a cell's 30 neighbours in its batch predict molecules that the encoder was not shown, less the "
             "same in the better PCA with as many dimensions, as a share of that. It needs no labels. The task is won "
-            "above this, if also against 10 and 30 components. Down to the margin it is a tie.",
-            "above", 0.0, "uninformative_latent", use="embedding",
+            "above this, if also against 10 and 30 components. A smaller lead may be owed to a "
+            "setting that the baseline lacks, so down to the margin it is a tie.",
+            "above", 0.02, "uninformative_latent", use="embedding",
         ),
         Rule(
             "neighbours_margin", 2, "setting", "Finds neighbours no worse than PCA",
@@ -226,7 +228,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "above", -0.1,
         ),
         Rule(
-            "usual_neighbours", 2, "vetoes", "Keeps most of the neighbourhoods of 30 principal components",
+            "usual_neighbours", 2, "vetoes", "Keeps most of the neighbours of 30 components",
             "The same lead over the best of 10 and 30 components, since a small latent can match a PCA as small and "
             "still lose whole cell types. On the tuning data sound models lie above -0.08, and two dimensions at "
             "-0.09 to -0.15. With under 10 dimensions, a sure loss whose estimate lies below this raises the flag.",
@@ -235,8 +237,9 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             "denoising", 2, "earns", "Denoises better than a PCA smoother",
             "How well the decoder predicts those molecules, less the best smoother over neighbours in a PCA, as a "
-            "share of that. A decoder that is worse limits the use of denoised values, and fails nothing.",
-            "above", 0.0, use="denoising",
+            "share of that, with the same small margin. A decoder that is surely worse limits the use of denoised "
+            "values, and fails nothing.",
+            "above", 0.02, use="denoising",
         ),
     ),
     "differential": (

@@ -59,6 +59,7 @@ def _score(setup: Setup, result: Result) -> None:
     scored, kept, withheld = scored[split], kept[split], withheld[split]
     _require_cells(len(scored))
     result.params |= {"modality": name, "n_scored": len(scored), "n_reference": len(reference)}
+    result.params["n_other_cells"] = int((inputs.present(name) & ~setup.ood).sum()) - len(scored)
 
     latent, shares = passes.denoise(
         inputs, name, scored, kept, withheld, setup.preset.denoising_draws, setup.rng(Stream.DENOISING)
