@@ -225,6 +225,14 @@ def test_a_squared_error_model_passes_gate_1_and_is_advised_in_its_own_terms(log
     assert verdict.status == "fail" and "decodes_means=True" in verdict.next_step and "binomial" not in str(verdict)
 
 
+def test_noise_in_the_wrong_genes_is_not_taken_for_undertraining(logged):
+    adata, wrap, residuals = logged
+    lopsided = torch.zeros(adata.n_vars).index_fill(0, torch.tensor([0]), residuals.var(0).sum().item()).sqrt() + 0.05
+    verdict = ve.tl.gates(adata, wrap(lopsided))
+    assert checks(verdict)["generated_cells"] == "fail"
+    assert list(verdict.flags["flag"]) == ["dispersion_mismatch"]
+
+
 def test_restored_weights_are_recognised_from_a_squared_error_in_any_units(logged):
     adata, wrap, _ = logged
     loss = np.r_[9, 6, 5, np.linspace(4.5, 2, 17)]

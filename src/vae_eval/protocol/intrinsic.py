@@ -74,10 +74,15 @@ def _modality(judge: Judge, result: Result, prior_fits: bool) -> list[Check]:
         gain = replace(gain, flag="overfitting")
 
     generated = checks["generated_cells"]
-    too_wide = result.params["kind"] == "continuous" and dispersion.estimate.high < 1 / dispersion.rule.threshold**2
-    if generated.flag and too_wide:
-        generated = replace(generated, flag="dispersion_mismatch")
     decoder_poor = judge.side("reconstructed_cells", result.estimates["reconstructed_frechet_position"]) == "fail"
+    # Where a decoder's means are good, the noise that it states for continuous values is what spoils its cells.
+    too_wide = dispersion.estimate.high < 1 / dispersion.rule.threshold**2
+    if (
+        generated.flag
+        and result.params["kind"] == "continuous"
+        and (too_wide or (decoder_poor and gain.status == "pass"))
+    ):
+        generated = replace(generated, flag="dispersion_mismatch")
     if generated.flag == "prior_mismatch" and prior_fits and checks["every_type_generated"].flag and not gain.flag:
         generated = replace(generated, flag="mode_collapse")
     elif generated.flag == "prior_mismatch" and decoder_poor:
