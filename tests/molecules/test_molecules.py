@@ -78,6 +78,13 @@ def test_the_true_model_wins_and_a_latent_without_the_types_fails(known):
     assert statuses(blind)["neighbours"] == ("fail", "uninformative_latent")
 
 
+def test_a_tiny_latent_fails_even_where_a_pca_as_tiny_gains_nothing(known):
+    result = ve.tl.molecules(known.adata.copy(), known.wrap(blur=lambda z, x: z[:, :1]))
+    assert statuses(result)["neighbours"][0] == "fail" or statuses(result)["usual_neighbours"][0] == "fail"
+    result.undefined(["latent_advantage"], "One component predicts nothing.")
+    assert statuses(result)["usual_neighbours"] == ("fail", "uninformative_latent")
+
+
 def test_copying_the_input_earns_nothing(known):
     model = ve.models.wrap(
         lambda x, _: Normal(x, 1e-3),

@@ -17,7 +17,8 @@ _TOO_FEW = "Too few cells are held out to show whether"
 
 def checks(judge: Judge, result: Result, mixing: Result | None = None) -> list[Check]:
     """Judge the latent's neighbours and the decoder against PCA. Neither needs labels."""
-    judged = [*_neighbours(judge, result, mixes_better_than_pca(judge, mixing)), _denoising(judge, result)]
+    neighbours = _neighbours(judge, result, mixes_better_than_pca(judge, mixing))
+    judged = [neighbours, *([] if neighbours.status == "fail" else _usual(judge, result)), _denoising(judge, result)]
     if result.params.get("held_out") != "unknown":
         return judged
     # Cells that were trained on can only flatter the model, so what speaks against it stands.
@@ -28,11 +29,11 @@ def checks(judge: Judge, result: Result, mixing: Result | None = None) -> list[C
     ]
 
 
-def _neighbours(judge: Judge, result: Result, mixes_better: bool) -> list[Check]:
+def _neighbours(judge: Judge, result: Result, mixes_better: bool) -> Check:
     lead, usual = result.estimates["latent_advantage"], result.estimates["pca30_latent_advantage"]
     if math.isnan(lead.value):
-        return [judge.skip("neighbours", result.notes["latent_advantage"])]
-    suspects, n_dims = result.params["suspect_covariates"], result.params["n_dimensions"]
+        return judge.skip("neighbours", result.notes["latent_advantage"])
+    suspects = result.params["suspect_covariates"]
     status: Status = "tie"
     basis = "neighbours"
     if judge.side("neighbours_margin", lead) == "fail":
@@ -62,11 +63,14 @@ def _neighbours(judge: Judge, result: Result, mixes_better: bool) -> list[Check]
         check = replace(check, fitness="limited", brief=f"The latent keeps less than PCA of the structure in {worse}.")
     elif baseline == "worse":
         check = replace(check, fitness="limited")
+    return check
 
-    return [check] if status == "fail" or math.isnan(usual.value) else [check, _usual(judge, usual, n_dims)]
 
-
-def _usual(judge: Judge, lead: Estimate, n_dims: int) -> Check:
+def _usual(judge: Judge, result: Result) -> list[Check]:
+    lead = result.estimates["pca30_latent_advantage"]
+    if math.isnan(lead.value):
+        return []
+    n_dims = result.params["n_dimensions"]
     status = judge.side("usual_neighbours", lead)
     finding = {"pass": "keeps most", "fail": "loses much"}.get(status, "may lose much")
     reason = (
@@ -77,8 +81,8 @@ def _usual(judge: Judge, lead: Estimate, n_dims: int) -> Check:
         judge.decide("usual_neighbours", status, reason, lead, reference=0.0), action=more_dimensions(n_dims)
     )
     if not judge.behind("usual_neighbours", lead):
-        return check
-    return replace(check, baseline="worse", fitness="limited", flag=check.rule.flag if check.action else check.flag)
+        return [check]
+    return [replace(check, baseline="worse", fitness="limited", flag=check.rule.flag if check.action else check.flag)]
 
 
 def _with_cause(check: Check, result: Result, mixes_better: bool) -> Check:
