@@ -91,6 +91,8 @@ _counts, _paired = _alone(inputs.counts), _alone(inputs.paired)
 JOBS = {
     "tl.gates": Job(inputs.trained, _gates, ("genes", *_LATENT)),
     "tl.intrinsic": Job(inputs.trained, lambda adata, model: ve.tl.intrinsic(adata, model), ("genes", *_LATENT)),
+    "tl.molecules": Job(inputs.trained, lambda adata, model: ve.tl.molecules(adata, model), ("genes", *_LATENT)),
+    "tl.differential": Job(inputs.trained, lambda adata, model: ve.tl.differential(adata, model), ("genes", "types")),
     "tl.probe": Job(_counts, _of_latent("probe"), ("genes", "dims", "types")),
     "tl.cluster": Job(_counts, _of_latent("cluster"), ("genes", "dims", "types")),
     "tl.mixing": Job(_counts, _of_latent("mixing"), ("genes", *_LATENT)),

@@ -129,11 +129,7 @@ def by_workflow(runs):
     first = runs[(runs["seed"] == 0) & runs["labelled"]]
     names = first["recipe"].str.split(": ", expand=True).reindex(columns=[0, 1])
     status = first["status"].mask((first["status"] == "inconclusive") & (first["held_out"] == "unknown"), "unverified")
-    return (
-        status.groupby([names[1].rename("workflow"), names[0]], sort=False)
-        .agg(tally)
-        .unstack(sort=False, fill_value="")
-    )
+    return status.groupby([names[1].rename("workflow"), names[0]]).agg(tally).unstack(fill_value="")
 
 
 def faults_against_flags(runs):

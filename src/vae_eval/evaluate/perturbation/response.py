@@ -1,6 +1,7 @@
 """Evaluate predicted responses: read the truth and the predictions, and choose the conditions that decide."""
 
 import functools
+import math
 import zlib
 from dataclasses import replace
 
@@ -242,7 +243,7 @@ def _add_notes(responses: Responses, result: Result) -> None:
         notes["scale"] = (
             f"The real counts were scaled to {bulks.scaling.target_sum:,.0f} a cell and logged, like the predictions."
         )
-    if bulks is not None and bulks.scaling.base != np.e:
+    if bulks is not None and bulks.scaling.base != math.e:
         notes["scale"] = (
             f"The data are logarithms to base {bulks.scaling.base:g}. All shifts, given or reported, are natural ones."
         )
