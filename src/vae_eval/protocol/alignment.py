@@ -62,7 +62,10 @@ def _pair(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) 
     if margin == "pass" and _estimate(row, "label_transfer_gain").low > 0:
         return decide("pass", "alignment_margin", f"{subject} about as well as CCA, and transfers cell types better")
     if judge.side("alignment_margin", Estimate(gain.value)) == "pass":
-        return decide("tie", "alignment", f"{subject} about as well as CCA, a linear method, does")
+        if not gain.high < 0:
+            return decide("tie", "alignment", f"{subject} about as well as CCA, a linear method, does")
+        check = decide("tie", "alignment", f"{subject} a little less well than CCA, a linear method, does")
+        return replace(check, baseline="worse", fitness="limited")
     check = decide("inconclusive", "alignment_margin", f"{subject} less well than CCA, though not clearly so")
     return replace(check, remedy="Hold out more paired cells (ve.pp.split with a larger test_size) and train again.")
 
