@@ -159,7 +159,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "above", 0.95,
         ),
         Rule(
-            "usual_pca", 2, "vetoes", "Keeps most of what 30 principal components hold",
+            "usual_pca", 2, "vetoes", "Keeps most of what 30 components hold",
             "Macro-F1 less that of the 30 components that users would take, since a small latent can beat a PCA as "
             "small and still lose whole cell types. It also fails if the estimate lies below the threshold and "
             "accuracy is surely lower.",
@@ -228,7 +228,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "above", -0.1,
         ),
         Rule(
-            "usual_neighbours", 2, "vetoes", "Keeps most of the neighbours of 30 components",
+            "usual_neighbours", 2, "vetoes", "Keeps most of 30 components' neighbours",
             "The same lead over the best of 10 and 30 components, since a small latent can match a PCA as small and "
             "still lose whole cell types. On the tuning data sound models lie above -0.08, and two dimensions at "
             "-0.09 to -0.15. With under 10 dimensions, a sure loss whose estimate lies below this raises the flag.",
