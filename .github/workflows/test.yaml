@@ -17,17 +17,14 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - { os: ubuntu-latest, python: "3.11" }
-          - { os: ubuntu-latest, python: "3.13" }
-          # On Apple Silicon, numba and torch can clash over OpenMP.
-          - { os: macos-latest, python: "3.13" }
+        # On Apple Silicon, numba and torch can clash over OpenMP.
+        os: [ubuntu-latest, macos-latest]
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
         with: { persist-credentials: false }
       - uses: actions/setup-python@v5
-        with: { python-version: "${{ matrix.python }}", cache: pip }
+        with: { python-version-file: .python-version, cache: pip }
       - run: pip install ".[test]"
       - run: pytest
       - run: vae-eval demo
@@ -38,7 +35,7 @@ jobs:
       - uses: actions/checkout@v4
         with: { persist-credentials: false }
       - uses: actions/setup-python@v5
-        with: { python-version: "3.11", cache: pip }
+        with: { python-version-file: .python-version, cache: pip }
       - run: pip install -e ".[docs]" build import-linter mypy ruff twine
       - run: ruff check && ruff format --check && mypy && lint-imports
       - run: sphinx-build -W docs docs/_build/html

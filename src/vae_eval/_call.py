@@ -6,13 +6,11 @@ import importlib
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 from vae_eval._settings import settings
-
-T = TypeVar("T")
 
 _AT_END = object()
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
@@ -34,7 +32,7 @@ def one_call() -> Iterator[None]:
         yield
 
 
-def once(key: Hashable, compute: Callable[[], T]) -> T:
+def once[T](key: Hashable, compute: Callable[[], T]) -> T:
     """Compute something the first time that the current call asks for it. Outside a call nothing is cached."""
     cache = _cache.get()
     if cache is None:

@@ -2,12 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TypeVar
-
-F = TypeVar("F", bound=Callable)
 
 
-def doc_params(**parts: str) -> Callable[[F], F]:
+def doc_params[F: Callable](**parts: str) -> Callable[[F], F]:
     """Replace each `{name}` in a function's docstring with that part. Write other braces twice."""
 
     def decorate(function: F) -> F:

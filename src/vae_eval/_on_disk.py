@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from anndata import AnnData
     from mudata import MuData
 
-Data: TypeAlias = "AnnData | MuData"
+type Data = AnnData | MuData
 
 
 def is_dask(array: object) -> bool:
@@ -35,7 +35,7 @@ def column_of(table: Any, key: Hashable) -> pd.Series:
     return table[key] if isinstance(table, pd.DataFrame) else loaded(table[[key]])[key]
 
 
-def stored(adata: "AnnData", layer: str | None) -> tuple[Any, np.ndarray | None, np.ndarray | None]:
+def stored(adata: AnnData, layer: str | None) -> tuple[Any, np.ndarray | None, np.ndarray | None]:
     """Return `X` or a layer, unread, with the rows and columns of it that `adata` has (`None` for all).
 
     Accessing the matrix of a backed view would load all of it.
@@ -50,7 +50,7 @@ def stored(adata: "AnnData", layer: str | None) -> tuple[Any, np.ndarray | None,
     return once(("values of", id(adata), layer), lambda: (adata, _matrix(adata, layer)))[1], None, None
 
 
-def has_x(adata: "AnnData") -> bool:
+def has_x(adata: AnnData) -> bool:
     """Say whether there are values in `X`, without reading them."""
     parent = adata._adata_ref if adata.is_view else adata
     return bool(adata.n_vars) and _matrix(parent, None) is not None
@@ -71,7 +71,7 @@ def set_obs(data: Data, key: str, values: np.ndarray | pd.Categorical) -> None:
     data.obs[key] = values
 
 
-def _matrix(adata: "AnnData", layer: str | None) -> Any:
+def _matrix(adata: AnnData, layer: str | None) -> Any:
     if layer is not None:
         return adata.layers[layer]
     try:

@@ -24,7 +24,7 @@ def test_train_mode_changes_neither_scores_nor_batch_norm(cells, fit):
     expected, statistics = scores(cells, model), [buffer.clone() for buffer in model.module.buffers()]
     model.module.train()
     pd.testing.assert_series_equal(scores(cells, model), expected)
-    assert all(map(torch.equal, model.module.buffers(), statistics))
+    assert all(map(torch.equal, model.module.buffers(), statistics, strict=True))
     assert model.module.training
 
 

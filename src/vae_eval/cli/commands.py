@@ -44,7 +44,7 @@ def _options(
 
 def start(
     data: Path, outputs: list[Path] | None, overwrite: bool, *reads: Path | None, model_folder: Path | None = None
-) -> "Job":
+) -> Job:
     """Check a command's outputs, and read its data."""
     from vae_eval.cli.job import Job  # imports pandas, which --help does without
 
@@ -73,7 +73,7 @@ def evaluate(
     finish(job, getattr(ve.tl, tool)(job.data, loaded, **arguments))
 
 
-def finish(job: "Job", result: "Result", model: "CVAE | None" = None) -> NoReturn:
+def finish(job: Job, result: Result, model: CVAE | None = None) -> NoReturn:
     """Print the result, write the outputs, and exit by the status."""
     exits.show(repr(result))
     job.write(result.tool, model)

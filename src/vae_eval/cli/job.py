@@ -52,7 +52,7 @@ class Job:
         columns = np.flatnonzero(self.data.var_names.isin(genes))
         return rebuilt(self.data, None, columns, lambda matrix: Subset(matrix, None, columns), {})
 
-    def write(self, key: str, model: "ve.models.CVAE | None" = None) -> None:
+    def write(self, key: str, model: ve.models.CVAE | None = None) -> None:
         """Write every output to a temporary file, and rename them only when all are complete."""
         self._refuse_existing()  # another job may have taken a name during the run
         with contextlib.ExitStack() as stack:

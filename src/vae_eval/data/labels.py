@@ -33,7 +33,7 @@ class Labels:
         """The number of cells with each label."""
         return np.bincount(self.codes[self.codes >= 0], minlength=len(self.names))
 
-    def take(self, rows: np.ndarray) -> "Labels":
+    def take(self, rows: np.ndarray) -> Labels:
         """Keep these cells, and the names that they use."""
         codes = self.codes[rows]
         used = np.bincount(codes + 1, minlength=len(self.names) + 1)[1:] > 0

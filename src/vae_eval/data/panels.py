@@ -37,7 +37,7 @@ class Panels:
         panels, kept = max(choices, key=lambda choice: sizes[choice[0]].sum() * choice[1].sum())
         return np.take(panels, self.codes), np.flatnonzero(kept)
 
-    def select(self, columns: np.ndarray) -> "Panels":
+    def select(self, columns: np.ndarray) -> Panels:
         """Keep these features."""
         return replace(self, holds=self.holds[:, columns])
 

@@ -46,7 +46,7 @@ class Naming:
     guides: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, labels: Iterable[str], genes: Iterable[str], control: Control, sep: str | None) -> "Naming":
+    def of(cls, labels: Iterable[str], genes: Iterable[str], control: Control, sep: str | None) -> Naming:
         """Learn the spelling from a screen's labels. A given `control` wins over the customary names."""
         if sep is not None and (not isinstance(sep, str) or not sep):
             raise ValueError(f"sep must be the text between two targets, such as '+', not {sep!r}.")

@@ -28,7 +28,7 @@ def read_split(data: Any, key: str | None, *, strict: bool = False) -> np.ndarra
     name = SPLIT_COLUMN if key is None else key
     try:
         labels = encode(obs_column(data, name), f"values of obs[{name!r}]")
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         if key is None:
             return None
         raise

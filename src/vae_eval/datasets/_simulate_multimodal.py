@@ -33,7 +33,7 @@ def simulate_multimodal(
     n_latent: int = 10,
     noise: float = 0.5,
     rng: int | np.random.Generator | None = 0,
-) -> "MuData":
+) -> MuData:
     """Simulate cells measured in several modalities, with a known shared latent.
 
     A cell's latent is its type's centre plus standard normal variation. Each modality sees that latent with

@@ -6,15 +6,12 @@ precision, equal points are exactly 0 apart, and a pair gives the same float32 i
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
 from vae_eval._compiling import compiled
 from vae_eval.kernels import threads
 from vae_eval.kernels.lanes import LANES, squared_distances, store
-
-S = TypeVar("S")
 
 PANEL = 64
 
@@ -103,7 +100,7 @@ def paired(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return squares
 
 
-def sweep(
+def sweep[S](
     rows: np.ndarray,
     columns: np.ndarray,
     fold: Callable[[np.ndarray, slice, slice, S], None],

@@ -33,7 +33,7 @@ class GroupSums:
     genes: np.ndarray
 
     @classmethod
-    def zeros(cls, n_groups: int, n_genes: int, *, noise: bool = True) -> "GroupSums":
+    def zeros(cls, n_groups: int, n_genes: int, *, noise: bool = True) -> GroupSums:
         """Start with no cells."""
         return cls(np.zeros((n_groups, 3)), np.zeros((n_groups, n_genes, 3 if noise else 1)))
 

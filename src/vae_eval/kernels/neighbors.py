@@ -29,7 +29,7 @@ class Neighbors(NamedTuple):
     indices: np.ndarray
     distances: np.ndarray
 
-    def first(self, k: int) -> "Neighbors":
+    def first(self, k: int) -> Neighbors:
         """Keep the `k` nearest."""
         return Neighbors(self.indices[:, :k], self.distances[:, :k])
 
@@ -85,7 +85,7 @@ def _check_count(k: int, available: int) -> None:
         raise ValueError(f"Cannot find {k} neighbours among {available} other points. Ask for fewer.")
 
 
-def _find(targets: "_Panels", queries: "_Panels", self_index: np.ndarray, k: int, candidates: int) -> Neighbors:
+def _find(targets: _Panels, queries: _Panels, self_index: np.ndarray, k: int, candidates: int) -> Neighbors:
     """Search the panels that hold the nearest `candidates`. `self_index` is a query's row in the targets, or -1."""
     indices, distances = (np.empty((len(self_index), k), kind) for kind in (np.int32, np.float32))
     centres = pack(targets.centres)

@@ -7,13 +7,9 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import TypeVar
 
 from vae_eval._call import n_threads, thread_pools, using_threads
 from vae_eval._progress import track
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _worker = threading.local()
 
@@ -23,7 +19,7 @@ def spans(length: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
-def run(work: Callable[[T], R], items: Sequence[T], description: str | None = None) -> list[R]:
+def run[T, R](work: Callable[[T], R], items: Sequence[T], description: str | None = None) -> list[R]:
     """Apply `work` to each item on all threads, each with a single-threaded BLAS, keeping the order.
 
     A call from inside `work` runs serially. With a `description`, a long run shows a progress bar.

@@ -174,7 +174,7 @@ class Inputs:
 
         yield from track(batches(), description, -(-len(rows) // size))
 
-    def check(self, training: "Inputs | None") -> None:
+    def check(self, training: Inputs | None) -> None:
         """Refuse values that the model cannot have been meant for. `training` is the data that the model holds."""
         for name, matrix in self.matrices.items():
             broken = ~np.isfinite(self.stats[name].totals)

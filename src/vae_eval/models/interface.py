@@ -99,7 +99,7 @@ class Batch:
     def __len__(self) -> int:
         return len(next(iter(self.library.values())))
 
-    def repeated(self, times: int) -> "Batch":
+    def repeated(self, times: int) -> Batch:
         """Repeat each cell, for decoding several latent samples of it. Decoders get no `values`."""
         library, covariates = (
             {name: tensor.repeat_interleave(times, dim=0) for name, tensor in tensors.items()}
@@ -149,7 +149,7 @@ class Training:
     """
 
     cells: pd.Index | None = None
-    data: "Data | None" = None
+    data: Data | None = None
     rows: np.ndarray | None = None
     note: str = ""
     labelled: Mapping[str, pd.Index | None] = field(default_factory=dict)
@@ -225,7 +225,7 @@ class Adapter(ABC):
         """Return the latent representation of each cell."""
         return posterior["z"].mean
 
-    def without_data(self) -> "Adapter":
+    def without_data(self) -> Adapter:
         """Return a twin that shares the weights, and can encode and decode, but holds no cells and no record."""
         twin = copy.copy(self)
         twin.training = Training()

@@ -23,7 +23,7 @@ class MatrixStats:
     lowest: float
     fractional: bool
 
-    def take(self, rows: np.ndarray) -> "MatrixStats":
+    def take(self, rows: np.ndarray) -> MatrixStats:
         """Keep these cells. A negative row is one without values."""
         by_cell = (
             np.where(rows >= 0, x[rows], x.dtype.type(0)) for x in (self.fingerprints, self.totals, self.detected)

@@ -30,7 +30,7 @@ MINIFIED = "_scvi_adata_minify_type"  # the key of `uns` by which scvi-tools mar
 _SETUP_METHODS = ("setup_anndata", "setup_mudata")
 
 
-def load(folder: str | os.PathLike[str], adata: "Data | None" = None, *, trust: bool = False) -> Any:
+def load(folder: str | os.PathLike[str], adata: Data | None = None, *, trust: bool = False) -> Any:
     """Load a saved scvi-tools model or :class:`CVAE` on the CPU, for evaluation. The data are not modified.
 
     A scvi-tools file is a pickle, which can hold code. It is read with torch's restricted loader, which admits only

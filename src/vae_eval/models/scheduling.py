@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,13 +19,12 @@ from vae_eval.models.interface import TURN, Adapter, Batch
 if TYPE_CHECKING:
     from vae_eval.data.dask.broadcast import Broadcast
 
-R = TypeVar("R")
-Work = Callable[[Adapter, Batch], R]
+type Work[R] = Callable[[Adapter, Batch], R]
 
 _FEWEST_TASKS = 16
 
 
-def each_batch(
+def each_batch[R](
     work: Work[R],
     inputs: Inputs,
     rows: np.ndarray,
@@ -62,7 +61,7 @@ def each_batch(
 
 
 @contextlib.contextmanager
-def _broadcast(model: Adapter) -> Iterator["Broadcast"]:
+def _broadcast(model: Adapter) -> Iterator[Broadcast]:
     """Broadcast the model. Tasks outlive an error or an interrupt, so on exit wait for the one that is using it."""
     from vae_eval.data.dask.broadcast import Broadcast
 
@@ -74,9 +73,9 @@ def _broadcast(model: Adapter) -> Iterator["Broadcast"]:
             pass
 
 
-def _run_model(
+def _run_model[R](
     work: Work[R],
-    broadcast: "Broadcast",
+    broadcast: Broadcast,
     callers_threads: int,
     size: int,
     streams: Sequence[np.random.Generator | None],
@@ -97,7 +96,7 @@ def _run_model(
         return results
 
 
-def _seeded(work: Work[R], model: Adapter, batch: Batch, stream: np.random.Generator | None) -> R:
+def _seeded[R](work: Work[R], model: Adapter, batch: Batch, stream: np.random.Generator | None) -> R:
     with model.evaluating():
         if stream is not None:
             model.seed(stream)

@@ -161,7 +161,7 @@ class Wrapped(Multimodal):
         layers = {modality.name: modality.layer for modality in self.modalities}
         self.config = {"covariates": [covariate.key for covariate in covariates], "layers": layers}
 
-    def for_data(self, data: Data) -> "Wrapped":
+    def for_data(self, data: Data) -> Wrapped:
         """Return a twin for one call, whose covariates have these data's categories where the user listed none."""
         twin = copy.copy(self)
         twin.covariates = tuple(_with_categories(covariate, data, self.training.cells) for covariate in self.covariates)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 __all__ = ["report"]
 
 
-def report(adata: "Data", path: str | os.PathLike[str], *, key: str | None = None) -> None:
+def report(adata: Data, path: str | os.PathLike[str], *, key: str | None = None) -> None:
     """Write a stored result as one self-contained HTML page, or as strict JSON.
 
     The file is written atomically, and replaces any file at `path`, whose permissions it keeps.

@@ -140,7 +140,7 @@ def as_text(page: Page) -> str:
         lines = [heading] if heading else []
         if header and rows:
             widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-            lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
+            lines += ["  " + "  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in (header, *rows)]
         elif rows:
             width = max(len(tag) for tag, _ in rows)
             for tag, sentence in rows:

@@ -48,7 +48,7 @@ class Result:
     notes: dict[str, str] = field(default_factory=dict)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
-    parts: dict[str, "Result"] = field(default_factory=dict)
+    parts: dict[str, Result] = field(default_factory=dict)
 
     @property
     def scores(self) -> pd.Series:

@@ -16,7 +16,7 @@ class Score(NamedTuple):
     low: float = 0.0
     high: float = 1.0
 
-    def gain(self) -> "Score":
+    def gain(self) -> Score:
         """Return the record of this score minus its baseline's."""
         return Score(f"{self.name}_gain", f"{self.title} minus PCA's", self.better, -1.0)
 

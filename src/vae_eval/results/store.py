@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -15,8 +15,6 @@ UNS_KEY = "vae_eval"
 
 _FIELDS = frozenset({"format", "tool", "sequence", "scores", "tables", "parts", "record"})
 
-R = TypeVar("R", bound=Result)
-
 
 def check_key(key: object) -> None:
     """Refuse a key that h5ad or zarr could not store, before any work is done."""
@@ -28,7 +26,7 @@ def check_key(key: object) -> None:
         raise ValueError(f"key_added={key!r} cannot be saved in h5ad or zarr. Use a plain name without slashes.")
 
 
-def write(adata: Data, result: R, key: str | None = None) -> R:
+def write[R: Result](adata: Data, result: R, key: str | None = None) -> R:
     """Store a result as the latest, and return it as it will be read back."""
     check_key(key)
     stored = _everything(adata)

@@ -38,7 +38,7 @@ class Broadcast:
         return worker.plugins[self._name].content, worker.state.nthreads  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
-    def available(self) -> Iterator["Broadcast"]:
+    def available(self) -> Iterator[Broadcast]:
         """Let tasks open it inside this context, also on workers that join or restart."""
         client = active_client()
         try:
@@ -48,7 +48,7 @@ class Broadcast:
             self._closed = True
 
     @contextlib.contextmanager
-    def _on_workers(self, client: "Client") -> Iterator[None]:
+    def _on_workers(self, client: Client) -> Iterator[None]:
         from vae_eval.data.dask.plugin import BroadcastPlugin
 
         try:

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 class Pending:
     """The result of a task that has not run yet."""
 
-    key: "Key"
+    key: Key
 
 
-def active_client() -> "Client | None":
+def active_client() -> Client | None:
     """Return the `distributed` client that Dask would compute on, or `None` for any other scheduler."""
     if "distributed" not in sys.modules:
         return None
@@ -43,7 +43,7 @@ class TaskGraph:
         self._collections: dict[int, Any] = {}
         self._token = ""
 
-    def refer(self, collection: Any, key: "Key") -> Pending:
+    def refer(self, collection: Any, key: Key) -> Pending:
         """Refer to one key of a Dask collection."""
         self._collections[id(collection)] = collection
         return Pending(key)
@@ -90,7 +90,7 @@ class TaskGraph:
             at_end().callback(future.release)
         return persisted
 
-    def _delayed(self, result: Pending) -> "Delayed":
+    def _delayed(self, result: Pending) -> Delayed:
         from dask.delayed import Delayed
         from dask.highlevelgraph import HighLevelGraph
 

@@ -21,7 +21,7 @@ _COPIED_VALUES = 2**22
 _MATRIX = re.compile(r"/?(mod/[^/]+/)?(X|raw/X|layers/[^/]+)")
 
 
-def open_large(path: Path) -> "Data | None":
+def open_large(path: Path) -> Data | None:
     """Open an h5ad, h5mu or zarr file. Returns `None` if it has no large matrix, or a format from before 2020."""
     with contextlib.ExitStack() as stack:
         if path.suffix.lower() == ".zarr":

@@ -24,7 +24,7 @@ def is_prediction_file(path: Path) -> bool:
     return _kind(path) in (*_SUFFIXES, *DATA_SUFFIXES, ".zarr") or path.parent.suffix.lower() == ".h5mu"
 
 
-def read_predictions(path: Path, keys: Collection[str | None] = ()) -> "Data | pd.DataFrame":
+def read_predictions(path: Path, keys: Collection[str | None] = ()) -> Data | pd.DataFrame:
     """Read predicted cells, or a table whose columns `keys` may hold labels."""
     if not is_prediction_file(path):
         raise ValueError(
@@ -56,7 +56,7 @@ def read_table(path: Path, keys: Collection[str | None] = ()) -> pd.DataFrame:
         return _indexed([*map(str, table.columns)], table, False, keys)
     except UnicodeDecodeError as error:
         raise ValueError(f"{str(path)!r} is not CSV text in UTF-8 ({error}). Save it as 'CSV UTF-8'.") from error
-    except (MemoryError, ImportError):
+    except MemoryError, ImportError:
         raise
     except Exception as error:  # the readers raise many kinds of error
         raise ValueError(

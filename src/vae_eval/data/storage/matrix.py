@@ -49,7 +49,7 @@ class Matrix:
         vars(self).update(_cache=once(key, lambda: RowCache(reader_for(self.source, self.columns))))
 
     @classmethod
-    def of(cls, adata: "AnnData", layer: str | None = None, owner: str = "adata") -> "Matrix":
+    def of(cls, adata: AnnData, layer: str | None = None, owner: str = "adata") -> Matrix:
         """Refer to `X` or a layer."""
         if layer is not None and not isinstance(layer, str):
             raise TypeError(f"A key of {owner}.layers must be a string, not {type(layer).__name__}. Name the layer.")
@@ -76,13 +76,13 @@ class Matrix:
         """Whether work on it should be done as Dask tasks."""
         return isinstance(self._cache.reader, Chunked)
 
-    def select(self, columns: np.ndarray) -> "Matrix":
+    def select(self, columns: np.ndarray) -> Matrix:
         """Choose columns by position, in this order."""
         if np.array_equal(columns, np.arange(len(self.features))):
             return self
         return replace(self, features=self.features[columns], columns=_compose(self.columns, columns))
 
-    def take(self, rows: np.ndarray) -> "Matrix":
+    def take(self, rows: np.ndarray) -> Matrix:
         """Choose rows by position, in this order. A position of -1 gives a row of zeros."""
         if np.array_equal(rows, np.arange(self.shape[0])):
             return self

@@ -7,7 +7,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 from scipy import sparse
@@ -15,7 +15,7 @@ from scipy import sparse
 from vae_eval._on_disk import is_dask
 from vae_eval.data.dask.tasks import Pending, TaskGraph, active_client
 
-Block: TypeAlias = Any  # a NumPy array or a SciPy CSR array, which share no typed interface
+type Block = Any  # a NumPy array or a SciPy CSR array, which share no typed interface
 
 _GAP_VALUES = 2**12  # reading through so many unwanted values costs as much as starting another read
 _RUN_VALUES = 2**22

@@ -45,7 +45,7 @@ def load_cells(adata: anndata.AnnData, rows: np.ndarray, columns: np.ndarray) ->
     return rebuilt(adata, rows, columns, values, copy.deepcopy(loaded(adata.uns)))
 
 
-def load_mudata_cells(mdata: "MuData", rows: np.ndarray) -> "MuData":
+def load_mudata_cells(mdata: MuData, rows: np.ndarray) -> MuData:
     """Copy some cells of a MuData into memory."""
     names = mdata.obs_names[rows]
     mods = {}

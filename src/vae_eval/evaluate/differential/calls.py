@@ -55,7 +55,7 @@ class Support:
     tested: np.ndarray
 
     @classmethod
-    def pooled(cls, parts: "list[Support]") -> "Support":
+    def pooled(cls, parts: list[Support]) -> Support:
         """Join the calls of several comparisons."""
         return cls(*(np.concatenate([getattr(part, f.name) for part in parts], axis=-1) for f in fields(cls)))
 

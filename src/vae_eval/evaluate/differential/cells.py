@@ -84,7 +84,10 @@ def count(matrix: Matrix, division: Division, *, logged: bool) -> Counted:
         noise.add(block, np.where(some < BLOCKS * n_groups, some % n_groups, -1))
     exposures = np.bincount(codes, minlength=len(sums.cells)) if logged else sums.cells[:, 1]
     checking, given = map(
-        Pseudobulks, sums.genes.reshape(2, BLOCKS, n_groups, n_genes), exposures.reshape(2, BLOCKS, n_groups)
+        Pseudobulks,
+        sums.genes.reshape(2, BLOCKS, n_groups, n_genes),
+        exposures.reshape(2, BLOCKS, n_groups),
+        strict=True,
     )
     return Counted(checking, given, noise.means()[1] if logged else noise.variances() / PROFILE_TOTAL**2)
 

@@ -38,7 +38,7 @@ class CellSpace:
     mean_logs: np.ndarray
 
     @classmethod
-    def of(cls, setup: Setup, screen: Screen, predictions: Predictions, rows: np.ndarray) -> "CellSpace":
+    def of(cls, setup: Setup, screen: Screen, predictions: Predictions, rows: np.ndarray) -> CellSpace:
         """Sample and project the cells of these conditions."""
         bulks, order = screen.bulks, screen.order
         assert bulks is not None and order is not None

@@ -118,7 +118,7 @@ class BaselineErrors:
         )
         return Terms(*(term[0] for term in terms))
 
-    def subset(self, places: np.ndarray, baselines: dict[str, Baseline]) -> "BaselineErrors":
+    def subset(self, places: np.ndarray, baselines: dict[str, Baseline]) -> BaselineErrors:
         """Compare some of the conditions with other baselines."""
         return replace(self, rows=self.rows[places], baselines=baselines)
 

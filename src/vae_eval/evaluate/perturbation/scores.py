@@ -46,7 +46,7 @@ class Side:
     shared: np.ndarray
     origins: np.ndarray | None = None
 
-    def __getitem__(self, places: np.ndarray) -> "Side":
+    def __getitem__(self, places: np.ndarray) -> Side:
         return Side(self.rows[places], self.shifts[places], self.noise[places], self.shared[places], self.origins)
 
 

@@ -60,7 +60,7 @@ class Draws(NamedTuple):
     credit: float = 0.0
     most_credit: float = 0.0
 
-    def minus(self, other: "Draws") -> Estimate:
+    def minus(self, other: Draws) -> Estimate:
         """Return the paired difference from another model's score."""
         value = self.estimate.value - other.estimate.value
         reach = np.full(
@@ -72,7 +72,7 @@ class Draws(NamedTuple):
             reach = np.hypot(reach, np.subtract(intervals.of_draws(value, differences)[1:], value))
         return Estimate(value, value - reach[0] - other.owed(self), value + reach[1] + self.owed(other))
 
-    def owed(self, other: "Draws") -> float:
+    def owed(self, other: Draws) -> float:
         """Return how much of the `other` model's credit this one may deserve too, as a mean of the same cells would."""
         return max(min(self.most_credit, other.credit) - self.credit, 0)
 
@@ -116,7 +116,7 @@ class Skills:
         shared = np.any([baselines[place].weights.exceed(_INFLUENTIAL_WEIGHT) for place in set(self.best)], axis=0)
         return Jackknife(errors.screen, errors.predictions, np.flatnonzero(shared), errors.rows, self.replicates)
 
-    def reusing(self, other: "Skills") -> "Skills":
+    def reusing(self, other: Skills) -> Skills:
         """Take over the folds of cells of the `other` comparison, if they hold all that this one depends on."""
         ours, theirs = self.jackknife, other.jackknife
         covered = ours is not None and theirs is not None and np.isin(ours.shared, theirs.shared).all()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from vae_eval.models.inputs import Inputs
     from vae_eval.models.interface import Adapter
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True, eq=False)
 class Cache:
@@ -28,17 +26,17 @@ class Cache:
     """
 
     data: Data
-    model: "Adapter | None"
+    model: Adapter | None
     layer: str | None = None
     _values: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
-    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def get[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """Return the value under `key`, computing it the first time."""
         if key not in self._values:
             self._values[key] = compute()
         return self._values[key]
 
-    def get_each(
+    def get_each[T](
         self, key: Hashable, embeddings: list[Embedding], compute: Callable[[list[Embedding]], list[T]]
     ) -> list[T]:
         """Return a value for each embedding, computing those that are missing in one go."""
@@ -55,12 +53,12 @@ class Cache:
         return name_hashes(self.data.obs_names)
 
     @property
-    def inputs(self) -> "Inputs":
+    def inputs(self) -> Inputs:
         """The data as the model reads them, checked."""
         return self._inputs[0]
 
     @property
-    def training_inputs(self) -> "Inputs | None":
+    def training_inputs(self) -> Inputs | None:
         """The data that the model holds, if their values are still those that it was trained on."""
         inputs, stored = self._inputs
         if stored is None or not all(stats.detected.any() for stats in stored.stats.values()):
@@ -69,7 +67,7 @@ class Cache:
         return stored if all(stored.scale(name) in ("counts", "estimates") for name in counts) else None
 
     @cached_property
-    def _inputs(self) -> "tuple[Inputs, Inputs | None]":
+    def _inputs(self) -> tuple[Inputs, Inputs | None]:
         if self.model is None:
             raise TypeError("Pass a trained model or, where the tool takes one, an embedding as use_rep.")
         from vae_eval.models.checking import prepare  # imports torch

@@ -79,7 +79,7 @@ class Design:
     genes: pd.Index
 
     @classmethod
-    def of(cls, perturbations: Perturbations, groups: Labels | None, genes: pd.Index) -> "Design":
+    def of(cls, perturbations: Perturbations, groups: Labels | None, genes: pd.Index) -> Design:
         """Find the conditions. Where a gene's name is repeated, the first counts as the target."""
         targets, in_group, codes = perturbations.conditions(groups)
         if not targets:
@@ -124,7 +124,7 @@ class Design:
         """The pseudobulk of each condition's controls."""
         return len(self.conditions) + self.conditions.groups
 
-    def with_only(self, kept: np.ndarray) -> "Design":
+    def with_only(self, kept: np.ndarray) -> Design:
         """Keep the masked conditions, and take the cells of the others as unlabelled."""
         places = np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1)
         return replace(self, conditions=self.conditions[np.flatnonzero(kept)], codes=places[self.codes])

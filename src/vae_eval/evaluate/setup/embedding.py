@@ -20,7 +20,7 @@ class Embedding:
     name: str
     values: np.ndarray
     _graph: tuple[np.ndarray, np.ndarray] | None = field(default=None, repr=False)
-    _subsets: dict[bytes | int, "Embedding"] = field(default_factory=dict, repr=False)
+    _subsets: dict[bytes | int, Embedding] = field(default_factory=dict, repr=False)
 
     @property
     def n_dims(self) -> int:
@@ -33,13 +33,13 @@ class Embedding:
             self._graph = nearest(self.values, k)
         return self._graph[0][:, :k], self._graph[1][:, :k]
 
-    def subset(self, keep: np.ndarray) -> "Embedding":
+    def subset(self, keep: np.ndarray) -> Embedding:
         """Keep the cells of a boolean mask. The same mask gives the same object, and so the same graph."""
         if keep.all():
             return self
         return self._subsets.setdefault(np.packbits(keep).tobytes(), Embedding(self.name, self.values[keep]))
 
-    def leading(self, n_dims: int) -> "Embedding":
+    def leading(self, n_dims: int) -> Embedding:
         """Keep the first dimensions. The same number gives the same object."""
         if n_dims >= self.n_dims:
             return self

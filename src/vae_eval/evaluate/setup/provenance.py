@@ -4,7 +4,7 @@ import functools
 import platform
 import sys
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,8 +13,6 @@ from vae_eval.data.names import name_hashes
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.results import Result, store
 
-R = TypeVar("R", bound=Result)
-
 _PACKAGES = {
     "vae_eval": "vae-eval", "anndata": "anndata", "mudata": "mudata", "numpy": "numpy", "scipy": "scipy",
     "pandas": "pandas", "numba": "numba", "sklearn": "scikit-learn", "igraph": "igraph", "torch": "torch",
@@ -22,7 +20,7 @@ _PACKAGES = {
 }  # fmt: skip
 
 
-def store_result(setup: Setup, result: R) -> R:
+def store_result[R: Result](setup: Setup, result: R) -> R:
     """Add the provenance to a finished result and its parts, and write it to the data."""
     record = describe(setup)
     results: list[Result] = [result, *result.parts.values()]

@@ -75,12 +75,12 @@ class Setup:
         return self.cache.data
 
     @property
-    def model(self) -> "Adapter | None":
+    def model(self) -> Adapter | None:
         """The model under test, if there is one."""
         return self.cache.model
 
     @property
-    def inputs(self) -> "Inputs":
+    def inputs(self) -> Inputs:
         """The data as the model reads them."""
         return self.cache.inputs
 
@@ -175,7 +175,7 @@ class Setup:
         """The embedding under test: the model's latent means, or `use_rep`."""
         return self.cache.embedding(self.use_rep, self.cells)
 
-    def widened(self) -> "Setup":
+    def widened(self) -> Setup:
         """Return the setup that embeds as many cells as the preset allows neighbours to be sought among."""
         if self.cell_sample.is_complete or self.preset.neighbour_cells == self.preset.embedding_cells:
             return self

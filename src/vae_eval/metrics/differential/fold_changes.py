@@ -34,7 +34,7 @@ class Pseudobulks:
             values, exposures = values - self.values[without], exposures - self.exposures[without]
         return (values / np.maximum(exposures, 1e-30)[:, None]).astype(np.float32)
 
-    def of_blocks(self, blocks: np.ndarray) -> "Pseudobulks":
+    def of_blocks(self, blocks: np.ndarray) -> Pseudobulks:
         """Keep these blocks."""
         return Pseudobulks(self.values[blocks], self.exposures[blocks])
 

@@ -34,7 +34,7 @@ _SAMPLE_PARTS = 10
 _T_95 = 2.262  # Student's 97.5% point with 9 degrees of freedom
 
 
-def scib_scores(suite: "Suite", result: Result) -> None:
+def scib_scores(suite: Suite, result: Result) -> None:
     """Record the whole suite in `result`."""
     cells = suite.cells
     for name in (*BIO, *BATCH):

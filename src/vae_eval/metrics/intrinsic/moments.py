@@ -19,7 +19,7 @@ class GeneSummary:
     zeros: np.ndarray
 
     @classmethod
-    def of(cls, block: Block) -> "GeneSummary":
+    def of(cls, block: Block) -> GeneSummary:
         """Summarise a dense or CSR block."""
         mean, deviation = moments(block)
         return cls(mean, deviation**2, 1 - np.asarray((block != 0).sum(axis=0)).ravel() / block.shape[0])

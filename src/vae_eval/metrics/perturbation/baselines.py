@@ -29,7 +29,7 @@ class Conditions:
     groups: np.ndarray
     columns: dict[str, int]
 
-    def __getitem__(self, rows: np.ndarray) -> "Conditions":
+    def __getitem__(self, rows: np.ndarray) -> Conditions:
         return Conditions([self.targets[row] for row in rows], self.groups[rows], self.columns)
 
     def __len__(self) -> int:
@@ -67,7 +67,7 @@ class TrainingShifts:
     control_noise: np.ndarray
 
     @classmethod
-    def without_noise(cls, conditions: Conditions, shifts: np.ndarray, n_groups: int = 1) -> "TrainingShifts":
+    def without_noise(cls, conditions: Conditions, shifts: np.ndarray, n_groups: int = 1) -> TrainingShifts:
         """Take shifts whose noise is not known."""
         return cls(conditions, shifts, lambda _: np.zeros(len(shifts)), np.zeros(len(shifts)), np.zeros(n_groups))
 
@@ -90,11 +90,11 @@ class Baseline:
     projected_noise: np.ndarray
 
     @classmethod
-    def of(cls, weights: Weights, shifts: np.ndarray) -> "Baseline":
+    def of(cls, weights: Weights, shifts: np.ndarray) -> Baseline:
         """Apply weights to the training shifts."""
         return cls(weights @ shifts, weights, np.zeros(weights.shape[0]))
 
-    def __getitem__(self, rows: np.ndarray) -> "Baseline":
+    def __getitem__(self, rows: np.ndarray) -> Baseline:
         return Baseline(self.shifts[rows], self.weights[rows], self.projected_noise[rows])
 
 

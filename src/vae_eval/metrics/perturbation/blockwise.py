@@ -1,19 +1,16 @@
 """Work on tables of conditions × genes in blocks of rows, so that intermediate results stay in the CPU's cache."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from vae_eval.kernels import threads
 
-R = TypeVar("R")
-
 BLOCK_VALUES = 2**18
 
 
-def each_block(work: Callable[[slice], R], n_rows: int, n_genes: int) -> list[R]:
+def each_block[R](work: Callable[[slice], R], n_rows: int, n_genes: int) -> list[R]:
     """Apply `work` to consecutive blocks of rows, on all threads. Without rows it gets one empty block."""
     blocks = threads.spans(n_rows, max(1, BLOCK_VALUES // max(1, n_genes)))
     return threads.run(work, blocks) if len(blocks) > 1 else [work(slice(0, n_rows))]

@@ -28,7 +28,7 @@ class Components:
     noise_value: float
 
     @classmethod
-    def of(cls, shifts: np.ndarray) -> "Components":
+    def of(cls, shifts: np.ndarray) -> Components:
         """Decompose conditions × genes, keeping at most half of the possible components."""
         n, n_genes = shifts.shape
         k = min(_MOST_COMPONENTS, n // 2, n_genes // 2)

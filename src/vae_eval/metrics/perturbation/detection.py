@@ -22,7 +22,7 @@ class NoiseMoments:
     cycle: float
 
     @classmethod
-    def of(cls, residuals: np.ndarray) -> "NoiseMoments":
+    def of(cls, residuals: np.ndarray) -> NoiseMoments:
         """Estimate them from the dense, centred values of four or more cells."""
         n = len(residuals)
         products = (residuals @ residuals.T).astype(np.float64)

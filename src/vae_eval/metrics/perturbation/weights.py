@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from vae_eval.metrics.perturbation.blockwise import each_block, table_of
 
-Array: TypeAlias = "np.ndarray | sparse.csr_array"
+type Array = np.ndarray | sparse.csr_array
 
 _DENSE_SHARE = 0.2
 
@@ -22,7 +21,7 @@ class Weights:
     averages: Array
 
     @classmethod
-    def of(cls, terms: Sequence[Sequence[np.ndarray]], n_training: int) -> "Weights":
+    def of(cls, terms: Sequence[Sequence[np.ndarray]], n_training: int) -> Weights:
         """Add up, for each prediction, the means of some sets of training rows. One array is averaged only once."""
         sets = {id(rows): rows for summands in terms for rows in summands}
         place = {key: i for i, key in enumerate(sets)}
@@ -32,7 +31,7 @@ class Weights:
         return cls(_compact(factors), _compact(members))
 
     @classmethod
-    def join(cls, parts: Iterable[tuple["Weights", np.ndarray, np.ndarray]], shape: tuple[int, int]) -> "Weights":
+    def join(cls, parts: Iterable[tuple[Weights, np.ndarray, np.ndarray]], shape: tuple[int, int]) -> Weights:
         """Assemble one table from parts, each with the rows and the columns that it fills."""
         wide = [(part.factors, _spread(part.averages, columns, shape[1]), rows) for part, rows, columns in parts]
         if len(wide) == 1 and np.array_equal(wide[0][2], np.arange(shape[0])):
@@ -40,10 +39,10 @@ class Weights:
         factors = sparse.hstack([sparse.csr_array(_spread(factors.T, rows, shape[0]).T) for factors, _, rows in wide])
         return cls(_compact(factors), _compact(sparse.vstack([sparse.csr_array(averages) for _, averages, _ in wide])))
 
-    def __getitem__(self, rows: np.ndarray) -> "Weights":
+    def __getitem__(self, rows: np.ndarray) -> Weights:
         return Weights(self.factors[rows], self.averages)
 
-    def times(self, scale: np.ndarray | float) -> "Weights":
+    def times(self, scale: np.ndarray | float) -> Weights:
         """Multiply all predictions, or each, by a number."""
         return Weights(_compact(self.factors * np.reshape(scale, (-1, 1)).astype(np.float32)), self.averages)
 

@@ -21,7 +21,7 @@ class Jackknifed:
     changes: np.ndarray
     other: float = 0.0
 
-    def __sub__(self, baseline: "Jackknifed") -> "Jackknifed":
+    def __sub__(self, baseline: Jackknifed) -> Jackknifed:
         return Jackknifed(self.value - baseline.value, self.changes - baseline.changes, self.other + baseline.other)
 
     def estimate(self, groups: np.ndarray | None = None, lowest: float = -math.inf, highest: float = 1.0) -> Estimate:

@@ -36,7 +36,7 @@ class Sample:
         """Whether every cell is in it."""
         return bool((self.weights == 1).all())
 
-    def take(self, keep: np.ndarray) -> "Sample":
+    def take(self, keep: np.ndarray) -> Sample:
         """Keep the cells of a mask."""
         return Sample(self.rows[keep], self.weights[keep], int(keep[: self.n_uniform].sum()), self.total)
 

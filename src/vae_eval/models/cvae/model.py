@@ -100,7 +100,7 @@ class CVAE(Adapter):
         n_hidden: int = 128,
         epochs: int = 25,
         rng: int | np.random.Generator | None = 0,
-    ) -> "CVAE":
+    ) -> CVAE:
         """Train a model on the CPU. The data and the global random states are not modified.
 
         Parameters
@@ -231,7 +231,7 @@ class CVAE(Adapter):
             (draft / DESCRIPTION_FILE).write_text(json.dumps(description))
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "CVAE":
+    def load(cls, folder: str | os.PathLike[str]) -> CVAE:
         """Read a model that :meth:`save` wrote. Nothing is unpickled.
 
         Parameters
@@ -296,7 +296,7 @@ class CVAE(Adapter):
         embeddings: pd.DataFrame | str | None,
         train: np.ndarray,
         rng: np.random.Generator,
-    ) -> tuple["CVAE", np.ndarray]:
+    ) -> tuple[CVAE, np.ndarray]:
         """Return a new model with a response layer fitted to the `train` rows, and a mask of the labelled cells."""
         where = f"obs[{key!r}]"
         matrix = Matrix.of(adata, self.config["layer"])

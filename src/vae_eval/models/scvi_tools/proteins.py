@@ -28,7 +28,7 @@ class Proteins:
     @classmethod
     def of(
         cls, module: Any, background: Tensor, scale: Tensor, logits: Tensor, batch: Tensor, measured: Tensor | None
-    ) -> "Proteins":
+    ) -> Proteins:
         """Build it from the background mean, the foreground's scale over it, and the background's mixing logits."""
         theta = module.py_r.exp()
         if theta.ndim == 2:  # neither model is set up with labels, so "protein-label" has one column

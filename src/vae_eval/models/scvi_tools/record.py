@@ -119,7 +119,7 @@ def _readable(adapter: Adapter, data: Data) -> Inputs | None:
     try:
         inputs = Inputs(adapter, data)
         return inputs if inputs.readable.all() else None
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return None
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import anndata
 import numpy as np
@@ -22,7 +21,7 @@ from vae_eval.kernels.group_sums import PROFILE_TOTAL
 from vae_eval.metrics.perturbation.pseudobulks import Cells, Pseudobulks
 from vae_eval.metrics.perturbation.shifts import shift_pearson, squares
 
-Given: TypeAlias = anndata.AnnData | pd.DataFrame
+type Given = anndata.AnnData | pd.DataFrame
 # Given conditions and a number of cells for each, returns log-normalised cells and how many each condition has.
 CellSampler = Callable[[np.ndarray, int], tuple[Block, np.ndarray]]
 
@@ -62,7 +61,7 @@ class Predictions:
     notes: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def blank(cls, screen: Screen) -> "Predictions":
+    def blank(cls, screen: Screen) -> Predictions:
         """Start with nothing predicted."""
         n = len(screen.true)
         return cls(np.zeros_like(screen.true), np.full(n, MISSING, object), np.zeros(n, bool), np.ones(n, bool))

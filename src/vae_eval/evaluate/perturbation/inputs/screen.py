@@ -29,7 +29,7 @@ class CellOrder:
     ranks: np.ndarray
 
     @classmethod
-    def of(cls, shuffled: np.ndarray, codes: np.ndarray) -> "CellOrder":
+    def of(cls, shuffled: np.ndarray, codes: np.ndarray) -> CellOrder:
         """Group rows that are in a random order by their `codes`, which cover all cells. Negative ones are dropped."""
         rows = shuffled[codes[shuffled] >= 0]
         rows = rows[np.argsort(codes[rows].astype(np.min_scalar_type(codes.max(initial=0))), kind="stable")]

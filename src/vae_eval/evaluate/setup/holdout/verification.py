@@ -53,7 +53,7 @@ def _record_is_disputed(cache: Cache, claim: Holdout) -> bool:
     return claim.recorded and cache.inputs.model.training.by_position and bool(claim.leaked.any())
 
 
-def _verified(cache: Cache, claim: Holdout, evidence: "Evidence", *, disputed: bool = False) -> Holdout:
+def _verified(cache: Cache, claim: Holdout, evidence: Evidence, *, disputed: bool = False) -> Holdout:
     """Try each kind of evidence in turn, the cheapest first."""
     training = cache.inputs.model.training
     if claim.recorded and training.vouched:
@@ -89,7 +89,7 @@ def _seen_earlier(cache: Cache, claim: Holdout) -> np.ndarray:
 
 
 def _with_a_gap(
-    cache: Cache, claim: Holdout, evidence: "Evidence", doubtful: np.ndarray, certain: np.ndarray
+    cache: Cache, claim: Holdout, evidence: Evidence, doubtful: np.ndarray, certain: np.ndarray
 ) -> np.ndarray | None:
     """Return the cells that a gap confirms, with those that are `certain` anyway, or `None` if nothing is confirmed.
 
