@@ -55,7 +55,7 @@ class Audit(lightning.Callback):
             losses = [self.model.module(t)[2] for t in self.model._make_data_loader(self.cells)]
         nll = torch.cat([loss.reconstruction_loss["reconstruction_loss"] for loss in losses])
         kl = torch.cat([sum(loss.kl_local.values()) for loss in losses])
-        self.elbo.append(-(nll + kl).detach().numpy())
+        self.elbo.append(-(nll + kl).detach().cpu().numpy())
         module.train()
 
 
