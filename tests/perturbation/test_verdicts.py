@@ -173,7 +173,7 @@ def test_the_additive_baseline_on_real_screens(real, judge, name, expected):
 
 
 def test_the_verdict_asks_about_responses(screen, truth, judge):
-    assert "Are unseen responses predicted? PASS" in repr(judge(screen, truth))
+    assert "Are unseen responses predicted? PASS" in repr(judge(screen, truth).details())
 
 
 def test_one_response_for_a_few_conditions_does_not_pass(simulate, judge):

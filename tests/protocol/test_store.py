@@ -60,8 +60,8 @@ def test_editing_a_result_leaves_the_store_alone(judged):
 def test_labels_stay_text_in_a_notebook(judged):
     found = ve.get.result(judged.adata)
     found.notes["label"] = "<b>"
-    assert "<b>" not in found._repr_html_()
-    assert "&lt;b&gt;" in found._repr_html_()
+    assert "<b>" not in found.details()._repr_html_()
+    assert "&lt;b&gt;" in found.details()._repr_html_()
 
 
 def test_a_newer_format_asks_for_an_upgrade(judged):

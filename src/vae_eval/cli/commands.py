@@ -59,6 +59,7 @@ def evaluate(
     trust: bool,
     outputs: list[Path] | None,
     overwrite: bool,
+    details: bool = False,
     **given: Any,
 ) -> NoReturn:
     """Run a function of `ve.tl`. A command's other options are its keyword arguments."""
@@ -70,14 +71,18 @@ def evaluate(
 
         labels = [arguments[key] for key in ("perturbation_key", "groupby", "folds")]
         arguments["predictions"] = read_predictions(predictions, labels)
-    finish(job, getattr(ve.tl, tool)(job.data, loaded, **arguments))
+    finish(job, getattr(ve.tl, tool)(job.data, loaded, **arguments), details=details)
 
 
-def finish(job: Job, result: Result, model: CVAE | None = None) -> NoReturn:
+def finish(job: Job, result: Result, model: CVAE | None = None, *, details: bool = False) -> NoReturn:
     """Print the result, write the outputs, and exit by the status."""
-    exits.show(repr(result))
+    _show(result, details)
     job.write(result.tool, model)
     raise typer.Exit(exits.BY_STATUS[getattr(result, "status", "pass")])
+
+
+def _show(result: Any, details: bool) -> None:
+    exits.show(repr(result.details() if details and hasattr(result, "details") else result))
 
 
 @app.command()
@@ -111,6 +116,7 @@ def gates(
     seed: options.Seed = 0,
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
+    details: options.Details = False,
 ) -> None:
     """Judge a saved model: what passed, what failed, why, and what to do."""
     evaluate("gates", **locals())
@@ -140,6 +146,7 @@ def run(
     seed: options.Seed = 0,
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
+    details: options.Details = False,
 ) -> None:
     """Split the cells, train the reference CVAE on their most variable genes, and judge it."""
     arguments = options.tool_arguments(seed=seed, thresholds=thresholds, held_out=held_out, groupby=groupby)
@@ -172,7 +179,7 @@ def run(
     verdict = ve.tl.gates(
         job.data, model, **keys, **arguments, label_key=label_key, preset=preset, stop_early=stop_early
     )
-    finish(job, verdict, model)
+    finish(job, verdict, model, details=details)
 
 
 @app.command()
@@ -246,11 +253,12 @@ def report(
     key: Annotated[str | None, typer.Option(help="The stored result. By default the latest verdict.")] = None,
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
+    details: options.Details = False,
 ) -> None:
     """Print a result that is stored in the data, or write it as a page or as JSON."""
     from vae_eval.report.writing import default_key
 
     job = start(data, outputs, overwrite)
     key = default_key(job.data) if key is None else key
-    exits.show(repr(ve.get.result(job.data, key)))
+    _show(ve.get.result(job.data, key), details)
     job.write(key)

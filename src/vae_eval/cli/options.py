@@ -62,6 +62,7 @@ Outputs = Annotated[
         help="Write a page (.html), JSON (.json), or the data with the result (.h5ad, .h5mu). Repeatable.",
     ),
 ]
+Details = Annotated[bool, _output_option("--details", help="Print every check and note of the verdict.")]
 Overwrite = Annotated[bool, _output_option("--overwrite", "--force", help="Replace output files that exist.")]
 
 

@@ -57,6 +57,7 @@ def perturb(
     seed: options.Seed = 0,
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
+    details: options.Details = False,
 ) -> None:
     """Judge predicted responses to held-out perturbations, against simple baselines."""
     if perturbation_key is None and suite is None:

@@ -18,7 +18,7 @@ _MARKERS = {
     "inconclusive": ("D", _style.REFERENCE),
     "skipped": ("", "#999999"),
 }
-_LABELS_AT = -3.95
+_LABELS_AT = -4.4
 _VALUES_AT = 1.15
 
 
@@ -73,19 +73,16 @@ def _draw_check(ax: Axes, row: float, check: Any) -> None:
     marker, colour = ("^", _style.BASELINE) if failed and not check.decides else _MARKERS[check.status]
     ink = colour if check.status == "skipped" else "black"
     weight = "bold" if failed and check.decides else None
-    ax.text(_LABELS_AT + 0.55, row, _style.literal(check.question), va="center", fontsize=9, color=ink)
+    ax.text(_LABELS_AT + 0.8, row, _style.literal(check.question), va="center", fontsize=9, color=ink)
     ax.text(
         _LABELS_AT, row, display.mark(check.status, check.decides), va="center", fontsize=9, color=ink, weight=weight
     )
     if np.isnan(check.value):
         return
-    caption = display.number(check.value)
     if not np.isnan(check.threshold):
         distances = np.array([check.value, check.low, check.high, check.reference]) - check.threshold
         scale = max(np.nanmax(np.abs(np.where(np.isinf(distances), np.nan, distances))), abs(check.threshold)) or 1
         value, low, high, _ = np.clip(distances / scale, -1.1, 1.1) * (0.92 if check.passes == "above" else -0.92)
         ax.plot([low, high], [row, row], color="black", linewidth=1.2, marker="|", markersize=6)
         ax.plot(value, row, marker=marker, color=colour, markersize=6.5, markeredgecolor="black", markeredgewidth=0.5)
-        verb = "wins at" if check.status == "tie" else "needs"
-        caption += f"  ({verb} {'≥' if check.passes == 'above' else '≤'} {check.threshold:.3g})"
-    ax.text(_VALUES_AT, row, caption, va="center", fontsize=9)
+    ax.text(_VALUES_AT, row, display.criterion(check) or display.number(check.value), va="center", fontsize=9)

@@ -3,6 +3,7 @@
 import html
 import math
 import textwrap
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import pandas as pd
@@ -19,8 +20,8 @@ REFERENCES = {
     "floor": "real vs real",
 }
 
-_MARKS = {"pass": "pass", "tie": "tie", "fail": "FAIL", "inconclusive": "unclear", "skipped": "skipped"}
-_WIDTH = 100
+WIDTH = 100
+
 _MOST_COLUMNS = 6
 
 
@@ -60,8 +61,16 @@ def cell_text(value: object) -> str:
 
 
 def mark(status: str, decides: bool) -> str:
-    """Return the label for a check's status. A check that does not decide gives a warning instead of failing."""
-    return "warning" if status == "fail" and not decides else _MARKS[status]
+    """Return a check's status as `checks` has it, and say so where a failure decides nothing."""
+    return "fail, informs" if status == "fail" and not decides else status
+
+
+def criterion(check: Any) -> str:
+    """Write the value of a row of `checks` beside its threshold."""
+    if math.isnan(check.value) or math.isnan(check.threshold):
+        return ""
+    verb = "wins at" if check.status == "tie" else "needs"
+    return f"{number(check.value)}, {verb} {'>=' if check.passes == 'above' else '<='} {check.threshold:.3g}"
 
 
 def scores_section(result: Printable) -> Section:
@@ -98,19 +107,20 @@ def _candidates(table: pd.DataFrame) -> Section:
     return Section(heading, cells, [str(column) for column in table.columns])
 
 
-def verdict_page(verdict: Printable) -> Page:
-    """Lay out the verdict and the next step, the uses, the red flags, and then each gate's checks."""
-    outcome = verdict.tables["outcome"].iloc[0]
-    page = [Section(f"Verdict: {outcome.status.upper()}", [["Why", outcome.summary], ["Next", outcome.next_step]])]
-    if "uses" in verdict.tables:
-        width = verdict.tables["uses"].index.str.len().max()
-        rows = [[f"{use.Index:<{width}}  {use.status}", use.reason] for use in verdict.tables["uses"].itertuples()]
-        page.append(Section("Uses", [[tag.replace("_", " "), reason] for tag, reason in rows]))
-    for flag in verdict.tables["flags"].itertuples():
-        rows = [["Seen", flag.evidence], ["Cause", flag.cause], ["Do", flag.action]]
+def details_page(verdict: Printable) -> Page:
+    """Lay out what follows a verdict's first screen: the red flags, each gate's checks, and the notes."""
+    page = []
+    for place, flag in enumerate(verdict.tables["flags"].itertuples()):
+        rows = [["Cause", flag.cause], *[["Do", flag.action]] * (place > 0)]  # the first is the next step
         page.append(Section(f"Red flag: {flag.flag}", rows))
     for gate in verdict.tables["gates"].itertuples():
-        rows = [[mark(check.status, check.decides), check.reason] for check in gate_checks(verdict, gate.gate)]
+        rows = [
+            [
+                mark(check.status, check.decides),
+                f"{check.reason} [{bar}]" if (bar := criterion(check)) else check.reason,
+            ]
+            for check in gate_checks(verdict, gate.gate)
+        ]
         page.append(Section(f"Gate {gate.gate}. {gate.question} {gate.status.upper()}", rows))
     return [*page, notes_section(verdict)]
 
@@ -145,22 +155,28 @@ def as_text(page: Page) -> str:
             width = max(len(tag) for tag, _ in rows)
             for tag, sentence in rows:
                 first = f"  {tag:<{width}}  "
-                lines.append(textwrap.fill(sentence, _WIDTH, initial_indent=first, subsequent_indent=" " * len(first)))
+                lines.append(textwrap.fill(sentence, WIDTH, initial_indent=first, subsequent_indent=" " * len(first)))
         blocks.append("\n".join(lines))
     return "\n\n".join(filter(None, blocks))
 
 
 def as_html(page: Page) -> str:
-    """Print a page for a notebook, keeping users' text from being read as markup or mathematics."""
+    """Print a page for a notebook."""
+    return as_literal_html(map(html_section, page))
+
+
+def html_section(section: Section) -> str:
+    """Print one section, keeping users' text from being read as markup."""
 
     def line(cells: list[str], tag: str) -> str:
         return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
 
-    blocks = []
-    for heading, rows, header in page:
-        if heading:
-            blocks.append(f"<p><strong>{html.escape(heading)}</strong></p>")
-        if rows:
-            body = "".join(line(row, "td") for row in rows)
-            blocks.append(f'<table style="margin-left:0">{line(header, "th") if header else ""}{body}</table>')
+    heading, rows, header = section
+    body = (line(header, "th") if header else "") + "".join(line(row, "td") for row in rows)
+    table = f'<table style="margin-left:0">{body}</table>' if rows else ""
+    return (f"<p><strong>{html.escape(heading)}</strong></p>" if heading else "") + table
+
+
+def as_literal_html(blocks: Iterable[str]) -> str:
+    """Join blocks, keeping users' text from being read as mathematics."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'

@@ -9,6 +9,7 @@ import pandas as pd
 
 from vae_eval.results import display
 from vae_eval.results.scores import Direction, Score
+from vae_eval.results.screen import Details, first_screen
 
 Status = Literal["pass", "tie", "fail", "inconclusive", "skipped"]
 
@@ -102,13 +103,10 @@ class Result:
         )
 
     def __repr__(self) -> str:
-        return display.as_text(self._page())
+        return display.as_text(display.scores_page(self))
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._page())
-
-    def _page(self) -> display.Page:
-        return display.scores_page(self)
+        return display.as_html(display.scores_page(self))
 
 
 class Verdict(Result):
@@ -143,5 +141,17 @@ class Verdict(Result):
         """What to do now."""
         return self.tables["outcome"]["next_step"].item()
 
-    def _page(self) -> display.Page:
-        return display.verdict_page(self)
+    @property
+    def code(self) -> str:
+        """The Python lines that end `next_step` where it is to train again, and otherwise an empty string."""
+        return self.tables["outcome"].iloc[0].get("code", "")
+
+    def details(self) -> Details:
+        """Return the whole verdict, with every check and note, to print or to show in a notebook."""
+        return Details(first_screen(self), display.details_page(self))
+
+    def __repr__(self) -> str:
+        return first_screen(self).text()
+
+    def _repr_html_(self) -> str:
+        return first_screen(self).html()
