@@ -96,6 +96,26 @@ def test_multivi_equals_the_library(names, setup, options):
     assert np.isfinite(scores.iwae).all()
 
 
+def test_multivi_is_not_scored_on_proteins_outside_a_batchs_panel():
+    mdata, small, none = data("rna", "protein"), ROWS % 3 == 0, ROWS % 3 == 1
+    complete = mdata.copy()
+    mdata["protein"].X[small, :5] = mdata["protein"].X[none] = 0
+    model = trained(scvi.model.MULTIVI, mdata, {"batch_key": "batch"})
+    inferred, generated, _ = forward(model)
+    latents, py = {"z": inferred["z"], "background": generated["log_pro_back_mean"]}, generated["py_"]
+    mixture = scvi.distributions.NegativeBinomialMixture(py["rate_back"], py["rate_fore"], py["r"], py["mixing"])
+    terms = -mixture.log_prob(torch.tensor(mdata["protein"].X).float()).numpy()
+    terms[small, :5] = terms[none] = 0
+    np.testing.assert_allclose(our_nll(resolve(mdata, model), latents)["protein"], terms.sum(axis=1), rtol=1e-3)
+
+    # Counts that were only hidden from training are scored in full.
+    expected = -mixture.log_prob(torch.tensor(complete["protein"].X).float()).sum(dim=1).numpy()
+    scored = none | (complete["protein"].X[:, :5].sum(axis=1) > 0)
+    np.testing.assert_allclose(
+        our_nll(resolve(complete, model), latents)["protein"][scored], expected[scored], rtol=1e-3
+    )
+
+
 @pytest.mark.parametrize(
     ("plain", "setup", "options"),
     [

@@ -157,5 +157,6 @@ def test_decoding_under_another_batch(model, cells):
     arguments = model.module._get_generative_input(tensors, inferred) | {"batch_index": tensors["batch"] * 0 + 2}
     inputs = resolve(other, model).inputs
     with inputs.model.evaluating():
-        found = inputs.model.decode({"z": inferred["z"]}, next(inputs.batches(np.arange(200), 200)))["X"].mean
+        latents = {name: inferred[name] for name in ("z", "library")}
+        found = inputs.model.decode(latents, next(inputs.batches(np.arange(200), 200)))["X"].mean
         np.testing.assert_allclose(found, model.module.generative(**arguments)["px"].mean, rtol=1e-4)

@@ -12,12 +12,11 @@ from vae_eval.evaluate.setup.arguments import resolve
 NEED_LIKELIHOOD = ["nll_train", "nll_test", "elbo", "iwae", "frechet", "recall"]
 
 
-class OwnModule(scvi.module.VAE):
-    pass
+class OwnLatent(SCVI):
+    _module_cls = type("OwnModule", (scvi.module.VAE,), {})
 
-
-class Subclass(SCVI):
-    _module_cls = OwnModule
+    def get_latent_representation(self, adata=None):
+        return super().get_latent_representation(adata)[:, ::-1]
 
 
 def assert_latent(adata, model, expected):
@@ -28,7 +27,7 @@ def assert_latent(adata, model, expected):
 @pytest.mark.parametrize(
     ("family", "setup", "options"),
     [
-        (Subclass, {"categorical_covariate_keys": ["donor"]}, {}),
+        (OwnLatent, {"categorical_covariate_keys": ["donor"]}, {}),
         (AUTOZI, {}, {}),
         (scvi.external.SysVI, {}, {}),
     ],
@@ -48,67 +47,26 @@ def test_unknown_class_is_judged_by_its_latent(cells, fit, family, setup, option
     assert verdict.status != "pass"
 
 
-def test_class_with_a_latent_of_its_own_making(cells, train):
-    scvi.external.ContrastiveVI.setup_anndata(cells)
-    model = scvi.external.ContrastiveVI(cells)
-    train(model, background_indices=np.arange(100), target_indices=np.arange(100, 200))
-    assert_latent(cells, model, model.get_latent_representation())
-
-
-def test_mrvi_is_not_assumed_to_have_scvis_posterior_or_prior(cells, train):
-    family = getattr(scvi.external, "TorchMRVI", None) or scvi.external.MRVI
-    family.setup_anndata(cells, sample_key="donor", batch_key="batch")
-    model = train(family(cells), epochs=1)
-    assert_latent(cells, model, model.get_latent_representation())
-    assert ve.tl.intrinsic(cells, model).scores[[*NEED_LIKELIHOOD, "kl"]].isna().all()
-
-
 def test_shares_are_not_mistaken_for_a_collapsed_latent(cells, fit):
     model = fit(
-        cells, Subclass, model={"latent_distribution": "ln", "n_latent": 10}, epochs=5, plan_kwargs={"lr": 0.01}
+        cells, OwnLatent, model={"latent_distribution": "ln", "n_latent": 10}, epochs=5, plan_kwargs={"lr": 0.01}
     )
     assert model.get_latent_representation().var(axis=0).max() < 0.01
     assert ve.tl.intrinsic(cells, model).scores["active_units"] > 0
 
 
 def test_unknown_class_still_needs_counts(cells, fit):
-    model, logged = fit(cells, Subclass), cells.copy()
+    model, logged = fit(cells, OwnLatent), cells.copy()
     logged.X = logged.X.log1p()
     with pytest.raises(ValueError, match="raw counts"):
         ve.tl.gates(logged, model)
 
 
 def test_unknown_class_without_its_data(cells, fit, reload):
-    trained = fit(cells, Subclass)
+    trained = fit(cells, OwnLatent)
     model = reload(trained, None)
     assert_latent(cells, model, trained.get_latent_representation())
     assert model.adata is None
-
-
-def test_class_without_a_latent_is_refused(cells, fit, train):
-    model = train(scvi.external.SOLO.from_scvi_model(fit(cells, setup={"batch_key": None})))
-    with pytest.raises(TypeError, match="use_rep"):
-        ve.tl.gates(cells, model)
-
-
-def test_class_whose_method_refuses_is_refused(cells, fit, train):
-    reference = fit(cells.copy(), scvi.model.CondSCVI, {"labels_key": "cell_type"}, {"prior": "mog"}, epochs=1)
-    scvi.model.DestVI.setup_anndata(cells, batch_key="batch")
-    with pytest.raises(TypeError, match="DestVI.*use_rep"):
-        ve.tl.gates(cells, train(scvi.model.DestVI.from_rna_model(cells, reference), epochs=1))
-
-
-@pytest.mark.slow
-def test_class_in_jax_is_judged_by_its_latent(cells, fit, tmp_path):
-    pytest.importorskip("flax")
-    pytest.importorskip("numpyro")
-    if not hasattr(scvi.model, "JaxSCVI"):
-        pytest.skip("this scvi-tools has no model in JAX")
-    model = fit(cells, scvi.model.JaxSCVI, epochs=1)
-    model.save(tmp_path / "m")
-    loaded = ve.models.load(tmp_path / "m", cells)
-    assert_latent(cells, loaded, model.get_latent_representation())
-    assert ve.tl.gates(cells, loaded, label_key="cell_type").status != "pass"
 
 
 @pytest.mark.parametrize(

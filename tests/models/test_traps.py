@@ -93,7 +93,7 @@ def test_drawn_cells_average_to_the_mean(cells, fit, family, options):
 
 
 def test_every_cell_weighs_the_same(cells, fit):
-    """scvi-tools 1.4 averages minibatches, so the last cell of 129 would count for half."""
+    """In a mean over minibatches, the last cell of 129 would count for half."""
     model = fit(cells, model={"gene_likelihood": "nb"}, held_out=np.arange(200) < 129)
     each = model.get_marginal_ll(indices=np.arange(129), n_mc_samples=100, n_mc_samples_per_pass=100, return_mean=False)
     assert scores(cells, model)["iwae"] == pytest.approx(float(each.mean()), abs=0.3)

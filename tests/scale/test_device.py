@@ -150,6 +150,7 @@ def test_a_wrapped_model_on_a_device(atlas, accelerator):
         ("SCVI", {}, {"use_observed_lib_size": False, "dispersion": "gene-batch", "latent_distribution": "ln"}),
         ("SCVI", {}, {"dispersion": "gene-cell"}),
         ("LinearSCVI", {}, {}),
+        ("DRVI", {}, {}),
         ("SCANVI", {"labels_key": "cell_type", "unlabeled_category": "none"}, {}),
         ("CondSCVI", {"labels_key": "cell_type"}, {"prior": "mog"}),
         ("PEAKVI", {}, {}),
@@ -158,7 +159,7 @@ def test_a_wrapped_model_on_a_device(atlas, accelerator):
     ],
 )
 def test_scvi_tools_models_on_a_device(atlas, accelerator, family, setup, options):
-    data, family = atlas.adata[:150].copy(), getattr(scvi.model, family)
+    data, family = atlas.adata[:150].copy(), getattr(scvi.model, family, None) or getattr(scvi.external, family)
     data.obsm["proteins"] = (
         data.X[:, :5].toarray() * (data.obs["batch"] != data.obs["batch"].iloc[0]).to_numpy()[:, None]
     )

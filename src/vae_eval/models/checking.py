@@ -181,7 +181,7 @@ def _misleading_decoder(model: Wrapped, name: str, z: Tensor, batch: Batch, *, d
             return
     yield from _repeatable(source, decode)
     if not whole.event_shape:
-        yield from _density(source, decode(slice(density_cells)))
+        yield from density_problems(source, decode(slice(density_cells)))
 
 
 def _decoder(model: Wrapped, name: str, source: str, z: Tensor, batch: Batch) -> Iterator[str]:
@@ -217,7 +217,7 @@ def _repeatable(source: str, run: Callable[[slice], Distribution]) -> Iterator[s
         )
 
 
-def _density(source: str, decoded: Distribution) -> Iterator[str]:
+def density_problems(source: str, decoded: Distribution) -> Iterator[str]:
     """Sum or integrate each feature's density on a grid, and compare with the distribution's own draws and mean."""
     draws, mean = decoded.sample((_DRAWS,)), decoded.mean
     low, high = draws.amin(dim=0), draws.amax(dim=0)

@@ -234,7 +234,7 @@ def likelihood_of(distribution: Distribution) -> Likelihood:
         return Counts(_log(base.rate))
     if type(base) is distributions.NegativeBinomial:
         return Counts(base.logits + _log(_unbroadcast(base.total_count)), theta=_unbroadcast(base.total_count))
-    if family in ("NegativeBinomial", "ZeroInflatedNegativeBinomial"):
+    if family in ("NegativeBinomial", "ZeroInflatedNegativeBinomial", "LogNegativeBinomial"):
         return Counts(_log(base.mu), theta=_unbroadcast(base.theta), zero_inputs=getattr(base, "zi_logits", None))
     return General(base)
 

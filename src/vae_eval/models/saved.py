@@ -28,6 +28,7 @@ from vae_eval.models.cvae.model import CVAE, DESCRIPTION_FILE
 MINIFIED = "_scvi_adata_minify_type"  # the key of `uns` by which scvi-tools marks minified data
 
 _SETUP_METHODS = ("setup_anndata", "setup_mudata")
+_RENAMED = {"TorchMRVI": "MRVI"}  # since scvi-tools 1.4
 
 
 def load(folder: str | os.PathLike[str], adata: Data | None = None, *, trust: bool = False) -> Any:
@@ -95,9 +96,15 @@ def import_scvi() -> ModuleType:
 
 def _family(name: str, setup: str) -> Any:
     scvi = import_scvi()
-    family = getattr(scvi.model, str(name), None) or getattr(scvi.external, str(name), None)
+    name = _RENAMED.get(str(name), str(name))
+    family = vars(scvi.model).get(name) or vars(scvi.external).get(name)
     if not isinstance(family, type) or not issubclass(family, scvi.model.base.BaseModelClass):
         raise ValueError(f"scvi-tools has no model {name!r}. Load it with its class, and pass that to the tool.")
+    if not hasattr(family, "get_latent_representation"):
+        raise TypeError(
+            f"This is a {name} model, which has no latent representation of cells to evaluate. "
+            "If it was built from another model, such as SCVI, pass that one."
+        )
     if setup not in _SETUP_METHODS:
         raise ValueError(f"This model was set up by {setup!r}. Load it with {name}.load, and pass that to the tool.")
     return family
@@ -159,9 +166,12 @@ def _subset(
 
 def _load_with_scvi(family: Any, saved: Mapping[str, Any], data: Data) -> Any:
     """Save the checked content again and load that, since scvi-tools' loader is unrestricted."""
+    import pyro
+
     state = np.random.get_state()
     try:
-        with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
+        # Loading a model in Pyro clears the global parameters. Its latent needs only the module's own.
+        with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]), pyro.get_param_store().scope():
             torch.save(saved, Path(folder) / SCVI_FILE)
             return family.load(folder, data, accelerator="cpu")
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

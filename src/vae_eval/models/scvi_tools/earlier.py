@@ -77,8 +77,7 @@ def _was_rerun(model: Any) -> bool:
         if len(loss_curve(getattr(trainer.logger, "history", None))) != len(loss_curve(model.history_)):
             return True
         # Batch normalisation counts the steps of the first run only: later runs leave the module in evaluation mode.
-        buffers: Any = getattr(model.module, "named_buffers", tuple)()  # a module in JAX has none
-        counts = {int(n) for name, n in buffers if name.endswith("num_batches_tracked")} - {0}
+        counts = {int(n) for name, n in model.module.named_buffers() if name.endswith("num_batches_tracked")} - {0}
         inherited = is_query(model) or getattr(model, "was_pretrained", False) or trainer.checkpoint_callbacks
         once_a_step = type(model.module).__module__.startswith("scvi.module")  # others may run a layer several times
         if counts and once_a_step and not inherited and trainer.fit_loop.total_batch_idx + 1 not in counts:

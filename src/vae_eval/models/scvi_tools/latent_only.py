@@ -3,9 +3,8 @@
 import contextlib
 import copy
 import logging
-import random
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,9 @@ from vae_eval._on_disk import Data, has_x, stored
 from vae_eval.data.names import lookup, positions
 from vae_eval.data.storage.readers import in_memory
 from vae_eval.data.storage.subset import load_cells, load_mudata_cells
-from vae_eval.models.interface import Batch
+from vae_eval.models.interface import Batch, Capability, Modality
 from vae_eval.models.likelihood import Likelihood
-from vae_eval.models.scvi_tools.base import ScviTools
+from vae_eval.models.scvi_tools.base import ScviTools, restoring
 
 _REMEDY = "Pass its latent as use_rep, or describe it with ve.models.wrap."
 
@@ -65,38 +64,25 @@ class Minified(LatentOnly):
 
 
 class Unknown(LatentOnly):
-    """Any other class. Its latent is what its own `get_latent_representation` gives for a copy of the cells."""
+    """A class that no adapter describes. Its latent is its own `get_latent_representation` of a copy of the cells."""
 
     logs_terms = False
     may_read_labels = True
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, reason: str) -> None:
         super().__init__(model)
-        if not isinstance(model.module, torch.nn.Module):  # one in JAX
-            self.module = None
-        self._matrices = [
-            field
-            for field, entry in self._fields.items()
-            if entry["data_registry"].get("attr_name") in ("X", "layers") and "column_names" in self._state(field)
-        ]
+        self._matrices = matrix_fields(model)
         if not self._matrices or not hasattr(model, "get_latent_representation"):
-            raise TypeError(f"{self.name} has no latent representation of cells that can be asked for. {_REMEDY}")
+            raise TypeError(f"{self.name} has no latent representation of cells to ask for, and {reason}. {_REMEDY}")
         main = "X" if "X" in self._matrices else self._matrices[0]
-        declared = [
-            getattr(f, "adata_field", f) for f in getattr(model.adata_manager, "fields", ()) if f.registry_key == main
-        ]
-        counts = any(getattr(field, "is_count_data", False) for field in declared)
-        self.modalities = (self.modality(main, "X", "counts" if counts else "continuous"),)
-        which = f"{self.name} (module {type(model.module).__name__})"
-        self.limits = {
-            "likelihood": f"The likelihood of {which} is not known here. Describe it with ve.models.wrap.",
-            "prior": f"The prior of {which} is not known here. Describe it with ve.models.wrap.",
-        }
+        self.modalities = (self.modality(main, "X", self.declared_kind(main)),)
+        self.limits = unknown_limits(model, reason)
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the latent as the means of placeholders, whose variance no check uses."""
-        cells = self._copy_of(batch)
-        with self._isolated_model() as model:
+        assert batch.rows is not None
+        cells = copy_of(batch.data, batch.rows, [self.modality(field, field, "continuous") for field in self._matrices])
+        with isolated(self._model) as model:
             torch.default_generator.manual_seed(0)  # some models average over draws
             try:
                 values = np.array(model.get_latent_representation(cells), np.float32)
@@ -115,45 +101,52 @@ class Unknown(LatentOnly):
         """Return the latent as the model gave it."""
         return posterior["given"].mean
 
-    def _copy_of(self, batch: Batch) -> Data:
-        """Copy the cells, with the model's features in the model's order, since scvi-tools checks only their number."""
-        data = batch.data
-        rows = batch.rows
-        assert rows is not None
-        modalities = [self.modality(field, field, "continuous") for field in self._matrices]
-        if not hasattr(data, "mod"):
-            columns = positions(self.modalities[0].features, data.var_names, "genes or features", "adata")
-            cells = data[rows, columns].copy() if _in_memory(data) else load_cells(data, rows, columns)
-        elif any(not data[m.mod].var_names.astype(str).equals(m.features) for m in modalities):
-            raise ValueError(f"{self.name} needs every modality with the features that it was trained on, in order.")
-        elif all(map(_in_memory, data.mod.values())):
-            cells = data[rows].copy()
-        else:
-            cells = load_mudata_cells(data, rows)
-        for key in ("_scvi_uuid", "_scvi_manager_uuid"):
-            cells.uns.pop(key, None)
-        return cells
 
-    @contextlib.contextmanager
-    def _isolated_model(self) -> Iterator[Any]:
-        """Yield a copy of the model that shares its module, and afterwards restore scvi-tools' global state."""
-        model = copy.copy(self._model)
-        logger = logging.getLogger("scvi")
-        model.id = str(uuid.uuid4())
-        stores = [vars(model.module), type(model)._setup_adata_manager_store, type(model)._per_instance_manager_store]
-        before = [dict(store) for store in stores]
-        level = logger.level
-        numpy_state, python_state = np.random.get_state(), random.getstate()
+def unknown_limits(model: Any, reason: str) -> dict[Capability, str]:
+    """Say why a model's likelihood and prior are not used."""
+    which = f"{type(model).__name__} (module {type(model.module).__name__})"
+    text = f"The {{}} of {which} could not be verified: {{}}. Describe the model with ve.models.wrap."
+    return {"likelihood": text.format("likelihood", reason), "prior": text.format("prior", reason)}
+
+
+def matrix_fields(model: Any) -> list[str]:
+    """Name the fields of the registry that are matrices of cells × features."""
+    return [
+        field
+        for field, entry in model.registry_["field_registries"].items()
+        if entry["data_registry"].get("attr_name") in ("X", "layers") and "column_names" in entry["state_registry"]
+    ]
+
+
+def copy_of(data: Data, rows: np.ndarray, modalities: Sequence[Modality]) -> Data:
+    """Copy cells, with the model's features in the model's order, since scvi-tools checks only their number."""
+    if not hasattr(data, "mod"):
+        columns = positions(modalities[0].features, data.var_names, "genes or features", "adata")
+        cells = data[rows, columns].copy() if _in_memory(data) else load_cells(data, rows, columns)
+    elif any(not data[m.mod].var_names.astype(str).equals(m.features) for m in modalities):
+        raise ValueError("This model needs every modality with the features that it was trained on, in order.")
+    elif all(map(_in_memory, data.mod.values())):
+        cells = data[rows].copy()
+    else:
+        cells = load_mudata_cells(data, rows)
+    for key in ("_scvi_uuid", "_scvi_manager_uuid"):
+        cells.uns.pop(key, None)
+    return cells
+
+
+@contextlib.contextmanager
+def isolated(model: Any) -> Iterator[Any]:
+    """Yield a copy of the model that shares its module, and afterwards restore scvi-tools' global state."""
+    twin = copy.copy(model)
+    twin.id = str(uuid.uuid4())
+    logger = logging.getLogger("scvi")
+    level = logger.level
+    with restoring(twin.module, type(twin)._setup_adata_manager_store, type(twin)._per_instance_manager_store):
         try:
             logger.setLevel(logging.WARNING)
-            yield model
+            yield twin
         finally:
-            for store, entries in zip(stores, before, strict=True):
-                store.clear()
-                store.update(entries)
             logger.setLevel(level)
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)
 
 
 def _in_memory(adata: AnnData) -> bool:

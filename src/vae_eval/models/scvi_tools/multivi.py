@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from scvi.module._multivae import mix_modalities
 from torch import Tensor
@@ -14,7 +15,7 @@ from vae_eval.models.likelihood import Counts, Kind, Likelihood
 from vae_eval.models.multimodal import Multimodal
 from vae_eval.models.scvi_tools.base import ScviTools
 from vae_eval.models.scvi_tools.decoding import Fixed, Regions, decoder_inputs
-from vae_eval.models.scvi_tools.proteins import Proteins, with_skip
+from vae_eval.models.scvi_tools.proteins import Proteins, in_panel, with_skip
 
 # By registry field: the kind of values, and the suffix of the encoder's outputs.
 _FIELDS: dict[str, tuple[Kind, str]] = {
@@ -38,6 +39,9 @@ class MultiVI(ScviTools, Multimodal):
         }
         self.modalities = tuple(by_field.values())
         self._names = {field: modality.name for field, modality in by_field.items()}
+        # Its own loss ignores these masks. A batch without any protein is no panel: the model imputes its proteins.
+        masks = self._state("proteins").get("protein_batch_mask", {})
+        self._panels = {batch: mask for batch, mask in masks.items() if np.any(mask)}
         if self.module.modality_weights == "cell":
             remark = "Its per-cell modality weights exist for training cells only, so all cells get equal weights."
             self.training = replace(self.training, note=f"{self.training.note} {remark}".strip())
@@ -114,4 +118,5 @@ class MultiVI(ScviTools, Multimodal):
         decoder = self.module.z_decoder_pro
         foreground_scale = decoder.py_fore_scale_decoder(with_skip(decoder.py_fore_decoder, z, codes), *codes)
         logits = decoder.py_background_decoder(with_skip(decoder.sigmoid_decoder, z, codes), *codes)
-        return Proteins.of(self.module, latents["background"].exp(), foreground_scale, logits, codes[0], None)
+        measured = in_panel(self._panels, codes[0], self.module.n_batch)
+        return Proteins.of(self.module, latents["background"].exp(), foreground_scale, logits, codes[0], measured)

@@ -1,6 +1,6 @@
 """Surface proteins as totalVI and MultiVI decode them: a mixture of background and foreground counts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,19 @@ def with_skip(layers: torch.nn.Module, z: Tensor, codes: Sequence[Tensor]) -> Te
     return torch.cat([layers(z, *codes), z], dim=1)
 
 
+def in_panel(masks: Mapping[str, Any] | None, panels: Tensor, n_panels: int) -> Tensor | None:
+    """Mark the proteins that each row's panel holds, given scvi-tools' masks by panel, if the panels differ."""
+    if not masks:
+        return None
+    everything = np.ones_like(next(iter(masks.values())))
+    # Sparse proteins leave each mask as a matrix of one row.
+    table = np.array([np.ravel(masks.get(str(panel), everything)) for panel in range(n_panels)], bool)
+    return torch.from_numpy(table).to(panels.device)[panels.ravel().long()]
+
+
 @dataclass(frozen=True)
 class Proteins:
-    """The likelihood of protein counts. Where `measured` (rows × proteins) is false, the count is always zero."""
+    """The likelihood of protein counts. Those not `measured` (rows × proteins) are zero, and are not scored."""
 
     mixture: Any
     measured: Tensor | None = None
@@ -42,8 +52,11 @@ class Proteins:
 
     def log_prob(self, values: Tensor) -> Tensor:
         """Score cells × proteins, and return cells × samples."""
-        terms = self.mixture.log_prob(values.repeat_interleave(len(self.mixture.mu1) // len(values), dim=0))
-        return self._masked(terms).sum(dim=1).cpu().double().view(len(values), -1)
+        rows = values.repeat_interleave(len(self.mixture.mu1) // len(values), dim=0)
+        terms = self.mixture.log_prob(rows)
+        # A cell with counts outside its panel had another panel than the model's data say.
+        outside = (self._masked(rows) != rows).any(dim=1)
+        return terms.sum(dim=1).where(outside, self._masked(terms).sum(dim=1)).cpu().double().view(len(values), -1)
 
     def sample(self, rng: np.random.Generator, features: Features = ALL) -> np.ndarray:
         """Draw from torch's generator, which the caller has seeded."""

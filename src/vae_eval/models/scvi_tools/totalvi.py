@@ -5,19 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 from torch.nn.functional import one_hot, softplus
 
-from vae_eval.models.interface import Batch, Covariate
+from vae_eval.models.interface import Batch
 from vae_eval.models.likelihood import Counts, Likelihood
 from vae_eval.models.multimodal import Multimodal
 from vae_eval.models.scvi_tools.base import ScviTools
 from vae_eval.models.scvi_tools.decoding import decoder_inputs
-from vae_eval.models.scvi_tools.proteins import Proteins, with_skip
+from vae_eval.models.scvi_tools.proteins import Proteins, in_panel, with_skip
 
 _LARGEST_LOG_LIBRARY = 15  # the encoder's own cap
 
@@ -36,14 +34,9 @@ class TotalVI(ScviTools, Multimodal):
     decodes_lazily = True
 
     def __init__(self, model: Any) -> None:
-        super().__init__(model)
+        super().__init__(model, reads=("panel",))
         self.modalities = (self.modality("X", "rna", "counts"), self.modality("proteins", "protein", "counts"))
         self._rna, self._protein = (modality.name for modality in self.modalities)
-        if key := self._setup.get("panel_key"):
-            field = self._fields["panel"]
-            known = pd.Index(field["state_registry"]["categorical_mapping"])
-            self._columns["panel"] = [Covariate(key, known, field["data_registry"].get("mod_key"))]
-            self.covariates = (*(c for c in self.covariates if c.key != key), *self._columns["panel"])
 
     @property
     def directions(self) -> list[tuple[str, str]]:
@@ -78,7 +71,7 @@ class TotalVI(ScviTools, Multimodal):
         hidden = with_skip(decoder.py_back_decoder, z, codes)
         mean = decoder.py_back_mean_log_alpha(hidden, *codes)
         scale = decoder.activation_function_bg(decoder.py_back_mean_log_beta(hidden, *codes)) + 1e-8
-        panels = tensors[module.panel_key].ravel()
+        panels = tensors[module.panel_key].ravel().long()
         n_proteins = mean.shape[1]
         prior_mean = module.background_pro_alpha.reshape(n_proteins, -1).T[panels]
         prior_scale = module.background_pro_log_beta.reshape(n_proteins, -1).T[panels].exp()
@@ -118,14 +111,7 @@ class TotalVI(ScviTools, Multimodal):
 
     def _measured(self, tensors: Mapping[str, Tensor]) -> Tensor | None:
         """Mark the proteins that each row's panel holds, if the panels differ."""
-        masks = self.module.protein_batch_mask
-        panels = tensors[self.module.panel_key].ravel()
-        if masks is None:
-            return None
-        everything = np.ones(self.module.n_input_proteins)
-        # Sparse proteins leave each mask as a matrix of one row.
-        table = np.array([np.ravel(masks.get(str(panel), everything)) for panel in range(self.module.n_panel)], bool)
-        return torch.from_numpy(table).to(panels.device)[panels]
+        return in_panel(self.module.protein_batch_mask, tensors[self.module.panel_key], self.module.n_panel)
 
 
 def _last_layer(layers: Any, hidden: Tensor, codes: Sequence[Tensor]) -> tuple[Tensor, Any]:
