@@ -6,15 +6,15 @@ import importlib
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 from vae_eval._settings import settings
+from vae_eval._team import Memo
 
 _AT_END = object()
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
-_cache: ContextVar[dict[Hashable, Any] | None] = ContextVar("cache", default=None)
+_cache: ContextVar[Memo | None] = ContextVar("cache", default=None)
 
 
 @contextlib.contextmanager
@@ -24,7 +24,8 @@ def one_call() -> Iterator[None]:
         yield
         return
     with contextlib.ExitStack() as stack:
-        stack.callback(_cache.reset, _cache.set({_AT_END: stack}))
+        stack.callback(_cache.reset, _cache.set(Memo()))
+        once(_AT_END, lambda: stack)
         if _threads.get() is None:  # otherwise this is a worker thread, and the limits are set already
             importlib.import_module("scipy.linalg")  # its BLAS would escape the limit if it were loaded later
             stack.enter_context(using_threads(n_threads()))
@@ -35,17 +36,12 @@ def one_call() -> Iterator[None]:
 def once[T](key: Hashable, compute: Callable[[], T]) -> T:
     """Compute something the first time that the current call asks for it. Outside a call nothing is cached."""
     cache = _cache.get()
-    if cache is None:
-        return compute()
-    if key not in cache:
-        cache[key] = compute()
-    return cache[key]
+    return compute() if cache is None else cache.get(key, compute)
 
 
 def at_end() -> contextlib.ExitStack:
     """Return the stack that unwinds when the current call ends. Outside a call it never does."""
-    cache = _cache.get()
-    return contextlib.ExitStack() if cache is None else cache[_AT_END]
+    return once(_AT_END, contextlib.ExitStack)
 
 
 def n_threads() -> int:

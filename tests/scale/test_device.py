@@ -70,6 +70,7 @@ def move(module):
 @pytest.fixture
 def accelerator(monkeypatch):
     seeds = []
+    monkeypatch.setattr(ve.settings, "n_threads", 1)  # the stand-in holds for one thread only
     monkeypatch.setattr(torch.mps, "manual_seed", seeds.append)
     monkeypatch.setattr(torch.mps, "get_rng_state", lambda device: None)
     monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, device: None)

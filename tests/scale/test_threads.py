@@ -2,8 +2,10 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import pytest
 import threadpoolctl
@@ -11,7 +13,9 @@ import torch
 
 import vae_eval as ve
 from vae_eval._call import n_threads, one_call
+from vae_eval._team import Memo
 from vae_eval.kernels import threads
+from vae_eval.models import sharing
 
 
 def libraries():
@@ -78,6 +82,89 @@ def test_results_do_not_depend_on_the_setting(atlas, generous, monkeypatch):
     pd.testing.assert_series_equal(
         atlas.judge(atlas.adata, atlas.model).scores, atlas.verdict.scores, rtol=1e-4, atol=1e-5
     )
+
+
+def test_idle_threads_help_with_nested_work(generous):
+    together = threading.Barrier(8, timeout=20)
+    arrivals = threads.run(lambda n: threads.run(lambda _: together.wait(), range(n)), [0, 8, 0])
+    assert sorted(arrivals[1]) == list(range(8))
+
+
+def test_a_thread_that_waits_for_a_value_helps_to_compute_it(generous, monkeypatch):
+    monkeypatch.setattr(ve.settings, "n_threads", 2)
+    memo, together, computed = Memo(), threading.Barrier(2, timeout=20), []
+
+    def compute():
+        computed.append(threads.run(lambda _: together.wait(), range(2)))
+        return object()
+
+    assert len(set(threads.run(lambda _: memo.get("key", compute), range(3)))) == len(computed) == 1
+
+
+def test_no_more_threads_work_at_once_than_were_asked_for(generous, monkeypatch):
+    monkeypatch.setattr(ve.settings, "n_threads", 3)
+    memo, at_work, counts = Memo(), set(), []
+
+    def leaf(number):
+        at_work.add(threading.get_ident())
+        time.sleep(0.001)
+        counts.append(len(at_work))
+        at_work.remove(threading.get_ident())
+        return number
+
+    def branch(number):
+        return sum(memo.get(number % 3, lambda: threads.run(leaf, range(20)))) + sum(threads.run(leaf, range(number)))
+
+    assert threads.run(branch, range(12)) == [190 + sum(range(number)) for number in range(12)]
+    assert max(counts) <= 3
+
+
+def test_the_first_item_s_error_is_raised_whichever_comes_first(generous):
+    failed = threading.Event()
+
+    def work(number):
+        if number == 0:
+            failed.wait(20)
+        failed.set()
+        raise ValueError(number)
+
+    with pytest.raises(ValueError, match="0"):
+        threads.run(work, range(2))
+
+
+@pytest.mark.parametrize("interrupted", [0, 1])
+def test_an_interrupt_stops_every_thread(generous, interrupted):
+    done, before = [], threading.active_count()
+
+    def work(number):
+        if number == interrupted:
+            raise KeyboardInterrupt
+        threads.run(lambda _: done.append(time.sleep(0.01)), range(10_000))
+
+    with pytest.raises(KeyboardInterrupt):
+        threads.run(work, range(3))
+    assert len(done) < 10_000 and threading.active_count() <= before and libraries() == generous
+
+
+def test_threads_draw_what_each_would_draw_alone(generous):
+    module = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Dropout().eval())
+
+    def draw(seed):
+        sharing.generator().manual_seed(seed)
+        ones, kinds = torch.ones(500), torch.distributions
+        sources = kinds.Normal(ones, 1), kinds.Gamma(ones, 1), kinds.Categorical(torch.ones(500, 3))
+        draws = [source.sample() for source in sources * 3] + [sources[0].rsample(), ones.clone().uniform_()]
+        return torch.stack([*draws, torch.nn.functional.gumbel_softmax(ones)]).numpy()
+
+    def beside_others(seed):
+        with sharing.beside_others(), sharing.evaluation_mode(module):
+            return draw(seed) * module(torch.ones(500)).numpy()
+
+    with torch.random.fork_rng([]):
+        expected = [draw(seed) for seed in range(24)]
+    before = torch.get_rng_state()
+    np.testing.assert_allclose(threads.run(beside_others, range(24)), expected, rtol=1e-5)
+    assert torch.equal(torch.get_rng_state(), before) and [part.training for part in module] == [True, False]
 
 
 @pytest.mark.parametrize("value", [0, -1, 1.5, "2", True])

@@ -1,12 +1,12 @@
 """Run the protocol, gate by gate."""
 
 from dataclasses import fields
+from functools import partial
 
 from vae_eval.evaluate.labels.cells import check_classes
 from vae_eval.evaluate.setup.conditions import ScreenKeys
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.tasks import TASKS
-from vae_eval.kernels.threads import serial_blas
 from vae_eval.metrics.stats.sampling import scored_size
 from vae_eval.protocol.judge import Check, Judge
 from vae_eval.protocol.rules import GATES, TABLE
@@ -34,8 +34,8 @@ def gates(setup: Setup, judge: Judge, *, stop_early: bool) -> Verdict:
             continue
         if gate == 1:  # so that one pass over data on disk gathers them with this gate's samples
             setup.inputs.prefetch(setup.cells, *(rows for task in TASKS for rows in task.samples(setup, setup.claimed)))
-        with serial_blas():
-            parts |= {task.name: task.evaluate(setup) for task in tasks}
+        evaluated = setup.side_by_side(*(partial(task.evaluate, setup) for task in tasks))
+        parts |= {task.name: part for task, part in zip(tasks, evaluated, strict=True)}
         judged = [
             check
             for task in tasks

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from vae_eval.data.labels import BATCH_COLUMNS, customary_columns, encode
 from vae_eval.data.names import listing, lookup, modality_rows, obs_column, positions
 from vae_eval.data.panels import Panels, find_panels
 from vae_eval.data.scale import DESCRIPTIONS, LARGEST_LOG, Scale, scale_of
-from vae_eval.data.storage.matrix import Matrix, dense, table_values
+from vae_eval.data.storage.matrix import Block, Matrix, dense, table_values
 from vae_eval.kernels import threads
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, NotFiniteError
 from vae_eval.models.likelihood import ALL, Features, Kind
@@ -153,6 +153,11 @@ class Inputs:
             self._scales[name] = "estimates" if recognised == "counts" else recognised
         return self._scales[name]
 
+    @property
+    def random_access(self) -> bool:
+        """Whether any thread may read any cells at no extra cost, as from dense or CSR arrays in memory."""
+        return all(matrix.random_access for matrix in self.matrices.values())
+
     def prefetch(self, *samples: np.ndarray) -> None:
         """Name samples of cells that will be read, so that one pass over data on disk can gather them all."""
         for matrix in self.matrices.values():
@@ -164,15 +169,36 @@ class Inputs:
 
     def batches(self, rows: np.ndarray, size: int, description: str | None = None) -> Iterator[Batch]:
         """Yield these cells in order, `size` at a time, however the data are stored."""
-        widest = max(self.matrices.values(), key=lambda matrix: matrix.source.shape[1])
 
         def batches() -> Iterator[Batch]:
-            for span in widest.spans(len(rows), size):
+            for span in self._spans(len(rows), size):
                 blocks = {name: self.read(name, rows[span]) for name in self.matrices}
                 for part in threads.spans(span.stop - span.start, size):
                     yield self._batch({name: dense(block[part]) for name, block in blocks.items()}, rows[span][part])
 
         yield from track(batches(), description, -(-len(rows) // size))
+
+    def map_batches[R](
+        self, work: Callable[[int, Batch], R], rows: np.ndarray, size: int, description: str | None = None
+    ) -> list[R]:
+        """Return `work(number, batch)` for each of `batches`, on all threads unless the model needs those itself."""
+        if not self.model.thread_safe and self.model.placement["device"].type == "cpu":
+            return list(itertools.starmap(work, enumerate(self.batches(rows, size, description))))
+
+        def run(span: slice, read: Callable[[str, slice], Block], description: str | None) -> list[R]:
+            def one(part: slice) -> R:
+                batch = self._batch({name: dense(read(name, part)) for name in self.matrices}, rows[span][part])
+                return work((span.start + part.start) // size, batch)
+
+            return threads.run(one, threads.spans(span.stop - span.start, size), description)
+
+        def run_block(span: slice) -> list[R]:
+            blocks = {name: self.read(name, rows[span]) for name in self.matrices}
+            return run(span, lambda name, part: blocks[name][part], None)
+
+        if self.random_access:
+            return run(slice(0, len(rows)), lambda name, part: self.read(name, rows[part]), description)
+        return [result for span in track(self._spans(len(rows), size), description) for result in run_block(span)]
 
     def check(self, training: Inputs | None) -> None:
         """Refuse values that the model cannot have been meant for. `training` is the data that the model holds."""
@@ -197,6 +223,9 @@ class Inputs:
                 raise ValueError(
                     f"The model needs raw counts, but {matrix.where} holds {DESCRIPTIONS[recognised]}. {remedy}"
                 )
+
+    def _spans(self, n_rows: int, multiple: int) -> list[slice]:
+        return max(self.matrices.values(), key=lambda matrix: matrix.source.shape[1]).spans(n_rows, multiple)
 
     def _sample(self, name: str, rows: np.ndarray, size: int) -> np.ndarray:
         # Picked by fingerprint, so that the order of the cells plays no part.

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import hashlib
 import itertools
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -19,12 +18,10 @@ from torch.distributions import Distribution, Normal
 from vae_eval._on_disk import Data
 from vae_eval.data.labels import encode
 from vae_eval.data.names import listing
+from vae_eval.models import sharing
 from vae_eval.models.likelihood import Kind, Likelihood
 
 Capability = Literal["likelihood", "prior"]
-
-# torch's generator and a module's mode belong to the whole process, so its threads take turns at models.
-TURN = threading.RLock()
 
 
 class NotFiniteError(ValueError):
@@ -187,6 +184,8 @@ class Adapter(ABC):
         Whether its training may have used labels that `training.labelled` does not list.
     reads_data
         Whether `encode` needs a batch's `data`, and so cannot run in another process.
+    thread_safe
+        Whether several threads may encode and decode at once, since these change nothing in the module.
     """
 
     name: str
@@ -202,6 +201,7 @@ class Adapter(ABC):
     decodes_lazily: bool = False
     may_read_labels: bool = True
     reads_data: bool = False
+    thread_safe: bool = False
 
     @abstractmethod
     def encode(self, batch: Batch) -> dict[str, Distribution]:
@@ -242,23 +242,13 @@ class Adapter(ABC):
     def evaluating(self) -> Iterator[None]:
         """Switch off training mode and gradients, and afterwards restore modes and torch's random state.
 
-        Other threads wait meanwhile. Read the cells first, since that may need the threads of a Dask worker.
+        Unless the model is `thread_safe` and on the CPU, other threads wait meanwhile. So read the cells first, since
+        that may need the threads of a Dask worker.
         """
-        with TURN, self._evaluating():
-            yield
-
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
         device = self.placement["device"]
-        modes = {} if self.module is None else {part: part.training for part in self.module.modules()}
-        accelerators = [] if device.type == "cpu" else [device]
+        access = sharing.beside_others() if self.thread_safe and device.type == "cpu" else sharing.alone(device)
         try:
-            for part in modes:
-                part.training = False
-            with (
-                torch.no_grad(),
-                torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"),
-            ):
+            with access, sharing.evaluation_mode(self.module), torch.no_grad():
                 yield
         except ValueError as error:
             # torch's distributions check their own parameters, in a message that prints whole tensors.
@@ -266,14 +256,11 @@ class Adapter(ABC):
                 problem = str(error).split(", but found")[0]
                 raise NotFiniteError(f"invalid values ({problem})") from error
             raise
-        finally:
-            for part, mode in modes.items():
-                part.training = mode
 
-    def seed(self, rng: np.random.Generator) -> None:
+    def seed(self, rng: np.random.Generator | int) -> None:
         """Seed torch's draws on the model's device, inside `evaluating`."""
-        seed, device = int(rng.integers(2**63)), self.placement["device"]
-        torch.default_generator.manual_seed(seed)
+        seed, device = rng if isinstance(rng, int) else int(rng.integers(2**63)), self.placement["device"]
+        sharing.generator().manual_seed(seed)
         if device.type != "cpu":
             torch.get_device_module(device).manual_seed(seed)
 

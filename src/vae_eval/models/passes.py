@@ -147,25 +147,28 @@ def denoise(
     latent draws. A model without a usable decoder has NaN there.
     """
     model, size = inputs.model, min(batch_size(inputs), max(64, _CACHED_VALUES // kept.shape[1]))
-    means, shares = [], []
-    for span, whole in zip(spans(len(rows), size), inputs.batches(rows, size, "Denoising cells"), strict=True):
-        values = torch.from_numpy(kept[span].toarray()).to(whole.values[name])
+    parts = spans(len(rows), size)
+    seeds = [int(rng.integers(2**63)) for _ in parts]
+
+    def work(number: int, whole: Batch) -> tuple[np.ndarray, np.ndarray]:
+        values = torch.from_numpy(kept[parts[number]].toarray()).to(whole.values[name])
         library = values.sum(dim=1, keepdim=True)
         batch = replace(whole, values={**whole.values, name: values}, library={**whole.library, name: library})
-        entries = withheld[span].tocoo()
+        entries = withheld[parts[number]].tocoo()
         cells, genes = (torch.from_numpy(index).long().to(values.device) for index in (entries.row, entries.col))
         with model.evaluating():
-            model.seed(rng)
+            model.seed(seeds[number])
             posterior = model.encode(batch)
-            means.append(array(model.embed(posterior)))
+            means = array(model.embed(posterior))
             if "likelihood" in model.limits:
-                shares.append(np.full(entries.nnz, np.nan, np.float32))
-                continue
+                return means, np.full(entries.nnz, np.nan, np.float32)
             total, places = torch.zeros(entries.nnz, device=values.device), cells * kept.shape[1] + genes
             for _ in range(n_draws):
                 mean = decode_sample(model, {key: q.sample() for key, q in posterior.items()}, batch)[name].mean
                 total += mean.take(places) / mean.sum(dim=1)[cells]
-            shares.append(array(total / n_draws))
+            return means, array(total / n_draws)
+
+    means, shares = zip(*inputs.map_batches(work, rows, size, "Denoising cells"), strict=True)
     return np.concatenate(means), np.concatenate(shares)
 
 

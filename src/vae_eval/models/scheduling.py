@@ -14,7 +14,8 @@ from vae_eval.data.storage.matrix import Block, dense
 from vae_eval.data.storage.readers import in_memory
 from vae_eval.kernels.threads import spans
 from vae_eval.models.inputs import Inputs, batch_of
-from vae_eval.models.interface import TURN, Adapter, Batch
+from vae_eval.models.interface import Adapter, Batch
+from vae_eval.models.sharing import TURN
 
 if TYPE_CHECKING:
     from vae_eval.data.dask.broadcast import Broadcast
@@ -39,8 +40,7 @@ def each_batch[R](
     matrices = inputs.matrices.values()
     chunked = [matrix.in_chunks for matrix in matrices if not in_memory(matrix.source)]
     if model.reads_data or not chunked or not all(chunked):
-        batches = inputs.batches(rows, size, description)
-        return [_seeded(work, model, batch, stream) for batch, stream in zip(batches, streams, strict=True)]
+        return inputs.map_batches(lambda i, batch: _seeded(work, model, batch, streams[i]), rows, size, description)
 
     inputs.require_readable(rows)
     longest = min(matrix.spans(len(rows), size)[0].stop for matrix in matrices)

@@ -76,6 +76,11 @@ class Matrix:
         """Whether work on it should be done as Dask tasks."""
         return isinstance(self._cache.reader, Chunked)
 
+    @property
+    def random_access(self) -> bool:
+        """Whether scattered rows cost no more than consecutive ones."""
+        return self._cache.reader.random_access
+
     def select(self, columns: np.ndarray) -> Matrix:
         """Choose columns by position, in this order."""
         if np.array_equal(columns, np.arange(len(self.features))):

@@ -1,6 +1,8 @@
 """Gate 1's measurements: likelihood, use of the latent, and generated cells."""
 
 import numbers
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +19,6 @@ from vae_eval.evaluate.intrinsic.likelihood import (
 )
 from vae_eval.evaluate.setup.holdout.claimed import REMEDY, Holdout
 from vae_eval.evaluate.setup.holdout.evidence import Evidence
-from vae_eval.evaluate.setup.null_model import fit_null_model
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream, Streams
 from vae_eval.metrics.stats import intervals
@@ -50,26 +51,42 @@ def intrinsic(setup: Setup, *, n_samples: int | None = None) -> Result:
     train, test = samples.train or _why_no_training_cells(setup), samples.test or _why_too_few_held_out(setup, usable)
 
     _record_split(setup, result, usable)
-    _record_latent_use(setup, result, samples.test or samples.any_cells)
-    if limit := inputs.model.limits.get("likelihood"):
+    steps = [lambda draft: _record_latent_use(setup, draft, samples.test or samples.any_cells)]
+    if not (limit := inputs.model.limits.get("likelihood")):
+        if samples.train is None:
+            result.notes["nll_null"] = "Without training cells, the null model was fitted to the cells at hand."
+        fitted, no_test = samples.train or samples.any_cells, _why_too_few_held_out(setup, usable)
+        steps.append(lambda draft: record_likelihoods(setup, draft, fitted, train, test, n_samples))
+        for name in inputs.matrices:
+            steps.append(partial(_record_dispersion, setup, name, samples.scattered[name], no_test))
+            steps.append(partial(_record_generated, setup, name, samples.compared[name] or no_test))
+    _record_side_by_side(setup, result, steps)
+    if limit:
         for part in (result, *result.parts.values()):
             part.undefined(_DECODER_SCORES, limit)
         result.undefined(BOUND_SCORES, limit)
-    else:
-        if samples.train is None:
-            result.notes["nll_null"] = "Without training cells, the null model was fitted to the cells at hand."
-        fitted = samples.train or samples.any_cells
-        null_model = fit_null_model(fitted.inputs, fitted.rows[: setup.preset.null_cells])
-        record_likelihoods(setup, result, null_model, train, test, n_samples)
-        no_test = _why_too_few_held_out(setup, usable)
-        for name in inputs.matrices:
-            part = result.parts.get(name, result)
-            dispersion.record_dispersion(setup, part, name, samples.scattered[name], no_test)
-            generation.compare_cells(setup, part, name, samples.compared[name] or no_test)
     if isinstance(test, str):
         result.undefined(BOUND_SCORES, test)
     _gather(result)
     return result
+
+
+def _record_side_by_side(setup: Setup, result: Result, steps: list[Callable[[Result], None]]) -> None:
+    """Let each step fill a result of its own, and merge those in order, so that the threads decide nothing."""
+    drafts = [Result("intrinsic", parts={name: Result("intrinsic") for name in result.parts}) for _ in steps]
+    setup.side_by_side(*map(partial, steps, drafts))
+    for draft in drafts:
+        for part, filled in zip((result, *result.parts.values()), (draft, *draft.parts.values()), strict=True):
+            for kind in ("estimates", "notes", "params", "tables"):
+                getattr(part, kind).update(getattr(filled, kind))
+
+
+def _record_dispersion(setup: Setup, name: str, samples: tuple[np.ndarray, ...], no_test: str, result: Result) -> None:
+    dispersion.record_dispersion(setup, result.parts.get(name, result), name, samples, no_test)
+
+
+def _record_generated(setup: Setup, name: str, samples: tuple[np.ndarray, np.ndarray] | str, result: Result) -> None:
+    generation.compare_cells(setup, result.parts.get(name, result), name, samples)
 
 
 class _Samples(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vae_eval.evaluate.setup.null_model import NullModel
+from vae_eval.evaluate.setup.null_model import NullModel, fit_null_model
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.stats import intervals
@@ -31,20 +31,29 @@ def held_out_likelihood(
 
 
 def record_likelihoods(
-    setup: Setup, result: Result, null_model: NullModel, train: Rows | str, test: Rows | str, n_samples: int
+    setup: Setup, result: Result, fitted: Rows, train: Rows | str, test: Rows | str, n_samples: int
 ) -> None:
-    """Record the likelihoods in `result` and, by modality, in its parts. A string says why there are no cells."""
+    """Record the likelihoods in `result` and, by modality, in its parts. A string says why there are no cells.
+
+    The null model is fitted to the `fitted` cells.
+    """
+    if not isinstance(train, str):
+        train = Rows(train.inputs, train.rows[: setup.preset.likelihood_cells])
+    few, rng = min(n_samples, _TRAINING_SAMPLES), setup.rng(Stream.TRAINING_LIKELIHOOD)
+    null_model, on_train, on_test = setup.side_by_side(
+        lambda: fit_null_model(fitted.inputs, fitted.rows[: setup.preset.null_cells]),
+        lambda: None if isinstance(train, str) else passes.cell_scores(*train, few, rng),
+        lambda: None if isinstance(test, str) else held_out_likelihood(setup, test.rows, n_samples),
+    )
     train_gains = test_gains = {}
     if isinstance(train, str):
         _undefined(result, TRAIN_SCORES, train)
     else:
-        train = Rows(train.inputs, train.rows[: setup.preset.likelihood_cells])
-        scores = passes.cell_scores(*train, min(n_samples, _TRAINING_SAMPLES), setup.rng(Stream.TRAINING_LIKELIHOOD))
-        train_gains = _record_nll(result, TRAIN_SCORES, train, scores, null_model)
+        train_gains = _record_nll(result, TRAIN_SCORES, train, on_train, null_model)
     if isinstance(test, str):
         _undefined(result, TEST_SCORES, test)
     else:
-        scores, totals = held_out_likelihood(setup, test.rows, n_samples)
+        scores, totals = on_test
         test_gains = _record_nll(result, TEST_SCORES, test, scores, null_model)
         if "prior" not in setup.inputs.model.limits:
             result.record("kl", intervals.of_mean(totals["kl"]))

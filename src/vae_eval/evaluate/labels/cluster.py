@@ -63,7 +63,7 @@ def cluster(setup: Setup, *, method: str = "leiden") -> PairedResult:
     clusterings = setup.shared_cache.get_each(
         ("cluster", method, keep.tobytes()),
         [*embeddings.values()],
-        lambda new: [_cluster(e.subset(keep), codes, method, setup.rng(Stream.CLUSTERING)) for e in new],
+        lambda embedding: _cluster(embedding.subset(keep), codes, method, setup.rng(Stream.CLUSTERING)),
     )
     record_against_pca(result, CLUSTER, {key: c.scores for key, c in zip(embeddings, clusterings, strict=True)})
     result.tables["per_embedding"] = pd.DataFrame(

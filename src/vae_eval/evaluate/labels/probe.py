@@ -1,7 +1,5 @@
 """Read the labels from an embedding with a logistic regression, and from PCA on the same cells and folds."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from vae_eval.evaluate.labels.against_pca import TESTED, record_against_pca, undefined_against_pca
@@ -53,7 +51,9 @@ def probe(setup: Setup, *, follow_split: bool = False, group_key: str | None = N
         }
         embeddings = {key: told.get(embedding, embedding) for key, embedding in embeddings.items()}
     by_embedding = setup.shared_cache.get_each(
-        ("probe", folds.fingerprint), [*embeddings.values()], lambda new: _predict(new, setup.cell_sample, cells, folds)
+        ("probe", folds.fingerprint),
+        [*embeddings.values()],
+        lambda each: _predict(each, setup.cell_sample, cells, folds),
     )
     predicted = dict(zip(embeddings, by_embedding, strict=True))
 
@@ -141,25 +141,22 @@ def _why_unscorable(setup: Setup, cells: LabelledCells, folds: Folds) -> str:
     )
 
 
-def _predict(embeddings: list[Embedding], sample: Sample, cells: LabelledCells, folds: Folds) -> list[np.ndarray]:
-    """Predict the class of each scored cell from each embedding. Later folds start from the first fold's fit."""
+def _predict(embedding: Embedding, sample: Sample, cells: LabelledCells, folds: Folds) -> np.ndarray:
+    """Predict the class of each scored cell. Later folds start from the first fold's fit."""
     codes = cells.labels.codes
-    predicted = np.full((len(embeddings), len(codes)), -1)
+    predicted = np.full(len(codes), -1)
     uniform, weights = sample.uniform_within(codes)
     class_weights = np.ones(len(cells.labels.names))
     class_weights[codes[folds.train]] = weights[folds.train]
-    starts: Sequence[Logistic | None] = [None] * len(embeddings)
 
-    def fit(job: tuple[int, int]) -> Logistic:
-        place, number = job
+    def fit(number: int, start: Logistic | None = None) -> Logistic:
         train = folds.train & uniform & (folds.fold != number)
         test = folds.scored & (folds.fold == number)
-        model = fit_logistic(embeddings[place].values[train], codes[train], starts[place])
-        predicted[place, test] = model.predict(embeddings[place].values[test], class_weights)
+        model = fit_logistic(embedding.values[train], codes[train], start)
+        predicted[test] = model.predict(embedding.values[test], class_weights)
         return model
 
     first, *others = folds.numbers
-    places = range(len(embeddings))
-    starts = threads.run(fit, [(place, first) for place in places], "Fitting the probe")
-    threads.run(fit, [(place, number) for place in places for number in others], "Cross-validating the probe")
-    return list(predicted[:, folds.scored])
+    start = fit(first)
+    threads.run(lambda number: fit(number, start), others, "Cross-validating the probe")
+    return predicted[folds.scored]

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from vae_eval._on_disk import Data
+from vae_eval._team import Memo
 from vae_eval.data.labels import Labels, encode
 from vae_eval.data.names import name_hashes, obs_column
 from vae_eval.data.splits import read_split
 from vae_eval.evaluate.setup.embedding import Embedding, finite_embedding, read_embedding
+from vae_eval.kernels import threads
 
 if TYPE_CHECKING:
     from vae_eval.models.inputs import Inputs
@@ -28,29 +29,23 @@ class Cache:
     data: Data
     model: Adapter | None
     layer: str | None = None
-    _values: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    _values: Memo = field(default_factory=Memo, repr=False)
 
     def get[T](self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Return the value under `key`, computing it the first time."""
-        if key not in self._values:
-            self._values[key] = compute()
-        return self._values[key]
+        """Return the value under `key`, computing it the first time. Threads that ask meanwhile wait for it."""
+        return self._values.get(key, compute)
 
-    def get_each[T](
-        self, key: Hashable, embeddings: list[Embedding], compute: Callable[[list[Embedding]], list[T]]
-    ) -> list[T]:
-        """Return a value for each embedding, computing those that are missing in one go."""
-        if new := [embedding for embedding in dict.fromkeys(embeddings) if (key, embedding) not in self]:
-            self._values.update(zip(((key, embedding) for embedding in new), compute(new), strict=True))
-        return [self._values[key, embedding] for embedding in embeddings]
+    def get_each[T](self, key: Hashable, embeddings: list[Embedding], compute: Callable[[Embedding], T]) -> list[T]:
+        """Return a value for each embedding, computing those that are missing side by side."""
+        return threads.run(lambda embedding: self.get((key, embedding), lambda: compute(embedding)), embeddings)
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._values
 
-    @cached_property
+    @property
     def name_hashes(self) -> np.ndarray:
         """A number per cell that depends on its name alone."""
-        return name_hashes(self.data.obs_names)
+        return self.get("name hashes", lambda: name_hashes(self.data.obs_names))
 
     @property
     def inputs(self) -> Inputs:
@@ -66,8 +61,11 @@ class Cache:
         counts = [name for name, kind in inputs.kinds.items() if kind != "continuous"]
         return stored if all(stored.scale(name) in ("counts", "estimates") for name in counts) else None
 
-    @cached_property
+    @property
     def _inputs(self) -> tuple[Inputs, Inputs | None]:
+        return self.get("inputs", self._checked_inputs)
+
+    def _checked_inputs(self) -> tuple[Inputs, Inputs | None]:
         if self.model is None:
             raise TypeError("Pass a trained model or, where the tool takes one, an embedding as use_rep.")
         from vae_eval.models.checking import prepare  # imports torch

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from vae_eval._on_disk import Data, loaded
+from vae_eval._team import Turn
 from vae_eval.data.names import listing, lookup
 from vae_eval.data.storage.matrix import Matrix, dense, table_values
 from vae_eval.kernels.neighbors import nearest
@@ -21,6 +22,7 @@ class Embedding:
     values: np.ndarray
     _graph: tuple[np.ndarray, np.ndarray] | None = field(default=None, repr=False)
     _subsets: dict[bytes | int, Embedding] = field(default_factory=dict, repr=False)
+    _searching: Turn = field(default_factory=Turn, repr=False)
 
     @property
     def n_dims(self) -> int:
@@ -29,9 +31,10 @@ class Embedding:
 
     def neighbors(self, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Return indices and distances of each cell's `k` nearest neighbours, reusing an earlier, wider search."""
-        if self._graph is None or self._graph[0].shape[1] < k:
-            self._graph = nearest(self.values, k)
-        return self._graph[0][:, :k], self._graph[1][:, :k]
+        with self._searching:
+            if self._graph is None or self._graph[0].shape[1] < k:
+                self._graph = nearest(self.values, k)
+            return self._graph[0][:, :k], self._graph[1][:, :k]
 
     def subset(self, keep: np.ndarray) -> Embedding:
         """Keep the cells of a boolean mask. The same mask gives the same object, and so the same graph."""

@@ -47,7 +47,7 @@ def describe(setup: Setup) -> dict[str, Any]:
     return {
         "seed": setup.seed,
         "preset": setup.preset.name,
-        "sizes": dict(setup.sizes),
+        "sizes": dict(sorted(setup.sizes.items())),
         "model": model and {"class": model.name, "config": dict(model.config), "fingerprint": model.fingerprint()},
         "data": {
             "n_cells": data.n_obs,

@@ -1,9 +1,9 @@
 """One call, resolved: its arguments, its held-out cells and its samples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from vae_eval.evaluate.setup.holdout.labels import has_memorised, labels_seen_in
 from vae_eval.evaluate.setup.holdout.verification import verify
 from vae_eval.evaluate.setup.presets import Preset
 from vae_eval.evaluate.setup.streams import Stream, Streams
+from vae_eval.kernels import threads
 from vae_eval.metrics.integration.mixing import CLOSE
 from vae_eval.metrics.stats.sampling import Sample, stratified
 
@@ -182,6 +183,13 @@ class Setup:
         # Among fewer than one cell in ten, a cell's ten closest neighbours would not be there to count.
         n_cells = max(self.preset.neighbour_cells, -(-self.data.n_obs // CLOSE))
         return replace(self, preset=replace(self.preset, embedding_cells=n_cells), sizes={})
+
+    def side_by_side(self, *steps: Callable[[], Any]) -> list[Any]:
+        """Run independent steps that read cells: at once or, where that would cost passes over storage, in turn."""
+        if self.model is not None and self.inputs.random_access:
+            return threads.side_by_side(*steps)
+        with threads.serial_blas():
+            return [step() for step in steps]
 
     def rng(self, stream: Stream) -> np.random.Generator:
         """Return a new generator for one stream of the call's seed."""

@@ -280,12 +280,7 @@ class Mixing:
                 within.cross_batch[i, columns], within.expected_cross_batch[i, columns] = counts
 
         costs = {code: len(members[code]) * len(scored[code]) for code in comparable if len(scored[code])}
-        by_cost = sorted(costs, key=costs.__getitem__, reverse=True)
-        # A label that would keep one thread busy after the rest have finished is spread over all of them.
-        n_large = sum(cost * threads.n_threads() > sum(costs.values()) for cost in costs.values())
-        for code in by_cost[:n_large]:
-            work(code)
-        threads.run(work, by_cost[n_large:], "Mixing within labels")
+        threads.run(work, sorted(costs, key=costs.__getitem__, reverse=True), "Mixing within labels")
         return within
 
     def _p_values(self) -> np.ndarray:

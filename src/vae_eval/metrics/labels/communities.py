@@ -2,17 +2,17 @@
 
 import contextlib
 import random
-import threading
 from collections.abc import Iterator
 
 import numpy as np
 from scipy import sparse
 
+from vae_eval._team import Turn
 from vae_eval.metrics.labels.agreement import nmi
 
 RESOLUTIONS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5, 0.35, 0.25, 0.17, 0.12, 0.08, 0.05, 0.03, 0.01)
 
-_generator_in_use = threading.Lock()  # igraph has one generator for the whole process
+_generator_in_use = Turn()  # igraph has one generator for the whole process
 
 
 def best_leiden(

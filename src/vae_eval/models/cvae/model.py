@@ -59,6 +59,7 @@ class CVAE(Adapter):
     module: Network
 
     may_read_labels = False
+    thread_safe = True
 
     def __init__(self, config: Mapping[str, Any], names: Mapping[str, Any]) -> None:
         if not isinstance(config, Mapping):

@@ -20,6 +20,7 @@ class Scvi(AnyModule):
         module = model.module
         super().__init__(model, [*reads, "labels"] if module.dispersion == "gene-label" else reads)
         self.modalities = (self.modality("X", "X", "continuous" if module.gene_likelihood == "normal" else "counts"),)
+        self.thread_safe = all(type(part).__module__.startswith(("scvi.", "torch.")) for part in module.modules())
         self.decodes_lazily = (
             type(module.decoder) is DecoderSCVI
             and module.gene_likelihood in ("zinb", "nb", "poisson")
