@@ -110,7 +110,7 @@ class Team:
             job.started, job.running = index + 1, job.running + 1
         try:
             job.results[index] = job.context.copy().run(job.work, job.items[index])
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001  (`map` raises it)
             job.errors[index] = error
             if isinstance(error, KeyboardInterrupt):
                 self._stop(error)

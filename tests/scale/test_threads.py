@@ -15,7 +15,7 @@ import vae_eval as ve
 from vae_eval._call import n_threads, one_call
 from vae_eval._team import Memo
 from vae_eval.kernels import threads
-from vae_eval.models import sharing
+from vae_eval.models.runtime import sharing
 
 
 def libraries():

@@ -18,8 +18,8 @@ from torch.distributions import Distribution, Normal
 from vae_eval._on_disk import Data
 from vae_eval.data.labels import encode
 from vae_eval.data.names import listing
-from vae_eval.models import sharing
 from vae_eval.models.likelihood import Kind, Likelihood
+from vae_eval.models.runtime import sharing
 
 Capability = Literal["likelihood", "prior"]
 
@@ -247,8 +247,13 @@ class Adapter(ABC):
         """
         device = self.placement["device"]
         access = sharing.beside_others() if self.thread_safe and device.type == "cpu" else sharing.alone(device)
+        with access, self._evaluating():
+            yield
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
         try:
-            with access, sharing.evaluation_mode(self.module), torch.no_grad():
+            with sharing.evaluation_mode(self.module), torch.no_grad():
                 yield
         except ValueError as error:
             # torch's distributions check their own parameters, in a message that prints whole tensors.

@@ -13,7 +13,7 @@ from vae_eval.kernels import counts as kernel
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import pack
 from vae_eval.kernels.products import times_packed
-from vae_eval.models import on_device
+from vae_eval.models.runtime import on_device
 
 Kind = Literal["counts", "binary", "continuous"]
 Features = np.ndarray | slice

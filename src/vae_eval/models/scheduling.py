@@ -15,7 +15,7 @@ from vae_eval.data.storage.readers import in_memory
 from vae_eval.kernels.threads import spans
 from vae_eval.models.inputs import Inputs, batch_of
 from vae_eval.models.interface import Adapter, Batch
-from vae_eval.models.sharing import TURN
+from vae_eval.models.runtime.sharing import TURN
 
 if TYPE_CHECKING:
     from vae_eval.data.dask.broadcast import Broadcast

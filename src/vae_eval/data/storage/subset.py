@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from mudata import MuData
 
 
-class Subset(CSRDataset):
+@CSRDataset.register  # not a subclass, which must be one group of a file
+class Subset:
     """Some rows and columns of a matrix, read when they are asked for. A `Matrix` made of it reads the original."""
+
+    format = "csr"
 
     def __init__(self, matrix: Matrix, rows: np.ndarray | None, columns: np.ndarray) -> None:
         self.matrix = (matrix if rows is None else matrix.take(rows)).select(columns)

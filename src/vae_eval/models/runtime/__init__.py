@@ -1,0 +1,1 @@
+"""Share torch among threads, and compute on its devices."""
