@@ -111,6 +111,33 @@ def test_a_technical_covariate_confines_the_neighbours_whatever_its_name(known):
     assert abs(result.scores["latent_advantage"]) < 0.1
 
 
+@pytest.mark.parametrize(("latent", "fails"), [(None, False), (no_types, True)])
+def test_a_latent_is_not_charged_for_a_continuous_covariate_but_still_for_the_types(latent, fails):
+    rng = np.random.default_rng(0)
+    by_type, slope = torch.tensor(rng.normal(0, 0.35, (N_TYPES, N_GENES))), torch.tensor(rng.normal(0, 0.28, N_GENES))
+    obs = pd.DataFrame({"stress": rng.normal(size=1500), "noise": rng.normal(size=1500)}, map(str, range(1500)))
+
+    def shares(given):
+        return (by_type + given["stress"][:, None, None] * slope).softmax(dim=2).float()
+
+    rates = 300 * shares({"stress": torch.tensor(obs["stress"].to_numpy())})[range(1500), np.arange(1500) % N_TYPES]
+    adata = ad.AnnData(sparse.csr_matrix(rng.poisson(rates).astype(np.float32)), obs)
+
+    def encode(x, given):
+        z = torch.einsum("cg,ctg->ct", x, shares(given).log()).softmax(dim=1)
+        return Normal(z if latent is None else latent(z, x), 1e-3)
+
+    def decode(z, given, library):
+        return Poisson(torch.einsum("ct,ctg->cg", z.clamp(min=1e-9), shares(given)) * library)
+
+    model = ve.models.wrap(
+        encode, decode, var_names=adata.var_names, train_cells=obs.index[:1000], covariates=["stress", "noise"]
+    )
+    result = ve.tl.molecules(adata, model)
+    assert (statuses(result)["neighbours"][0] == "fail") == fails
+    assert fails or abs(result.scores["latent_advantage"]) < 0.05
+
+
 def test_the_order_and_storage_of_cells_play_no_part(known):
     shuffled = known.adata[np.random.default_rng(0).permutation(1500)].copy()[:, ::-1].copy()
     shuffled.X = shuffled.X.toarray()

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from vae_eval._on_disk import loaded
 from vae_eval.evaluate.setup.embedding import Embedding
@@ -15,6 +14,7 @@ from vae_eval.metrics.labels import circularity
 from vae_eval.metrics.labels.discriminant import Discriminant
 from vae_eval.metrics.labels.predictability import predictability
 from vae_eval.metrics.linalg.graph import fuzzy_graph
+from vae_eval.metrics.stats.groups import BINS, CELLS_PER_LEVEL, levels_of
 
 _SUPERVISED = re.compile(r"scanvi|scpoli|scgen|supervised(?<!unsupervised)", re.IGNORECASE)
 _NEIGHBOURS = 14
@@ -28,8 +28,6 @@ _CLEAR = 2.5  # standard errors
 _TOUCHING = 50  # cells on borders
 _K_MEANS = 0.05  # cells nearer another label's mean, per cell on a border. Overlapping types have a third or more.
 _ASSOCIATED = 0.5
-_BINS = 20
-_CELLS_PER_LEVEL = 10
 
 
 class EncoderInputs(NamedTuple):
@@ -88,7 +86,7 @@ def encoder_inputs(setup: Setup, codes: np.ndarray) -> EncoderInputs:
     """Find the covariates that tell the encoder about these labels of `setup.cells`, under whatever name."""
     keys, levels, known = [], [], codes >= 0
     for key, values in setup.inputs.covariates.items() if setup.model is not None and known.any() else ():
-        level = _levels(values[setup.cells])
+        level = levels_of(values[setup.cells])
         tells_one = circularity.strongest_association(codes[known], level[known]) > _ASSOCIATED
         if tells_one or predictability(codes, level) > _ASSOCIATED**2:
             from vae_eval.models.passes import encoder_reads  # imports torch
@@ -98,19 +96,11 @@ def encoder_inputs(setup: Setup, codes: np.ndarray) -> EncoderInputs:
                 levels.append(level)
     if not keys:
         return EncoderInputs([], np.empty((len(codes), 0), np.float32), 0.0)
-    joint = _levels(np.column_stack(levels))
-    groupings = [*levels, *([joint] if joint.max() * _CELLS_PER_LEVEL < len(codes) else [])]
+    joint = levels_of(np.column_stack(levels))
+    groupings = [*levels, *([joint] if joint.max() * CELLS_PER_LEVEL < len(codes) else [])]
     # The most frequent levels, so that a covariate with thousands of them does not swamp the probe.
-    columns = [level[:, None] == np.argsort(-np.bincount(level), kind="stable")[: 10 * _BINS] for level in levels]
+    columns = [level[:, None] == np.argsort(-np.bincount(level), kind="stable")[: 10 * BINS] for level in levels]
     return EncoderInputs(keys, np.hstack(columns).astype(np.float32), max(predictability(codes, g) for g in groupings))
-
-
-def _levels(values: np.ndarray) -> np.ndarray:
-    """Code a covariate's values, cutting a continuous one into quantiles."""
-    levels = np.unique(values, axis=0, return_inverse=True)[1].ravel()
-    if values.ndim == 1 and values.dtype.kind == "f" and levels.max() * _CELLS_PER_LEVEL > len(values):
-        return pd.qcut(levels, _BINS, labels=False, duplicates="drop")
-    return levels
 
 
 def _clustered_by_scanpy(setup: Setup) -> bool:

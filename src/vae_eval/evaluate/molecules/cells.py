@@ -1,21 +1,16 @@
-"""Choose the cells whose molecules are split, the cells that smooth them, and the batches that confine neighbours."""
+"""Choose the cells whose molecules are split, and the cells that smooth them."""
 
 import numpy as np
 from scipy import sparse
 
-from vae_eval.data.labels import BATCH_COLUMNS, customary_columns
-from vae_eval.evaluate.labels.circularity import are_its_clusters
 from vae_eval.evaluate.setup.holdout.claimed import Holdout
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.integration.cells import members_of
-from vae_eval.metrics.labels.predictability import predictability
 from vae_eval.metrics.molecules.thinning import are_molecules
-from vae_eval.metrics.stats.groups import explained_variance
 
 _CELLS_PER_BATCH = 1_000
 _TESTED_CELLS = 500
-_MOSTLY = 0.5
 _HALVED_BATCH = 50
 _FAIR_SHARE = 0.75
 
@@ -77,42 +72,3 @@ def holds_molecules(counts: sparse.csr_array, batches: np.ndarray) -> np.ndarray
     """Mark the cells of the batches that hold UMI counts."""
     members = members_of(batches, batches.max() + 1)
     return np.array([are_molecules(counts[rows[:_TESTED_CELLS]]) for rows in members])[batches]
-
-
-def confining_groups(setup: Setup, rows: np.ndarray, components: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """Combine the batch with the model's conditions and categorical covariates, and name those that may be cell types.
-
-    A latent is meant to drop what its covariates say, so it is judged within their levels. But a covariate that holds
-    the cell types would then hide their loss. One that the user has not called a batch is taken for such if it predicts
-    the labels or, without independent labels, explains most of the leading `components` of these cells.
-    """
-    model, data = setup.inputs.model, setup.data
-    technical = {*customary_columns(data.obs, BATCH_COLUMNS), None if "batch_key" in setup.notes else setup.batch_key}
-    technical.add(setup.screen.perturbation_key if setup.screen else None)
-    columns = {}
-    for covariate in model.covariates:
-        values = setup.inputs.covariates[covariate.key][rows]
-        if values.ndim > 1:  # sets of perturbed genes
-            technical.add(covariate.key)
-            columns[covariate.key] = np.unique(values, axis=0, return_inverse=True)[1].ravel()
-        elif covariate.categories is not None:
-            columns[covariate.key] = values
-    if setup.batch_key is not None:
-        columns[setup.batch_key] = batch_codes(setup, rows)
-    known = _joint([codes for key, codes in columns.items() if key in technical], len(rows))
-
-    def holds_types(codes: np.ndarray) -> bool:
-        if setup.labels is not None and predictability(setup.labels.codes[rows], codes) > _MOSTLY:
-            return True
-        before, after = (explained_variance(components, each) for each in (known, _joint([known, codes], len(rows))))
-        return after - before > _MOSTLY * (1 - before) and (setup.labels is None or are_its_clusters(setup))
-
-    suspects = [key for key, codes in columns.items() if key not in technical and holds_types(codes)]
-    return _joint([codes for key, codes in columns.items() if key not in suspects], len(rows)), suspects
-
-
-def _joint(columns: list[np.ndarray], n_cells: int) -> np.ndarray:
-    joint = np.zeros(n_cells, np.int64)
-    for codes in columns:
-        joint = np.unique(joint * (codes.max() + 1) + codes, return_inverse=True)[1]
-    return joint

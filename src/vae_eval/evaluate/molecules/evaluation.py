@@ -7,6 +7,7 @@ from scipy import sparse
 from vae_eval.data.labels import Labels
 from vae_eval.data.names import listing
 from vae_eval.evaluate.molecules import cells
+from vae_eval.evaluate.molecules.covariates import covariates
 from vae_eval.evaluate.molecules.smoothers import Smoothers, principal_components
 from vae_eval.evaluate.setup.baseline import USUAL_COMPONENTS
 from vae_eval.evaluate.setup.holdout.claimed import REMEDY
@@ -27,7 +28,6 @@ _CONTESTS = {
 }
 _FEWEST_CELLS = 30
 _FEWEST_OF_A_GROUP = 10
-_FEW_COMPONENTS = 10
 _NO_STRUCTURE = "No PCA smoother predicts the withheld molecules better than the batch's mean profile does."
 _SMALL_BATCHES = (
     "The batches, split by any other covariates of the model, are too small to find neighbours within them. "
@@ -69,10 +69,14 @@ def _score(setup: Setup, result: Result) -> None:
     pcas = principal_components(setup, name, scored, reference, kept, max(latent.shape[1], USUAL_COMPONENTS))
     if not pcas:
         raise Undefined("The cells do not differ in their expression, so there is nothing to predict.")
-    leading = np.vstack(pcas["PCA"])[:, :_FEW_COMPONENTS]
-    groups, result.params["suspect_covariates"] = cells.confining_groups(setup, np.append(scored, reference), leading)
-    target = Withheld(withheld, groups[: len(scored)], reference_counts, groups[len(scored) :])
-    smoothers = Smoothers(target, pcas, (latent, _latent_means(setup, reference)))
+    told = covariates(setup, np.append(scored, reference), pcas["PCA"])
+    result.params["suspect_covariates"] = told.suspects
+    target = Withheld(withheld, told.groups[: len(scored)], reference_counts, told.groups[len(scored) :])
+    latents = latent, _latent_means(setup, reference)
+    if told.axes.size:
+        latents = told.added_to(latents)
+        pcas |= {f"{variant} with the covariates": told.added_to(space) for variant, space in pcas.items()}
+    smoothers = Smoothers(target, pcas, latents)
 
     gains = pd.DataFrame({"decoder": target.gain(shares), **smoothers.gains()})
     result.params["best_smoother"] = smoothers.best

@@ -249,7 +249,7 @@ def _add_notes(responses: Responses, result: Result) -> None:
         )
     if bulks is not None and bulks.scaling.mean_of_logs and (predicted := responses.predicted.bulks) is not None:
         rows = np.flatnonzero(table["decides"])
-        level = predicted.means[rows].sum() / max(bulks.means[rows].sum(), 1e-30)
+        level = predicted.means[rows].sum() / max(float(bulks.means[rows].sum()), 1e-30)
         if len(rows) and not 1 / _OTHER_LEVEL < level < _OTHER_LEVEL:
             notes["level"] = (
                 f"The predicted log values are {level:.2f} times as large as the real ones. Check that both were "

@@ -1,9 +1,21 @@
 """Sums and means by group. A group is an integer code, and -1 belongs to none."""
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from vae_eval.kernels import threads
+
+BINS = 20
+CELLS_PER_LEVEL = 10
+
+
+def levels_of(values: np.ndarray) -> np.ndarray:
+    """Code a covariate's values, cutting a continuous one into quantiles."""
+    levels = np.unique(values, axis=0, return_inverse=True)[1].ravel()
+    if values.ndim == 1 and values.dtype.kind == "f" and levels.max() * CELLS_PER_LEVEL > len(values):
+        return pd.qcut(levels, BINS, labels=False, duplicates="drop")
+    return levels
 
 
 def group_sums(codes: np.ndarray, values: np.ndarray, n_groups: int) -> np.ndarray:
