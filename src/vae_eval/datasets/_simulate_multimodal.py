@@ -1,5 +1,7 @@
 """Paired modalities drawn from one known latent."""
 
+from __future__ import annotations  # so that inspect.signature does not need the names that are imported for typing
+
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING

@@ -1,5 +1,7 @@
 """A page from stored results and plots. Every `import vae_eval` runs this file, so keep its imports light."""
 
+from __future__ import annotations  # so that inspect.signature does not need the names that are imported for typing
+
 import os
 from typing import TYPE_CHECKING
 
