@@ -110,6 +110,8 @@ def gates(
     held_out: options.HeldOut = None,
     target_key: options.TargetKey = None,
     sep: options.Sep = None,
+    query_key: options.QueryKey = None,
+    query: options.Query = None,
     preset: options.Preset = "default",
     thresholds: options.Thresholds = None,
     stop_early: options.StopEarly = True,

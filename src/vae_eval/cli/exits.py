@@ -24,8 +24,8 @@ SUMMARY = "Exit codes: 0 pass (or no verdict to give), 1 fail, 2 bad input, 3 ti
 # Quoted text and Python calls are matched only so that they are left unchanged.
 _ARGUMENT = re.compile(
     r"""(?<!\w)'[^']*'|\bve\.[\w.]+\([^)]*\)"""
-    r"|\b((?:label|batch|split|group|perturbation|replicate|target)_key|use_rep|held_out|groupby|prediction_values|"
-    r"target_sum|n_top|(?:control|values|predictions|layer|sep|folds|suite)(?==))\b"
+    r"|\b((?:label|batch|split|group|perturbation|replicate|target|query)_key|use_rep|held_out|groupby|prediction_values|"
+    r"target_sum|n_top|(?:control|values|predictions|layer|sep|folds|suite|query)(?==))\b"
 )
 
 

@@ -50,6 +50,8 @@ SplitKey = Annotated[str | None, column("Marks the cells as train or test.")]
 GroupKey = Annotated[str | None, column("Groups, such as donors, that are never split between train and test.")]
 OptionalPerturbationKey = Annotated[str | None, column("Perturbations, such as control, A and A+B.")]
 TargetKey = Annotated[str | None, column("The target of each guide, where the perturbations are guides.")]
+QueryKey = Annotated[str | None, column("Tells the query from the reference. A scArches model needs none.")]
+Query = Annotated[list[str] | None, typer.Option(metavar="LABEL", help="The query's value in --query-key. Repeatable.")]
 Groupby = Annotated[str | None, column("Cell types within which responses are measured.")]
 
 Outputs = Annotated[

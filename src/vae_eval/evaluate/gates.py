@@ -4,11 +4,13 @@ from dataclasses import fields
 from functools import partial
 
 from vae_eval.evaluate.labels.cells import check_classes
+from vae_eval.evaluate.mapping.cells import in_query
 from vae_eval.evaluate.setup.conditions import ScreenKeys
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.tasks import TASKS
 from vae_eval.metrics.stats.sampling import scored_size
 from vae_eval.protocol.judge import Check, Judge
+from vae_eval.protocol.mapping import of_query_model
 from vae_eval.protocol.rules import GATES, TABLE
 from vae_eval.protocol.verdict import conclude, gate_status
 from vae_eval.results import Result, Verdict
@@ -25,13 +27,15 @@ def gates(setup: Setup, judge: Judge, *, stop_early: bool) -> Verdict:
     result = Result("gates", {**keys, **screen, "stop_early": stop_early}, provenance={"thresholds": judge.thresholds})
     parts = result.parts
     checks: list[Check] = []
-    failed = None
+    failed, broken = None, False
     for gate in GATES:
         tasks = [task for task in TASKS if TABLE[task.name][0].gate == gate and task.applies(setup)]
         if failed is not None:
-            rules = [rule for task in tasks for rule in TABLE[task.name] if rule.role != "setting"]
+            dropped = [task for task in tasks if broken or not task.explains_failure]
+            rules = [rule for task in dropped for rule in TABLE[task.name] if rule.role != "setting"]
             checks += [judge.skip(rule.name, f"Not run, because Gate {failed} failed.") for rule in rules]
-            continue
+            if not (tasks := [task for task in tasks if task not in dropped]):
+                continue
         if gate == 1:  # so that one pass over data on disk gathers them with this gate's samples
             setup.inputs.prefetch(setup.cells, *(rows for task in TASKS for rows in task.samples(setup, setup.claimed)))
         evaluated = setup.side_by_side(*(partial(task.evaluate, setup) for task in tasks))
@@ -41,6 +45,8 @@ def gates(setup: Setup, judge: Judge, *, stop_early: bool) -> Verdict:
             for task in tasks
             for check in task.checks(judge, parts[task.name], **{name: parts.get(name) for name in task.reads})
         ]
+        if setup.inputs.model.query_batches is not None:
+            judged = of_query_model(judge, judged)
         checks += judged
         broken = any(check.rule.name == "model_runs" and check.status == "fail" for check in judged)
         # A failure that concerns one use leaves the others to be judged.
@@ -57,6 +63,8 @@ def _refuse_early(setup: Setup) -> None:
     """Report mistakes in the arguments at once, even if an early gate would stop the run."""
     model, cap = setup.model or setup.inputs.model, setup.preset.embedding_cells
     check_classes(setup)
+    if setup.query is not None:
+        in_query(setup)
     if setup.batch_key is not None:
         scored_size(min(setup.data.n_obs, cap), "all")
     if len(model.modalities) > 1:  # only held-out cells are aligned, if there are any

@@ -13,6 +13,8 @@ from vae_eval.evaluate.intrinsic.evaluation import intrinsic
 from vae_eval.evaluate.intrinsic.training import training
 from vae_eval.evaluate.labels.cluster import cluster
 from vae_eval.evaluate.labels.probe import probe
+from vae_eval.evaluate.mapping.cells import has_query
+from vae_eval.evaluate.mapping.evaluation import mapping
 from vae_eval.evaluate.molecules.cells import sample_cells as molecule_samples
 from vae_eval.evaluate.molecules.evaluation import molecules
 from vae_eval.evaluate.perturbation.response import perturb_response
@@ -21,6 +23,7 @@ from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.protocol import alignment, integration, labels, perturbation
 from vae_eval.protocol import differential as differential_checks
 from vae_eval.protocol import intrinsic as intrinsic_checks
+from vae_eval.protocol import mapping as mapping_checks
 from vae_eval.protocol import molecules as molecule_checks
 from vae_eval.protocol import training as training_checks
 from vae_eval.protocol.judge import Check
@@ -39,6 +42,8 @@ class Task:
         Called with the judge, its result, and by keyword the results of the tasks that it `reads`, if they ran.
     samples
         The cells that it reads beside `setup.cells`, so that one pass over data on disk can gather them too.
+    explains_failure
+        Whether it runs although an earlier gate failed, since it may show why.
     """
 
     name: str
@@ -47,6 +52,7 @@ class Task:
     applies: Callable[[Setup], bool] = lambda setup: True
     reads: tuple[str, ...] = ()
     samples: Callable[[Setup, Holdout], tuple[np.ndarray, ...]] = lambda setup, holdout: ()
+    explains_failure: bool = False
 
 
 TASKS = [
@@ -57,6 +63,7 @@ TASKS = [
     Task("mixing", capped_mixing, integration.checks, lambda setup: setup.batch_key is not None),
     Task("molecules", molecules, molecule_checks.checks, reads=("mixing",), samples=molecule_samples),
     Task("differential", functools.partial(differential, criticism=False), differential_checks.checks),
+    Task("mapping", mapping, mapping_checks.checks, has_query, explains_failure=True),
     Task("perturb_response", perturb_response, perturbation.checks, lambda setup: setup.screen is not None),
     Task("align", align, alignment.checks, lambda setup: len(setup.inputs.matrices) > 1),
 ]

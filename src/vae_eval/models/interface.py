@@ -186,6 +186,10 @@ class Adapter(ABC):
         Whether `encode` needs a batch's `data`, and so cannot run in another process.
     thread_safe
         Whether several threads may encode and decode at once, since these change nothing in the module.
+    query_batches
+        If the model is a reference that was extended for a query, the batches which that added.
+    classes
+        The labels that `classify` tells apart, if the model has a classifier.
     """
 
     name: str
@@ -202,6 +206,8 @@ class Adapter(ABC):
     may_read_labels: bool = True
     reads_data: bool = False
     thread_safe: bool = False
+    query_batches: pd.Index | None = None
+    classes: pd.Index | None = None
 
     @abstractmethod
     def encode(self, batch: Batch) -> dict[str, Distribution]:
@@ -224,6 +230,10 @@ class Adapter(ABC):
     def embed(self, posterior: Mapping[str, Distribution]) -> Tensor:
         """Return the latent representation of each cell."""
         return posterior["z"].mean
+
+    def classify(self, latent: np.ndarray) -> np.ndarray:
+        """Return the chance of each of `classes`, for rows of the latent representation."""
+        raise NotImplementedError
 
     def without_data(self) -> Adapter:
         """Return a twin that shares the weights, and can encode and decode, but holds no cells and no record."""

@@ -2,6 +2,7 @@ from ._align import align as align
 from ._compare import compare as compare
 from ._gates import gates as gates
 from ._interactions import interactions as interactions
+from ._mapping import mapping as mapping
 from ._mean_variance import mean_variance as mean_variance
 from ._mixing import mixing as mixing
 from ._perturbations import perturbations as perturbations

@@ -22,6 +22,15 @@ FLAGS = {
         "Lower the KL weight (beta), warm it up slowly, or use free bits, and train again.",
         ("undertrained", "overfitting", "dispersion_mismatch", "prior_mismatch", "mode_collapse"),
     ),
+    "reference_mismatch": Flag(
+        "The reference does not describe these query cells: it lacks their type, their state or their technology.",
+        "Take no labels from this reference for the cells that ve.tl.mapping marks as novel. Annotate them by "
+        "themselves, or use a reference that has them.",
+    ),
+    "padded_genes": Flag(
+        "The query lacks genes that the model reads, and their zeros move its cells in the latent space.",
+        "Map the query's counts of all genes, named as in the reference, or build the reference on shared genes.",
+    ),
     "undertrained": Flag(
         "Training stopped before the model had learned the data.",
         "Train for more epochs, until the loss levels off.",

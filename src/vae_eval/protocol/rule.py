@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 Use = Literal[
-    "embedding", "integration", "denoising", "differential_expression", "generation", "perturbation", "alignment"
+    "embedding",
+    "integration",
+    "denoising",
+    "differential_expression",
+    "generation",
+    "mapping",
+    "perturbation",
+    "alignment",
 ]
 
 

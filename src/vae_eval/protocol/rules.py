@@ -324,6 +324,42 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "above", 0.05, use="perturbation",
         ),
     ),
+    "mapping": (
+        Rule(
+            "query_explained", 2, "asked", "The reference explains the query",
+            "The share of query cells that are marked novel. A complete reference leaves up to 5% of a query from its "
+            "own study marked, and this is twice that.",
+            "below", 0.1, "reference_mismatch", use="mapping",
+        ),
+        Rule(
+            "populations_explained", 2, "decides", "It explains every population",
+            "The clusters of novel cells that chance does not explain: those with 5% of the query, or in which ten "
+            "cells and a quarter of all have a novelty over 1.25.",
+            "below", 0.0, "reference_mismatch", use="mapping",
+        ),
+        Rule(
+            "samples_explained", 2, "decides", "It explains every sample",
+            "The share of novel cells in the worst sample, which fails only if its whole interval is too high.",
+            "below", 0.1, "reference_mismatch", use="mapping",
+        ),
+        Rule(
+            "query_placed", 2, "decides", "Query cells lie among their like",
+            "The share of the cells that are not novel whose reference neighbours in the embedding differ from those "
+            "in expression. Sound mappings have a tenth at most, and shuffled ones about half or more.",
+            "below", 0.25, use="mapping",
+        ),
+        Rule(
+            "confident_labels", 2, "vetoes", "Confident labels are right",
+            "The share of the labels with a confidence of 0.9 that agree with the query's own, if it has any.",
+            "above", 0.85, use="mapping",
+        ),
+        Rule(
+            "genes_measured", 2, "informs", "The query has the reference's genes",
+            "The share of genes that are zero in the whole query, although ten of its cells should show them. "
+            "A few, such as those of one sex, can be absent by nature.",
+            "below", 0.01, "padded_genes", use="mapping",
+        ),
+    ),
     "align": (
         Rule(
             "alignment", 2, "asked", "Matches cells across modalities better than CCA",

@@ -11,7 +11,7 @@ from vae_eval.protocol.rule import Use
 _WORST_FIRST = ("unfit", "limited", "untested", "fit")
 _LOST_STRUCTURE = ("overcorrection", "uninformative_latent")
 # These are scored on all cells against PCA, whether or not the model's own checks could be decided.
-_WITHOUT_HELD_OUT_CELLS = ("embedding", "integration")
+_WITHOUT_HELD_OUT_CELLS = ("embedding", "integration", "mapping")
 
 
 def uses(checks: Sequence[Check], withheld: str = "") -> pd.DataFrame:

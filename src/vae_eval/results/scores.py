@@ -168,6 +168,22 @@ DIFFERENTIAL = by_name(
     Score("cell_cv_pearson", "Pearson r of the cells' coefficients of variation", low=-1),
     Score("gene_cv_pearson", "Pearson r of the genes' coefficients of variation", low=-1),
 )
+_PREDICTED_LABELS: tuple[tuple[str, str, Direction], ...] = (
+    ("accuracy", "Accuracy", "higher"),
+    ("macro_f1", "Macro-F1", "higher"),
+    ("confident_accuracy", "Accuracy at a confidence of 0.9", "higher"),
+    ("calibration_error", "Calibration error", "lower"),
+)
+MAPPING = by_name(
+    Score("novel_share", "Share of novel query cells", "lower"),
+    Score("misplaced_share", "Share of the others that are misplaced", "lower"),
+    Score("confident_share", "Share of labels with a confidence of 0.9"),
+    *(
+        Score(prefix + name, title + owner, better)
+        for prefix, owner in (("", " of transferred labels"), ("classifier_", " of the model's classifier"))
+        for name, title, better in _PREDICTED_LABELS
+    ),
+)
 COMPARED = INTRINSIC | PROBE | CLUSTER | MIXING | MIXING_BY_LABEL | RESPONSE | VCC
 
 

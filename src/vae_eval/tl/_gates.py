@@ -6,6 +6,7 @@ from vae_eval._call import one_call
 from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
 from vae_eval.evaluate import gates as evaluation
+from vae_eval.evaluate.mapping.cells import named_query
 from vae_eval.evaluate.setup.arguments import Seed, resolve
 from vae_eval.evaluate.setup.conditions import ScreenKeys
 from vae_eval.evaluate.setup.presets import preset_named
@@ -31,6 +32,8 @@ def gates(
     target_key: str | None = None,
     sep: str | None = None,
     extrapolates: bool = False,
+    query_key: str | None = None,
+    query: object = None,
     preset: str = "default",
     thresholds: Mapping[str, float] | None = None,
     stop_early: bool = True,
@@ -53,6 +56,8 @@ def gates(
     {trust_split}
     perturbation_key, control, held_out, groupby, target_key, sep, extrapolates
         Also judge predicted responses to perturbations, as in :func:`vae_eval.tl.perturb_response`.
+    query_key, query
+        Also judge a query on its reference, as in :func:`vae_eval.tl.mapping`. A scArches model needs neither.
     preset
         `"smoke"` computes everything on few cells and cannot give a pass. `"default"` caps each costly check
         at the sample that it needs. `"full"` uses every cell, but at most 10,000 for generated cells
@@ -90,6 +95,7 @@ def gates(
         split_key=split_key,
         trust_split=trust_split,
         screen=screen,
+        query=named_query(query_key, query),
         preset=preset_named(preset),
         key_added=key_added,
         rng=rng,

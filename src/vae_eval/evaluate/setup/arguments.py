@@ -28,6 +28,7 @@ def resolve(
     split_key: str | None = None,
     trust_split: bool = False,
     screen: ScreenKeys | None = None,
+    query: tuple[str, object] | None = None,
     preset: Preset = SINGLE_TOOL,
     key_added: str | None = None,
     rng: Seed = 0,
@@ -70,6 +71,7 @@ def resolve(
         split_key=split_key,
         trust_split=trust_split,
         screen=screen,
+        query=query,
         key_added=key_added,
         notes=notes,
     )

@@ -51,11 +51,18 @@ def baselines(
 
 def every_gene_pca(setup: Setup, n_components: int) -> tuple[Embedding | None, int]:
     """Return the PCA of all genes, or `None` where the reason is `NO_BASELINE`, and how many cells fitted its axes."""
-    matrices, cells = _matrices(setup.cache), setup.cells
+    matrices, cells = expression_matrices(setup.cache), setup.cells
     if len(cells) > setup.preset.pca_cells and 0 < sum(matrix.shape[1] for matrix in matrices) <= _STREAMED_GENES:
         return _streamed_pca(setup.cache, cells, n_components), len(cells)
     fitted = _capped(setup, np.arange(len(cells)))
     return _fit(setup.cache, cells, fitted, n_components, ("pca",), choose_genes=False).get("pca"), len(fitted)
+
+
+def pca_of(
+    cache: Cache, matrices: list[Matrix], cells: np.ndarray, fitted: np.ndarray, n_components: int
+) -> Embedding | None:
+    """Return the plain PCA of these matrices and rows, fitted on the `fitted` positions among them."""
+    return _fit(cache, cells, fitted, n_components, ("pca",), choose_genes=True, matrices=matrices).get("pca")
 
 
 def _capped(setup: Setup, places: np.ndarray) -> np.ndarray:
@@ -64,7 +71,7 @@ def _capped(setup: Setup, places: np.ndarray) -> np.ndarray:
     return places[: setup.preset.pca_cells]
 
 
-def _matrices(cache: Cache) -> list[Matrix]:
+def expression_matrices(cache: Cache) -> list[Matrix]:
     """List the chosen layer, or else what the model reads, or else `X`. A modality without the layer gives its `X`."""
     data, layer = cache.data, cache.layer
     if cache.model is not None and layer is None:
@@ -91,9 +98,10 @@ def _fit(
     n_components: int,
     variants: tuple[str, ...],
     choose_genes: bool,
+    matrices: list[Matrix] | None = None,
 ) -> dict[str, Embedding]:
     """Fit on the `fitted` positions among `cells`, and project them all."""
-    matrices = _matrices(cache)
+    matrices = expression_matrices(cache) if matrices is None else matrices
     if not matrices or not len(fitted):
         return {}
     for matrix in matrices:
@@ -126,7 +134,7 @@ def _fit(
 
 def _streamed_pca(cache: Cache, cells: np.ndarray, n_components: int) -> Embedding | None:
     """Fit on every cell, by summing the scatter matrix over blocks."""
-    rows, matrices = np.sort(cells), _matrices(cache)
+    rows, matrices = np.sort(cells), expression_matrices(cache)
     sources = []
     for matrix in matrices:
         matrix.prefetch(cells[:SCALE_SAMPLE])

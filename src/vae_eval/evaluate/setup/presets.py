@@ -34,6 +34,8 @@ class Preset:
         whose counts are drawn again.
     differential_groups, differential_draws, differential_pairs
         Groups that are compared, decoded cells of all of them together, and pairs of those in each comparison.
+    reference_cells
+        Cells of a reference that a query is held against.
     pca_cells, smoother_pca_cells, cca_cells, null_cells, type_mean_cells
         Cells that each baseline is fitted on.
     """
@@ -69,6 +71,7 @@ class Preset:
     cca_cells: int = 10_000
     null_cells: int = 10_000
     type_mean_cells: int = 20_000
+    reference_cells: int = 30_000
     resamples: int = 2_000
 
 

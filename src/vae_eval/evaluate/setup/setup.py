@@ -50,6 +50,8 @@ class Setup:
 
     Attributes
     ----------
+    query
+        The `obs` column and the values in it that mark a query, if the call names one.
     notes
         How the keys that the user left out were chosen, by argument.
     sizes
@@ -65,6 +67,7 @@ class Setup:
     split_key: str | None = None
     trust_split: bool = False
     screen: ScreenKeys | None = None
+    query: tuple[str, object] | None = None
     key_added: str | None = None
     notes: Mapping[str, str] = field(default_factory=dict)
     shared: Shared | None = None

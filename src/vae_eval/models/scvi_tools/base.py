@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, Training
 from vae_eval.models.likelihood import Kind
+from vae_eval.models.scvi_tools.query import query_batches
 from vae_eval.models.scvi_tools.record import read_record
 
 _SOFTMAX_DRAWS = 512
@@ -57,6 +58,11 @@ class ScviTools(Adapter):
         """What the model remembers of its training, as far as that can be trusted."""
         field = self._field_of[self.modalities[0].name]
         return read_record(self._model, self, field, logs_terms=self.logs_terms)
+
+    @functools.cached_property
+    def query_batches(self) -> pd.Index | None:  # type: ignore[override]
+        """The batches that scArches added, if this is a query model."""
+        return query_batches(self._model)
 
     @property
     def unlabelled(self) -> Mapping[str, Any]:  # type: ignore[override]

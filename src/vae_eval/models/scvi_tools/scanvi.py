@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Normal
@@ -21,6 +23,13 @@ class Scanvi(Scvi):
         super().__init__(model)
         if self.module.latent_distribution == "ln":
             self.limits = {"prior": "With a logistic-normal latent, SCANVI's loss defines no valid prior."}
+        elif not self.module.use_labels_groups:  # the classifier then reads the latent representation alone
+            self.classes = pd.Index(self._state("labels")["categorical_mapping"][: self.module.n_labels])
+
+    def classify(self, latent: np.ndarray) -> np.ndarray:
+        """Return what `model.predict(soft=True)` does."""
+        scores = self.module.classifier(torch.from_numpy(latent).to(**self.placement))
+        return (scores.softmax(dim=1) if self.module.classifier.logits else scores).cpu().numpy()
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
         """Return the hierarchical prior of z, and not the standard normal that the module reports."""

@@ -1,0 +1,1 @@
+"""A query mapped onto a reference."""

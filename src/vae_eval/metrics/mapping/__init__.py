@@ -1,0 +1,1 @@
+"""Query cells against a reference: novelty, transferred labels and calibration."""
