@@ -13,14 +13,23 @@ from numba import config, njit
 
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile a function without the GIL, with `njit`'s options. It is cached on disk, if any place is writable."""
+    options = {"nogil": True, "no_cfunc_wrapper": True, **options}
 
     def decorate(function: Callable[..., Any]) -> Any:
         try:
-            return njit(nogil=True, cache=True, **options)(function)
+            return njit(cache=True, **options)(function)
         except RuntimeError:  # a read-only install, and no writable home
-            return njit(nogil=True, **options)(function)
+            return njit(**options)(function)
 
     return decorate
+
+
+def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Compile a loop that makes no array, but works in those that it is given. Division by zero follows NumPy.
+
+    Without allocations and reference counts it compiles far sooner, which the first call after installing waits for.
+    """
+    return compiled(_nrt=False, error_model="numpy", no_rewrites=True, **options)
 
 
 def import_compiling(name: str) -> ModuleType:

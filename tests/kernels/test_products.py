@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
 from vae_eval.kernels.distances import pack
-from vae_eval.kernels.products import gram, times_packed
+from vae_eval.kernels.products import gram, times_dense, times_packed, times_symmetric
+from vae_eval.metrics.linalg.pca import fit_pca, fit_pcas
 
 SIZES = st.sampled_from([1, 2, 63, 64, 65, 130, 300])
 
@@ -24,3 +26,27 @@ def test_a_packed_product_equals_numpy(n_rows, n_inner, n_columns, density):
 def test_the_gram_matrix_equals_numpy(n_rows, n_columns, density):
     block = with_zeros(np.random.default_rng(0), (n_rows, n_columns), density)
     np.testing.assert_allclose(gram(sparse.csr_array(block)), block.T.astype(float) @ block, rtol=1e-5, atol=1e-4)
+
+
+@given(st.sampled_from([0, 1, 70, 2100]), SIZES, st.sampled_from([0, 1, 30, 32, 70]), st.floats(0, 1))
+def test_a_sparse_product_equals_numpy(n_rows, n_inner, n_columns, density):
+    rng = np.random.default_rng(0)
+    left, right = with_zeros(rng, (n_rows, n_inner), density), with_zeros(rng, (n_inner, n_columns), 1)
+    np.testing.assert_allclose(times_dense(sparse.csr_array(left), right), left @ right, atol=1e-4)
+
+
+@given(SIZES)
+def test_a_symmetric_product_equals_numpy(size):
+    half = with_zeros(np.random.default_rng(0), (size, size), 1)
+    np.testing.assert_allclose(times_symmetric(half + half.T, half[0]), (half + half.T) @ half[0], rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("n_rare", [0, 10, 150])
+def test_pcas_that_share_a_gram_matrix_are_those_fitted_alone(n_rare):
+    rng = np.random.default_rng(0)
+    values = rng.poisson(np.exp(rng.normal(size=(600, 4)) @ rng.normal(0, 0.3, (4, 220)))).astype(np.float32)
+    values[:, :n_rare] = np.outer(rng.random(600) < 0.008, 1 + rng.random(n_rare))  # capped, and in the same cells
+    block = sparse.csr_array(np.log1p(values))
+    for scale, found in zip((False, True), fit_pcas(block, 4, (False, True)), strict=True):
+        expected = fit_pca(block.toarray(), 4, scale=scale)
+        np.testing.assert_allclose(found.project(block), expected.project(block.toarray()), atol=2e-3)

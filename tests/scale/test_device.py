@@ -23,6 +23,10 @@ class Away(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
 
+class AwayParameter(Away, torch.nn.Parameter):
+    """The same, for weights that are trained."""
+
+
 class Accelerator(TorchFunctionMode):
     """Compute on the CPU, but refuse what Apple's GPU would: mixed devices, NumPy, and float64."""
 
@@ -130,6 +134,24 @@ def test_the_cvae_on_a_device(screen, accelerator):
         lambda: ve.tl.gates(screen, model, perturbation_key="perturbation", preset="smoke", stop_early=False),
         model.module,
     )
+
+
+def test_the_cvae_trains_on_a_device(screen, accelerator, monkeypatch):
+    def train(**where):
+        return ve.models.CVAE.train(screen, perturbation_key="perturbation", epochs=1, **where)
+
+    def moved(module, device):
+        for tensor in [*module.parameters(), *module.buffers()] if device == DEVICE else ():
+            tensor.__class__ = AwayParameter if isinstance(tensor, torch.nn.Parameter) else Away
+
+    expected = train()
+    monkeypatch.setattr(torch.nn.Module, "to", moved)
+    with Accelerator():
+        model = train(device=DEVICE)
+        assert model.placement["device"] == DEVICE and model.predict(screen, n_cells=5).X.sum() > 0
+    np.testing.assert_allclose(model.training.history, expected.training.history, rtol=1e-3)
+    with pytest.raises(ValueError, match="cannot compute on the device 'gpu'"):
+        train(device="gpu")
 
 
 def test_a_wrapped_model_on_a_device(atlas, accelerator):

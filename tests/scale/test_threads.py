@@ -150,7 +150,7 @@ def test_threads_draw_what_each_would_draw_alone(generous):
     module = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Dropout().eval())
 
     def draw(seed):
-        sharing.generator().manual_seed(seed)
+        sharing.seed(seed, torch.device("cpu"))
         ones, kinds = torch.ones(500), torch.distributions
         sources = kinds.Normal(ones, 1), kinds.Gamma(ones, 1), kinds.Categorical(torch.ones(500, 3))
         draws = [source.sample() for source in sources * 3] + [sources[0].rsample(), ones.clone().uniform_()]

@@ -97,6 +97,11 @@ def name_hashes(names: pd.Index) -> np.ndarray:
     return pd.util.hash_array(names.to_numpy(object), categorize=False)
 
 
-def random_order(hashes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Permute items by their `name_hashes`, so that the result does not depend on their order."""
-    return np.argsort(pd.util.hash_array(hashes ^ rng.integers(2**63, dtype=np.uint64)), kind="stable")
+def random_order(hashes: np.ndarray, rng: np.random.Generator, size: int | None = None) -> np.ndarray:
+    """Permute items by their `name_hashes`, whatever their order. With `size`, return only so many of the first."""
+    keys = pd.util.hash_array(hashes ^ rng.integers(2**63, dtype=np.uint64))
+    if size is not None and 0 < size < len(keys):
+        first = np.flatnonzero(keys <= np.partition(keys, size - 1)[size - 1])
+        return first[np.argsort(keys[first], kind="stable")[:size]]
+    order = np.argsort(keys)  # several times as fast as the stable sort, which only equal names need
+    return (order if np.diff(keys[order]).all() else np.argsort(keys, kind="stable"))[:size]

@@ -38,7 +38,7 @@ def gates(setup: Setup, judge: Judge, *, stop_early: bool) -> Verdict:
                 continue
         if gate == 1:  # so that one pass over data on disk gathers them with this gate's samples
             setup.inputs.prefetch(setup.cells, *(rows for task in TASKS for rows in task.samples(setup, setup.claimed)))
-        evaluated = setup.side_by_side(*(partial(task.evaluate, setup) for task in tasks))
+        evaluated = setup.inputs.side_by_side(*(partial(task.evaluate, setup) for task in tasks))
         parts |= {task.name: part for task, part in zip(tasks, evaluated, strict=True)}
         judged = [
             check

@@ -9,20 +9,21 @@ import math
 import numpy as np
 from numba import njit
 
-from vae_eval._compiling import compiled
+from vae_eval._compiling import kernel
 
 # No assumption of finiteness: a NaN from the model must reach the result.
 _FAST = {"contract", "reassoc", "arcp", "nsz"}
 _inline = njit(inline="always", error_model="numpy")
 # Reassociation is kept out of the elementary functions, whose accuracy depends on the order of their steps.
-_elementwise = compiled(error_model="numpy", fastmath={"contract"})
-_reduction = compiled(error_model="numpy", fastmath=_FAST)
+_elementwise = kernel(fastmath={"contract"})
+_reduction = kernel(fastmath=_FAST)
 
 f32 = np.float32
 LARGEST_WALKED_MEAN = 30.0
 
 _LARGEST_EXPONENT = f32(80)
 _SHORT_PRODUCT = 12
+_MANTISSAS = 96  # values under 2 whose product still fits
 
 
 @_inline
@@ -81,14 +82,25 @@ def _log_zero(
         out[g] = -theta[g] * _log1p(means[g] * scale * inverse_theta[g])
 
 
-@_elementwise
-def _inflate(counts: np.ndarray, log_zero: np.ndarray, zero_logits: np.ndarray, out: np.ndarray) -> None:
-    # With p = sigmoid(zero_logits): log(p + (1 - p) exp(log_zero)) for a zero, else log_zero + log(1 - p).
-    # Both are -log1p of something that is never negative.
-    for g in range(len(out)):
-        zero, odds = _exp(log_zero[g]), _exp(zero_logits[g])
-        inner = _log1p((f32(1) - zero) / (odds + zero) if counts[g] == 0 else odds)
-        out[g] = (f32(0) if counts[g] == 0 else log_zero[g] - max(zero_logits[g] - _LARGEST_EXPONENT, f32(0))) - inner
+@kernel(fastmath={"contract", "reassoc"})
+def _inflated(
+    counts: np.ndarray, log_zero: np.ndarray, zero: np.ndarray, zero_logits: np.ndarray, odds: np.ndarray
+) -> float:
+    """Sum log(p + (1 - p) zero) over the zeros and log(1 - p) + log_zero over the rest, where p has these odds."""
+    total = 0.0
+    # The factors' exponents are added and their mantissas multiplied, so that one logarithm serves many genes.
+    for first in range(0, len(counts), _MANTISSAS):
+        rest, mantissas, exponents = f32(0), f32(1), np.int32(0)
+        for g in range(np.uint64(first), np.uint64(min(first + _MANTISSAS, len(counts)))):
+            is_zero, excess = counts[g] == 0, zero_logits[g] - _LARGEST_EXPONENT
+            if_zero, if_counted = odds[g] + zero[g], log_zero[g] - (excess if excess > 0 else f32(0))
+            factor = (if_zero if is_zero else f32(1)) / (odds[g] + f32(1))
+            rest += (f32(0) if is_zero else if_counted) + factor * f32(0)  # the last term passes on NaN
+            bits = f32(factor).view(np.int32)
+            exponents = np.int32(exponents + (bits >> 23) - 127)
+            mantissas *= np.int32(bits & 0x7FFFFF | 0x3F800000).view(f32)
+        total += rest + math.log(np.float64(mantissas)) + exponents * math.log(2)
+    return total
 
 
 @_reduction
@@ -110,9 +122,9 @@ def _constant(counts: np.ndarray, theta: np.ndarray) -> float:
         if x == 0 or x == 1:
             continue
         spread = 1 / np.float64(theta[g]) if len(theta) else 0.0
-        if 1 < x <= _SHORT_PRODUCT and x == int(x) and spread < 1e9:
+        if 1 < x <= _SHORT_PRODUCT and x == np.int64(x) and spread < 1e9:
             above = below = 1.0
-            for j in range(1, int(x)):
+            for j in range(1, np.int64(x)):
                 above, below = above * (1 + j * spread), below * (j + 1)
             product *= above / below
             if not 1e-100 < product < 1e100:
@@ -123,7 +135,6 @@ def _constant(counts: np.ndarray, theta: np.ndarray) -> float:
     return total + math.log(product)
 
 
-@compiled(error_model="numpy", fastmath=_FAST)
 def log_likelihood(
     counts: np.ndarray,
     logits: np.ndarray,
@@ -138,16 +149,30 @@ def log_likelihood(
     dispersions `theta[theta_rows[i]]`; an empty `theta` is Poisson, and empty `zero_logits` no inflation.
     Columns of the logits beyond the genes are ignored.
     """
+    result, scratch = np.empty(len(logits)), np.zeros((4, counts.shape[1]), f32)
+    _log_likelihood(counts, logits, library, theta, theta_rows, zero_logits, scratch, result)
+    return result
+
+
+@_reduction
+def _log_likelihood(
+    counts: np.ndarray,
+    logits: np.ndarray,
+    library: np.ndarray,
+    theta: np.ndarray,
+    theta_rows: np.ndarray,
+    zero_logits: np.ndarray,
+    scratch: np.ndarray,
+    result: np.ndarray,
+) -> None:
     n_samples, n_genes = len(logits) // len(counts), counts.shape[1]
-    result = np.empty(len(logits))
-    means, log_zero, inflated = np.empty(n_genes, f32), np.empty(n_genes, f32), np.empty(n_genes, f32)
-    inverse_theta = np.zeros(n_genes, f32)
+    means, log_zero, odds, inverse_theta = scratch[0], scratch[1], scratch[2], scratch[3]
     poisson = len(theta) == 0
     current = -1
     constant = 0.0
     for row in range(len(logits)):
         x = counts[row // n_samples]
-        row_logits = logits[row, :n_genes]
+        row_logits = logits[row][:n_genes]
         which = 0 if poisson else theta_rows[row]
         if which != current or row % n_samples == 0:
             constant = _constant(x, means[:0] if poisson else theta[which])
@@ -164,28 +189,46 @@ def log_likelihood(
                 log_zero[g] = -means[g] * scale
         else:
             _log_zero(means, scale, theta[which], inverse_theta, log_zero)
-        if len(zero_logits):
-            _inflate(x, log_zero, zero_logits[row], inflated)
-        offset = shift - math.log(max(np.float64(scale), 1e-300))
+        offset = shift - math.log(np.float64(scale) + 1e-300)
         result[row] = constant + _score(x, row_logits, offset, log_zero, inverse_theta)
-        result[row] += _total(inflated if len(zero_logits) else log_zero)
-    return result
+        if len(zero_logits):
+            _exponentiate(log_zero, f32(0), means)
+            _exponentiate(zero_logits[row], f32(0), odds)
+            result[row] += _inflated(x, log_zero, means, zero_logits[row], odds)
+        else:
+            result[row] += _total(log_zero)
 
 
-@compiled(error_model="numpy")
 def quantiles(uniforms: np.ndarray, means: np.ndarray, theta: np.ndarray, theta_rows: np.ndarray) -> np.ndarray:
     """Turn uniform draws into counts by walking up each distribution; `theta` as in `log_likelihood`.
 
     Most counts are zero, so the walk is short. Means above `LARGEST_WALKED_MEAN`, or NaN, are passed through.
     """
-    counts, zero = np.zeros(means.shape, f32), np.empty(means.shape[1], f32)
+    counts = np.zeros(means.shape, f32)
+    _walk(uniforms, means, theta, theta_rows, np.empty((3, means.shape[1]), f32), counts)
+    return counts
+
+
+@kernel()
+def _walk(
+    uniforms: np.ndarray,
+    means: np.ndarray,
+    theta: np.ndarray,
+    theta_rows: np.ndarray,
+    scratch: np.ndarray,
+    counts: np.ndarray,
+) -> None:
+    inverse_theta, log_zero, zero = scratch[0], scratch[1], scratch[2]
     poisson = len(theta) == 0
     for row in range(len(means)):
         if poisson:
-            _exponentiate(-means[row], f32(0), zero)
+            for g in range(len(zero)):
+                log_zero[g] = -means[row, g]
         else:
-            _log_zero(means[row], f32(1), theta[theta_rows[row]], f32(1) / theta[theta_rows[row]], zero)
-            _exponentiate(zero.copy(), f32(0), zero)
+            for g in range(len(zero)):
+                inverse_theta[g] = f32(1) / theta[theta_rows[row], g]
+            _log_zero(means[row], f32(1), theta[theta_rows[row]], inverse_theta, log_zero)
+        _exponentiate(log_zero, f32(0), zero)
         for g in range(len(zero)):
             mean = np.float64(means[row, g])
             if not mean <= LARGEST_WALKED_MEAN:
@@ -199,4 +242,3 @@ def quantiles(uniforms: np.ndarray, means: np.ndarray, theta: np.ndarray, theta_
                     mass *= mean * (1 + count * spread) / ((1 + mean * spread) * (count + 1))
                     left, count = left - mass, count + 1
                 counts[row, g] = count
-    return counts

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vae_eval._compiling import compiled
+from vae_eval._compiling import kernel
 from vae_eval.kernels import threads
 from vae_eval.kernels.lanes import LANES, squared_distances, store
 
@@ -58,7 +58,7 @@ def pack(points: np.ndarray) -> np.ndarray:
     return panels
 
 
-@compiled()
+@kernel()
 def fill(rows: np.ndarray, panels: np.ndarray, tile: np.ndarray) -> None:
     """Write the squared distances from float32 `rows` to packed points into the top left of `tile`."""
     last = len(rows) - 1

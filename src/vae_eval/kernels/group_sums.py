@@ -1,11 +1,12 @@
 """Sums over groups of cells, from which their profiles and the sampling noise of these follow in one pass."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 
-from vae_eval._compiling import compiled
+from vae_eval._compiling import kernel
 from vae_eval.kernels import threads
 from vae_eval.kernels.lanes import prefetch
 
@@ -14,7 +15,7 @@ PROFILE_TOTAL = 10_000.0
 _VALUES_PER_TASK = 2**20
 _VALUES_PER_LINE = 16
 _NATIVE = (np.float32, np.float64, np.int32, np.int64)
-_kernel = compiled(error_model="numpy", fastmath={"reassoc", "contract"})
+_kernel = kernel(fastmath={"reassoc", "contract"})
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,19 @@ class GroupSums:
         rows = order if rows is None else rows[order]
         sorted_codes = codes[order].astype(np.int64)
         if not isinstance(block, np.ndarray):
-            kernel, arrays = _add_sparse, (block.indptr, block.indices, _native(block.data))
+            add, arrays = _add_sparse, (block.indptr, block.indices, _native(block.data))
         else:
-            kernel, arrays = _add_dense, (_native(block),)  # type: ignore[assignment]
+            add, arrays = _add_dense, (_native(block),)  # type: ignore[assignment]
         n_tasks = len(rows) * block.size // max(1, block.shape[0]) // _VALUES_PER_TASK
         n_tasks = min(2 * threads.n_threads(), n_tasks) if n_tasks > 1 else 1
         inner = sorted_codes[np.arange(1, n_tasks) * len(rows) // n_tasks]
         cuts = np.unique([0, *np.searchsorted(sorted_codes, inner), len(rows)])
+        flat, with_noise = (
+            self.genes.reshape(len(self.genes), math.prod(self.genes.shape[1:]), copy=False),
+            self.genes.shape[2] > 1,
+        )
         threads.run(
-            lambda part: kernel(*arrays, rows[part], sorted_codes[part], self.cells, self.genes),
+            lambda part: add(*arrays, rows[part], sorted_codes[part], self.cells, flat, with_noise),
             [slice(start, stop) for start, stop in zip(cuts[:-1], cuts[1:], strict=True)],
         )
 
@@ -78,7 +83,9 @@ class GroupSums:
 
     def variances(self) -> np.ndarray:
         """Return the sampling variance of `rates`, that of a ratio of sums. It is zero without two cells."""
-        return _variances(self.cells, np.ascontiguousarray(self.genes))
+        variances = np.zeros(self.genes.shape[:2], np.float32)
+        _variances(self.cells, np.ascontiguousarray(self.genes), variances)
+        return variances
 
 
 def is_native(values: np.ndarray) -> bool:
@@ -110,6 +117,7 @@ def _add_sparse(
     codes: np.ndarray,
     cells: np.ndarray,
     genes: np.ndarray,
+    with_noise: bool,
 ) -> None:
     for i in range(len(rows)):
         if i + 1 < len(rows):  # a group's rows lie scattered, so the processor cannot guess the next
@@ -117,9 +125,9 @@ def _add_sparse(
                 prefetch(data, j)
                 prefetch(indices, j)
         start, stop = indptr[rows[i]], indptr[rows[i] + 1]
-        values, columns, sums = data[start:stop], indices[start:stop], genes[codes[i]].ravel()
+        values, columns, sums = data[start:stop], indices[start:stop], genes[codes[i]]
         total = _count(values, cells[codes[i]])
-        if genes.shape[2] == 1:
+        if not with_noise:
             for j in range(len(values)):
                 sums[np.uint64(columns[j])] += values[j]
         else:
@@ -131,11 +139,13 @@ def _add_sparse(
 
 
 @_kernel
-def _add_dense(block: np.ndarray, rows: np.ndarray, codes: np.ndarray, cells: np.ndarray, genes: np.ndarray) -> None:
+def _add_dense(
+    block: np.ndarray, rows: np.ndarray, codes: np.ndarray, cells: np.ndarray, genes: np.ndarray, with_noise: bool
+) -> None:
     for i in range(len(rows)):
-        values, sums = block[rows[i]], genes[codes[i]].ravel()
+        values, sums = block[rows[i]], genes[codes[i]]
         total = _count(values, cells[codes[i]])
-        if genes.shape[2] == 1:
+        if not with_noise:
             for g in range(len(values)):
                 sums[g] += values[g]
         else:
@@ -147,14 +157,12 @@ def _add_dense(block: np.ndarray, rows: np.ndarray, codes: np.ndarray, cells: np
 
 
 @_kernel
-def _variances(cells: np.ndarray, genes: np.ndarray) -> np.ndarray:
-    variances = np.zeros(genes.shape[:2], np.float32)
+def _variances(cells: np.ndarray, genes: np.ndarray, variances: np.ndarray) -> None:
     for group in range(len(cells)):
-        n, total, squares = cells[group]
+        n, total, squares = cells[group, 0], cells[group, 1], cells[group, 2]
         if n > 1:
-            scale = n / (n - 1) * (PROFILE_TOTAL / total) ** 2
+            scale = n / (n - 1) * (PROFILE_TOTAL / total) * (PROFILE_TOTAL / total)
             for g in range(genes.shape[1]):
                 share = genes[group, g, 0] / total
                 residual = genes[group, g, 1] - 2 * share * genes[group, g, 2] + share * share * squares
-                variances[group, g] = scale * max(residual, 0.0)
-    return variances
+                variances[group, g] = 0.0 if residual < 0 else scale * residual

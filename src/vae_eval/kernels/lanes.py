@@ -5,6 +5,7 @@ gets its speed. These vectors are plain LLVM ones, so they compile for any proce
 Nothing here checks bounds, and offsets count elements from the start of a C-contiguous array.
 """
 
+import functools
 from typing import Any
 
 from llvmlite import ir
@@ -146,6 +147,35 @@ def squared_distances(typing: Any, points: Any, rows: Any, panels: Any, panel: A
     return types.UniTuple(_lanes, 4)(points, types.UniTuple(types.intp, 4), panels, types.intp, types.intp), emit
 
 
+def row_adder(width: int) -> Any:
+    """Make the product of one sparse row with a float32 `block` of `width` columns, whose sums stay in registers.
+
+    It is called as `add(indices, values, start, stop, block, out, offset)`, and adds to `out` from `offset` on.
+    """
+    vector = ir.VectorType(ir.FloatType(), width)
+
+    def add(typing: Any, indices: Any, values: Any, start: Any, stop: Any, block: Any, out: Any, offset: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            columns = context.make_array(indices)(context, builder, args[0]).data
+            weights, rows, result = (_data(context, builder, signature.args[i], args[i]) for i in (1, 4, 5))
+            rows, result = (builder.bitcast(p, vector.as_pointer()) for p in (rows, builder.gep(result, [args[6]])))
+            # Where the registers allow, two sums take turns, so that no addition waits for the one before it.
+            sums = [cgutils.alloca_once_value(builder, ir.Constant(vector, None)) for _ in range(1 + (width <= 32))]
+            with cgutils.for_range(builder, args[3], args[2]) as loop:
+                column = builder.zext(builder.load(builder.gep(columns, [loop.index])), ir.IntType(64))
+                weight = _splat(builder, builder.load(builder.gep(weights, [loop.index])), vector)
+                row = builder.load(builder.gep(rows, [column]), align=4)
+                first, *others = map(builder.load, sums)
+                for total, place in zip([*others, _call(builder, "fmuladd", weight, row, first)], sums, strict=True):
+                    builder.store(total, place)
+            total = functools.reduce(builder.fadd, map(builder.load, sums), builder.load(result, align=4))
+            builder.store(total, result, align=4)
+
+        return types.void(indices, values, types.intp, types.intp, block, out, types.intp), emit
+
+    return intrinsic(add)
+
+
 def _data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
     if kind.dtype != types.float32 or kind.layout != "C":
         raise TypeError(f"Vectors are read from C-contiguous float32 arrays, not from {kind}.")
@@ -156,11 +186,14 @@ def _vector_at(builder: Any, data: Any, offset: Any) -> Any:
     return builder.bitcast(builder.gep(data, [offset]), _VECTOR.as_pointer())
 
 
-def _splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), value, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_INT32, LANES), None))
+def _splat(builder: Any, value: Any, vector: Any = _VECTOR) -> Any:
+    first = builder.insert_element(ir.Constant(vector, ir.Undefined), value, _INT32(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_INT32, vector.count), None))
 
 
 def _call(builder: Any, name: str, *vectors: Any) -> Any:
-    kind = ir.FunctionType(_VECTOR, [_VECTOR] * len(vectors))
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), vectors)
+    vector = vectors[0].type
+    kind = ir.FunctionType(vector, [vector] * len(vectors))
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{vector.count}f32"), vectors
+    )

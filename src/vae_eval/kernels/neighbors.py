@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vae_eval._compiling import compiled
+from vae_eval._compiling import kernel
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import PANEL, aligned, fill, pack, single_precision, to_packed
 from vae_eval.kernels.lanes import LANES, at_most, lesser, lowest_bit, splat, squared_distances, store
@@ -21,6 +21,7 @@ _SLACK = 1.001  # on a bound, for the rounding of the distances that it is made 
 _BLOCKS_PER_TASK = 8
 _ROUTED_PANELS = 256
 _MOST_MUTUAL_PANELS = 4096
+_ORDERED_BY_ONE_THREAD = 8_192
 
 
 class Neighbors(NamedTuple):
@@ -70,13 +71,18 @@ def compact_order(points: np.ndarray) -> np.ndarray:
     """Order float32 points so that each run of `PANEL` lies close together, by halving them again and again."""
     order = np.arange(len(points))
     keys = np.empty(len(points), np.int64)
-    heights, ends = np.empty(len(points), np.float32), np.empty((4, points.shape[1]), np.float32)
-    pending = [(0, len(points))]
-    while pending:
-        start, stop = pending.pop()
-        if stop - start > PANEL:
-            cut = start + _halve(points, order[start:stop], heights, heights.view(np.int32), keys, ends)
-            pending += [(start, cut), (cut, stop)]
+    heights = np.empty(len(points), np.float32)
+
+    def divide(span: slice) -> None:
+        ends = np.empty((4, points.shape[1]), np.float32)
+        arrays = order[span], heights[span], heights[span].view(np.int32), keys[span], ends
+        if span.stop - span.start <= _ORDERED_BY_ONE_THREAD:
+            _divide(points, *arrays, np.empty(_ORDERED_BY_ONE_THREAD // PANEL, np.int64))
+        else:
+            cut = span.start + _halve(points, *arrays)
+            threads.run(divide, [slice(span.start, cut), slice(cut, span.stop)])
+
+    divide(slice(0, len(points)))
     return order
 
 
@@ -98,6 +104,8 @@ def _find(targets: _Panels, queries: _Panels, self_index: np.ndarray, k: int, ca
     def work(blocks: slice) -> None:
         to_centres, scratch = aligned(n_visits, PANEL), aligned(4, LANES)
         kept, floors = np.empty((PANEL, 2 * k + PANEL + 8), np.int64), np.empty(n_panels, np.float32)
+        counters, limits = np.empty((4, PANEL + 4), np.int64), np.empty((2, PANEL), np.float32)
+        buffers = kept.ravel(), scratch, counters, limits, tuple(x.view(np.int32) for x in (floors, scratch, limits))
         for block, gaps in enumerate(to_packed(queries.centres[blocks], centres)[:, :n_panels], blocks.start):
             span = slice(block * PANEL, (block + 1) * PANEL)
             rows = queries.order[span]
@@ -107,7 +115,7 @@ def _find(targets: _Panels, queries: _Panels, self_index: np.ndarray, k: int, ca
             fill(targets.centres.take(visit_order, axis=0), queries.panels[block : block + 1], to_centres)
             floors[:] = 0 if panel_bounds is None else panel_bounds[block]
             panels = targets.panels, targets.order, targets.radii
-            _search(queries.points[span], self_index[rows], *panels, visit_order, to_centres, floors, k, kept, scratch)
+            _search(queries.points[span], self_index[rows], *panels, visit_order, to_centres, floors, k, *buffers)
             if panel_bounds is not None:
                 panel_bounds[block:, block] = floors[block:]
             best = np.sort(kept[: len(rows), :k], axis=1)
@@ -136,7 +144,27 @@ class _Panels:
             self.radii[span] = np.sqrt(reach.max(axis=1, where=np.isfinite(reach), initial=0))
 
 
-@compiled(fastmath={"reassoc", "contract"})
+@kernel()
+def _divide(
+    points: np.ndarray,
+    order: np.ndarray,
+    heights: np.ndarray,
+    bits: np.ndarray,
+    keys: np.ndarray,
+    ends: np.ndarray,
+    stops: np.ndarray,
+) -> None:
+    """Halve points down to single panels. `stops` is room for the ends of the parts that are still to come."""
+    start, depth, stops[0] = 0, 0, len(order)
+    while depth >= 0:
+        if stops[depth] - start > PANEL:
+            stops[depth + 1] = start + _halve(points, order[start : stops[depth]], heights, bits, keys, ends)
+            depth += 1
+        else:
+            start, depth = stops[depth], depth - 1
+
+
+@kernel(fastmath={"reassoc", "contract"})
 def _halve(
     points: np.ndarray, order: np.ndarray, heights: np.ndarray, bits: np.ndarray, keys: np.ndarray, ends: np.ndarray
 ) -> int:
@@ -159,8 +187,8 @@ def _halve(
             for dim in range(n_dims):
                 height += (points[row, dim] - ends[0, dim]) * ends[1, dim]
             heights[i] = height
-            lowest = min(lowest, height)
-            side = int(height > 0)
+            lowest = height if height < lowest else lowest
+            side = np.int64(height > 0)
             below, above = below + 1 - side, above + side
             for dim in range(0 if final else n_dims):
                 ends[2 + side, dim] += points[row, dim]
@@ -178,7 +206,7 @@ def _halve(
     return cut
 
 
-@compiled()
+@kernel()
 def _select(keys: np.ndarray, start: int | np.int64, stop: int | np.int64, place: int) -> None:
     """Put the distinct key that belongs at `place` there, with the smaller ones before it. No branch on the data."""
     while stop - start > 1:
@@ -200,7 +228,7 @@ def _select(keys: np.ndarray, start: int | np.int64, stop: int | np.int64, place
         start, stop = (rank + 1, stop) if rank < place else (start, rank)
 
 
-@compiled()
+@kernel()
 def _search(
     queries: np.ndarray,
     self_index: np.ndarray,
@@ -211,20 +239,22 @@ def _search(
     to_centres: np.ndarray,
     floors: np.ndarray,
     k: int,
-    kept: np.ndarray,
+    flat: np.ndarray,
     scratch: np.ndarray,
+    counters: np.ndarray,
+    limits: np.ndarray,
+    as_bits: tuple[np.ndarray, ...],
 ) -> None:
-    """Leave each query's `k` best candidates, unsorted, at the start of its row of `kept`.
+    """Leave each query's `k` best candidates, unsorted, at the start of its share of `flat`.
 
     `to_centres` follows `visit_order`. `floors` bounds from below the squared distances between these queries and each
-    panel, and is raised where all of them were computed.
+    panel, and is raised where all of them were computed. `as_bits` is `floors`, `scratch` and `limits` as integers.
     """
     n = len(queries)
-    capacity = kept.shape[1]
-    flat, bits, floor_bits = kept.reshape(-1), scratch.view(np.int32), floors.view(np.int32)
-    counters, limits = np.empty((4, PANEL + 4), np.int64), np.empty((2, PANEL), np.float32)
+    capacity = len(flat) // PANEL
+    floor_bits, bits, limit_bits = as_bits
     counts, worst, active, hits = counters[0], counters[1], counters[2], counters[3]
-    limit, reach, limit_bits = limits[0], limits[1], limits.view(np.int32)
+    limit, reach = limits[0], limits[1]
     for query in range(n):
         counts[query], worst[query], limit[query], reach[query] = 0, _NO_CANDIDATE, 3e38, np.inf
     for visit in range(len(visit_order)):

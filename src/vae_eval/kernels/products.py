@@ -3,40 +3,36 @@
 import numpy as np
 from scipy import sparse
 
-from vae_eval._compiling import compiled
+from vae_eval._compiling import kernel
 from vae_eval.kernels import threads
 from vae_eval.kernels.distances import PANEL, aligned
-from vae_eval.kernels.lanes import LANES, add_scaled, load, splat, store
+from vae_eval.kernels.lanes import LANES, add_scaled, load, row_adder, splat, store
 
-_CHUNK = 128  # rows of the right factor, such that a panel of them stays in the first cache
-_MAX_THREADS = 4  # each sorts every chunk for itself
+_CHUNK = 112  # rows of the right factor, such that a panel of them stays in the first cache
+_MAX_THREADS = 8  # each sorts every chunk for itself
+_COLUMNS = 32  # of a dense right factor, at a time
+_TASK_ROWS = 2_048
 
-
-@compiled(inline="always")
-def _accumulate(
-    start: int, stop: int, offsets: np.ndarray, values: np.ndarray, panel: np.ndarray, out: np.ndarray, at: int
-) -> None:
-    """Weigh the rows of a panel at `offsets[start:stop]` by `values`, and add their sum to `out` from `at` on."""
-    for lane in range(0, PANEL, LANES):
-        even, odd = load(out, at + lane), splat(np.float32(0))
-        i = np.uint64(start)
-        last = np.uint64(stop)
-        while i + np.uint64(1) < last:  # two sums, so that neither waits for its previous step
-            even = add_scaled(even, load(panel, offsets[i] + lane), values[i])
-            odd = add_scaled(odd, load(panel, offsets[i + np.uint64(1)] + lane), values[i + np.uint64(1)])
-            i += np.uint64(2)
-        if i < last:
-            even = add_scaled(even, load(panel, offsets[i] + lane), values[i])
-        store(out, at + lane, add_scaled(even, odd, np.float32(1)))
+_add_row = row_adder(_COLUMNS)
+_add_panel_row = row_adder(PANEL)
 
 
-@compiled()
 def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
     """Multiply float32 `rows` by the transpose of what `distances.pack` laid out. The padding's columns are junk."""
-    n_groups, last = (len(rows) + 3) // 4, len(rows) - 1
+    n_groups = (len(rows) + 3) // 4
     offsets = np.empty(n_groups * rows.shape[1] + 1, np.uint32)
-    values = np.empty((len(offsets), 4), np.float32)
-    ends = np.zeros(n_groups + 1, np.uint64)
+    out = np.empty((4 * n_groups, len(panels) * PANEL), np.float32)
+    _times_packed(
+        rows, panels, offsets, np.empty((len(offsets), 4), np.float32), np.zeros(n_groups + 1, np.uint64), out
+    )
+    return out[: len(rows)]
+
+
+@kernel()
+def _times_packed(
+    rows: np.ndarray, panels: np.ndarray, offsets: np.ndarray, values: np.ndarray, ends: np.ndarray, out: np.ndarray
+) -> None:
+    n_groups, last, width = len(ends) - 1, len(rows) - 1, out.shape[1]
     n = 0
     # Rows go four at a time, which share their loads. A cell's latent samples have similar patterns of zeros.
     for group in range(n_groups):
@@ -48,8 +44,6 @@ def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
                 used |= values[n, i] != 0
             n += used
         ends[group + 1] = n
-    width = len(panels) * PANEL
-    out = np.empty((4 * n_groups, width), np.float32)
     for panel in range(len(panels)):
         weights = panels[panel]
         for group in range(n_groups):
@@ -64,28 +58,57 @@ def times_packed(rows: np.ndarray, panels: np.ndarray) -> np.ndarray:
                 store(out, at + width, b)
                 store(out, at + 2 * width, c)
                 store(out, at + 3 * width, d)
-    return out[: len(rows)]
+
+
+def times_dense(block: sparse.csr_array, right: np.ndarray) -> np.ndarray:
+    """Return `block @ right` in single precision, for a CSR block and a right factor with few columns."""
+    indptr, indices, data = _arrays(block)
+    out = np.empty((block.shape[0], right.shape[1]), np.float32)
+    for columns in threads.spans(right.shape[1], _COLUMNS):
+        padded, width = aligned(len(right), _COLUMNS), columns.stop - columns.start
+        padded[:, :width] = right[:, columns]
+
+        def work(rows: slice, padded: np.ndarray = padded, columns: slice = columns) -> None:
+            sums = aligned(rows.stop - rows.start, _COLUMNS)
+            _times_dense(indptr[rows.start :], indices, data, padded, sums)
+            out[rows, columns] = sums[:, : columns.stop - columns.start]
+
+        threads.run(work, threads.spans(len(out), _TASK_ROWS))
+    return out
+
+
+@kernel()
+def _times_dense(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        _add_row(indices, data, indptr[row], indptr[row + 1], right, out, row * _COLUMNS)
 
 
 def gram(block: sparse.csr_array) -> np.ndarray:
     """Return `block.T @ block` of a CSR block, dense and in single precision."""
-    n_columns = block.shape[1]
+    n_columns, arrays = block.shape[1], _arrays(block)
     n_panels = -(-n_columns // PANEL)
-    indptr, indices = block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False)
-    data = block.data.astype(np.float32, copy=False)
-    sums = aligned(n_panels, n_panels * PANEL, PANEL)
-    step = min(threads.n_threads(), _MAX_THREADS)
-    threads.run(
-        lambda i: _add_gram(indptr, indices, data, aligned(n_panels, _CHUNK, PANEL), sums, i, step), range(step)
-    )
-    return _symmetric(sums, n_columns)
+    width, step = n_panels * PANEL, min(threads.n_threads(), _MAX_THREADS, n_panels)
+    sums, out = aligned(n_panels, width, PANEL), np.empty((n_columns, n_columns), np.float32)
+
+    def work(part: int) -> None:
+        by_column = np.empty(width + 2, np.int64), *(np.empty(_CHUNK * width, kind) for kind in (np.int32, np.float32))
+        _add_gram(*arrays, *by_column, aligned(n_panels * _CHUNK * PANEL), sums, part, step)
+        for panel, columns in list(enumerate(threads.spans(n_columns, PANEL)))[part::step]:
+            out[: columns.stop, columns] = upper = sums[panel, : columns.stop, : columns.stop - columns.start]
+            out[columns, : columns.start] = upper[: columns.start].T
+
+    threads.run(work, range(step))
+    return out
 
 
-@compiled()
+@kernel()
 def _add_gram(
     indptr: np.ndarray,
     indices: np.ndarray,
     data: np.ndarray,
+    ends: np.ndarray,
+    rows: np.ndarray,
+    values: np.ndarray,
     panels: np.ndarray,
     sums: np.ndarray,
     part: int,
@@ -93,47 +116,69 @@ def _add_gram(
 ) -> None:
     """Add to `sums[panel, i, j]` the product of columns i and `panel * PANEL + j`, in the upper triangle.
 
-    Only every `step`-th panel is summed, from `part` on.
+    Only every `step`-th panel is summed, from `part` on. Each chunk of rows is sorted by column into `ends`, `rows`
+    and `values`, and copied into the dense `panels`.
     """
     width = sums.shape[1]
-    offsets, values = np.empty(_CHUNK * width, np.uint32), np.empty(_CHUNK * width, np.float32)
-    ends = np.empty(width + 2, np.int64)
     for first in range(0, len(indptr) - 1, _CHUNK):
         last = min(first + _CHUNK, len(indptr) - 1)
-        panels[:], ends[:] = 0, 0
+        for j in range(len(panels)):
+            panels[j] = 0
+        for j in range(len(ends)):
+            ends[j] = 0
         for i in range(np.uint64(indptr[first]), np.uint64(indptr[last])):
             ends[np.uint32(indices[i] + 2)] += 1
         for j in range(width):
             ends[j + 2] += ends[j + 1]
-        for row in range(last - first):  # a counting sort by column, and a dense copy
+        for row in range(last - first):
             for i in range(np.uint64(indptr[first + row]), np.uint64(indptr[first + row + 1])):
                 column = np.uint32(indices[i])
                 place = np.uint64(ends[column + 1])
-                offsets[place], values[place] = row * PANEL, data[i]
+                rows[place], values[place] = row, data[i]
                 ends[column + 1] += 1
-                panels[column // PANEL, row, column % PANEL] += data[i]
-        for panel in range(part, len(panels), step):
-            right, out = panels[panel], sums[panel]
+                panels[np.uint64((column // PANEL * _CHUNK + row) * PANEL + column % PANEL)] += data[i]
+        for panel in range(part, len(sums), step):
+            right = panels[panel * _CHUNK * PANEL :]
             for left in range((panel + 1) * PANEL):
-                _accumulate(ends[left], ends[left + 1], offsets, values, right, out, left * PANEL)
+                if ends[left] < ends[left + 1]:
+                    _add_panel_row(
+                        rows, values, ends[left], ends[left + 1], right, sums, (panel * width + left) * PANEL
+                    )
 
 
-@compiled()
-def _symmetric(sums: np.ndarray, n: int) -> np.ndarray:
-    out = np.empty((n, n), np.float32)
-    for panel in range(len(sums)):
-        for i in range(min(n, (panel + 1) * PANEL)):
-            for j in range(max(i, panel * PANEL), min(n, (panel + 1) * PANEL)):
-                out[i, j] = out[j, i] = sums[panel, i, j - panel * PANEL]
+def times_symmetric(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Multiply a vector by a symmetric float32 matrix. Reading it takes most of the time, so only half is read."""
+    out = np.zeros(len(matrix), np.float32)
+    _times_symmetric(matrix, np.ascontiguousarray(vector.ravel(), np.float32), out)
     return out
 
 
-@compiled()
+@kernel(fastmath={"reassoc", "contract"})
+def _times_symmetric(matrix: np.ndarray, vector: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(matrix)):
+        row, factor, total = matrix[i], vector[i], np.float32(0)
+        for j in range(i):
+            total += row[j] * vector[j]
+            out[j] += row[j] * factor
+        out[i] += total + row[i] * factor
+
+
 def column_sums(indices: np.ndarray, data: np.ndarray, n_columns: int) -> np.ndarray:
     """Return, for CSR values, each column's sum and sum of squares (columns × 2)."""
     sums = np.zeros((n_columns, 2))
+    _add_columns(indices, data, sums)
+    return sums
+
+
+@kernel()
+def _add_columns(indices: np.ndarray, data: np.ndarray, sums: np.ndarray) -> None:
     for i in range(len(data)):
         column, value = np.uint32(indices[i]), np.float64(data[i])
         sums[column, 0] += value
         sums[column, 1] += value * value
-    return sums
+
+
+def _arrays(block: sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a CSR block in the one set of types that the kernels are compiled for."""
+    indices, data = np.require(block.indices, np.int32, "CW"), np.require(block.data, np.float32, "CW")
+    return block.indptr.astype(np.int64), indices, data

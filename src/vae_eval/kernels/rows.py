@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from vae_eval._compiling import compiled
+from vae_eval._compiling import kernel
 
 
-@compiled()
 def summarise(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -16,13 +15,23 @@ def summarise(
     if any value in its row is.
     """
     n_rows = len(indptr) - 1
-    fingerprints = np.zeros(n_rows, np.uint64)
-    totals = np.zeros(n_rows)
-    detected = np.zeros(n_rows, np.int32)
-    bits = values.view(np.uint32)
+    by_row = np.zeros(n_rows, np.uint64), np.zeros(n_rows), np.zeros(n_rows, np.int32)
+    return *by_row, np.array(_summarise(indptr, indices, values, values.view(np.uint32), *by_row), np.float64)
+
+
+@kernel()
+def _summarise(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    bits: np.ndarray,
+    fingerprints: np.ndarray,
+    totals: np.ndarray,
+    detected: np.ndarray,
+) -> tuple[np.float32, int]:
     lowest = np.float32(0)
     fractional = 0
-    for row in range(n_rows):
+    for row in range(len(totals)):
         fingerprint, total, n_detected = np.uint64(0), 0.0, 0
         for i in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
             value = values[i]
@@ -33,12 +42,12 @@ def summarise(
             total += value
             n_detected += value != 0
             fractional += value != np.rint(value)
-            lowest = min(lowest, value)
+            lowest = value if value < lowest else lowest
         fingerprints[row], totals[row], detected[row] = fingerprint, total, n_detected
-    return fingerprints, totals, detected, np.array([lowest, fractional], np.float64)
+    return lowest, fractional
 
 
-@compiled()
+@kernel()
 def tally(
     indptr: np.ndarray,
     indices: np.ndarray,
@@ -46,21 +55,21 @@ def tally(
     groups: np.ndarray,
     sums: np.ndarray,
     histogram: np.ndarray,
-) -> np.ndarray:
+    others: np.ndarray,
+) -> int:
     """Add CSR rows to the `sums` of their groups, and count in `histogram[column, value]` the whole values that fit.
 
-    Returns the positions of all other values.
+    The positions of all other values are written to `others`, and their number is returned.
     """
-    others = np.empty(len(values), np.int64)
     n_others = 0
     for row in range(len(groups)):
         group_sums = sums[groups[row]]
         for i in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
             column, value = np.uint32(indices[i]), values[i]
             group_sums[column] += value
-            if 0 <= value < histogram.shape[1] and value == int(value):
-                histogram[column, int(value)] += 1
+            if 0 <= value < histogram.shape[1] and value == np.int64(value):
+                histogram[column, np.int64(value)] += 1
             else:
                 others[n_others] = i
                 n_others += 1
-    return others[:n_others]
+    return n_others

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vae_eval._compiling import compiled
+from vae_eval._compiling import kernel
 from vae_eval.kernels.distances import PANEL, aligned, pack
 from vae_eval.kernels.lanes import LANES, add_scaled, root, splat, squared_distances, store
 
@@ -17,7 +17,7 @@ def distance_sums(points: np.ndarray, members: np.ndarray) -> np.ndarray:
     return sums[: len(points)]
 
 
-@compiled()
+@kernel()
 def _add_distances(members: np.ndarray, panels: np.ndarray, sums: np.ndarray, scratch: np.ndarray) -> None:
     for start in range(0, len(members), _RUN):
         last = min(start + _RUN, len(members)) - 1
@@ -33,16 +33,21 @@ def _add_distances(members: np.ndarray, panels: np.ndarray, sums: np.ndarray, sc
                 sums[column + lane] += scratch[lane]
 
 
-@compiled()
 def squared_class_weights(classes: np.ndarray, weights: np.ndarray, factors: np.ndarray) -> np.ndarray:
     """Sum `factor * (weight of the class in the row)²` over classes, for each row, in time that is linear in k."""
-    totals = np.zeros(len(factors))
     squares = np.zeros(len(classes))
+    _add_squares(classes, weights, factors, np.zeros(len(factors)), squares)
+    return squares
+
+
+@kernel()
+def _add_squares(
+    classes: np.ndarray, weights: np.ndarray, factors: np.ndarray, totals: np.ndarray, squares: np.ndarray
+) -> None:
     for row in range(len(classes)):
         for column in range(classes.shape[1]):
             totals[np.uint32(classes[row, column])] += weights[row, column]
         for column in range(min(classes.shape[1], len(totals))):
             code = np.uint32(column if len(totals) <= classes.shape[1] else classes[row, column])
-            squares[row] += factors[code] * totals[code] ** 2
+            squares[row] += factors[code] * (totals[code] * totals[code])
             totals[code] = 0
-    return squares

@@ -158,6 +158,13 @@ class Inputs:
         """Whether any thread may read any cells at no extra cost, as from dense or CSR arrays in memory."""
         return all(matrix.random_access for matrix in self.matrices.values())
 
+    def side_by_side(self, *steps: Callable[[], Any]) -> list[Any]:
+        """Run independent steps that read cells: at once or, where that would cost passes over storage, in turn."""
+        if self.random_access:
+            return threads.side_by_side(*steps)
+        with threads.serial_blas():
+            return [step() for step in steps]
+
     def prefetch(self, *samples: np.ndarray) -> None:
         """Name samples of cells that will be read, so that one pass over data on disk can gather them all."""
         for matrix in self.matrices.values():
@@ -166,6 +173,11 @@ class Inputs:
     def read(self, name: str, rows: np.ndarray) -> Any:
         """Read cells of one modality, with the model's features in the model's order."""
         return self.matrices[name].read(rows)
+
+    def read_without_gaps(self, name: str, rows: np.ndarray) -> Any:
+        """Read cells of one modality, with the features of `without_gaps`."""
+        block, features = self.read(name, rows), self.without_gaps[name][1]
+        return block if features is ALL else block[:, features]
 
     def batches(self, rows: np.ndarray, size: int, description: str | None = None) -> Iterator[Batch]:
         """Yield these cells in order, `size` at a time, however the data are stored."""

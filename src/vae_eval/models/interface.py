@@ -274,10 +274,7 @@ class Adapter(ABC):
 
     def seed(self, rng: np.random.Generator | int) -> None:
         """Seed torch's draws on the model's device, inside `evaluating`."""
-        seed, device = rng if isinstance(rng, int) else int(rng.integers(2**63)), self.placement["device"]
-        sharing.generator().manual_seed(seed)
-        if device.type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
+        sharing.seed(rng if isinstance(rng, int) else int(rng.integers(2**63)), self.placement["device"])
 
     def fingerprint(self) -> str | None:
         """Return a digest of the weights."""

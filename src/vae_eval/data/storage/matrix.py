@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from anndata import AnnData
 
 _BLOCK_VALUES = 2**24
+_IN_MEMORY_VALUES = 2**22
 _MOST_BLOCKS_AT_ONCE = 4
 _MAX_COLUMN_SCANS = 16
 
@@ -113,7 +114,7 @@ class Matrix:
 
     def spans(self, n_rows: int, multiple: int = 1) -> list[slice]:
         """Cut `n_rows` rows into runs that are cheap to read at once, each a `multiple` of rows long."""
-        size = max(1, _BLOCK_VALUES // max(1, self.source.shape[1]))
+        size = max(1, (_IN_MEMORY_VALUES if self.random_access else _BLOCK_VALUES) // max(1, self.source.shape[1]))
         chunk_rows = self._cache.reader.chunk_rows
         size = max(size // chunk_rows * chunk_rows, min(chunk_rows, _MOST_BLOCKS_AT_ONCE * size))
         if sparse.issparse(self.source) and self.source.format == "csc":  # every read scans all columns

@@ -85,13 +85,23 @@ def take_block(block: Any, rows: np.ndarray | None, columns: np.ndarray | None) 
         if not (np.diff(rows) == 1).all():
             block = block[rows]
         elif len(rows) < block.shape[0]:
-            block = block[rows[0] : rows[-1] + 1]
+            block = _row_range(block, rows[0], rows[-1] + 1)
     block = sparse.csr_array(block) if sparse.issparse(block) else np.asarray(block)
     block = (block if columns is None else block[:, columns]).astype(np.float32, copy=False)
     if sparse.issparse(block) and not block.has_canonical_format:
         block = block.copy()
         block.sum_duplicates()
     return block
+
+
+def _row_range(block: Any, start: int, stop: int) -> Any:
+    """Slice rows. SciPy's own slice of a CSR matrix copies the values several times."""
+    if getattr(block, "format", None) != "csr":
+        return block[start:stop]
+    indptr = block.indptr[start : stop + 1]
+    values = slice(indptr[0], indptr[-1])
+    arrays = block.data[values].copy(), block.indices[values].copy(), indptr - indptr[0]
+    return sparse.csr_array(arrays, (stop - start, block.shape[1]))
 
 
 class _InMemory(Reader):

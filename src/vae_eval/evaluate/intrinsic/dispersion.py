@@ -1,5 +1,7 @@
 """Ask whether real cells scatter around the decoder's mean as much as the decoder says."""
 
+from functools import partial
+
 import numpy as np
 
 from vae_eval.evaluate.intrinsic.likelihood import FEWEST_CELLS
@@ -20,7 +22,7 @@ _RESAMPLES = 200
 def sample_cells(setup: Setup, holdout: Holdout, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Sample and prefetch held-out and training cells for the dispersion check."""
     test, train = (
-        setup.shuffled(np.flatnonzero(usable & cells), stream)[: setup.preset.dispersion_cells]
+        setup.shuffled(np.flatnonzero(usable & cells), stream, setup.preset.dispersion_cells)
         for cells, stream in (
             (holdout.test, Stream.DISPERSION),
             (holdout.train, Stream.TRAINING_DISPERSION),
@@ -32,8 +34,13 @@ def sample_cells(setup: Setup, holdout: Holdout, usable: np.ndarray) -> tuple[np
 
 def record_dispersion(setup: Setup, result: Result, name: str, samples: tuple[np.ndarray, ...], no_test: str) -> None:
     """Record one modality's scores on the cells from `sample_cells`. `no_test` says why none might be held out."""
-    for suffix, rows, reason in zip(("", "_train"), samples, (no_test, "No training cells are here."), strict=True):
-        ratio, explained = _dispersion(setup, name, rows) if len(rows) >= FEWEST_CELLS else (np.nan, np.nan)
+
+    def measure(rows: np.ndarray) -> tuple[Estimate | float, float]:
+        return _dispersion(setup, name, rows) if len(rows) >= FEWEST_CELLS else (np.nan, np.nan)
+
+    measured = setup.inputs.side_by_side(*(partial(measure, rows) for rows in samples))
+    reasons = no_test, "No training cells are here."
+    for suffix, (ratio, explained), reason in zip(("", "_train"), measured, reasons, strict=True):
         result.record(f"explained{suffix}", explained, or_else=reason)
         result.record(f"dispersion{suffix}", ratio, or_else=reason)
 
@@ -50,7 +57,7 @@ def _dispersion(setup: Setup, name: str, rows: np.ndarray) -> tuple[Estimate, fl
     continuous = inputs.kinds[name] == "continuous"
     on_scale = np.asarray if continuous else np.sqrt
     features = inputs.without_gaps[name][1]
-    block = inputs.read(name, rows)[:, features]
+    block = inputs.read_without_gaps(name, rows)
     genes = np.argsort(-np.asarray(abs(block).sum(axis=0)).ravel(), kind="stable")[: None if continuous else _GENES]
     profile = np.asarray(block[:, genes].mean(axis=0)).ravel()
     mean_depth = block.sum() / len(rows)

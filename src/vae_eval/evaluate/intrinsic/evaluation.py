@@ -74,7 +74,7 @@ def intrinsic(setup: Setup, *, n_samples: int | None = None) -> Result:
 def _record_side_by_side(setup: Setup, result: Result, steps: list[Callable[[Result], None]]) -> None:
     """Let each step fill a result of its own, and merge those in order, so that the threads decide nothing."""
     drafts = [Result("intrinsic", parts={name: Result("intrinsic") for name in result.parts}) for _ in steps]
-    setup.side_by_side(*(partial(step, draft) for step, draft in zip(steps, drafts, strict=True)))
+    setup.inputs.side_by_side(*(partial(step, draft) for step, draft in zip(steps, drafts, strict=True)))
     for draft in drafts:
         for part, filled in zip((result, *result.parts.values()), (draft, *draft.parts.values()), strict=True):
             for kind in ("estimates", "notes", "params", "tables"):

@@ -1,6 +1,7 @@
 """Compare generated and reconstructed cells with real held-out ones, between a floor and a null."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -76,8 +77,9 @@ def sample_cells(setup: Setup, holdout: Holdout, usable: np.ndarray) -> tuple[np
             f"in all, and there are {len(held_out):,} out of {usable.sum():,}. Hold out more cells."
         )
     rows = setup.sample(held_out, size, Stream.COMPARED_CELLS, "compared cells")
-    rest = np.setdiff1d(np.flatnonzero(usable), rows)
-    rest = setup.sample(rest, size + _PCA_CELLS, Stream.REFERENCE_CELLS, "reference cells")
+    others = usable.copy()
+    others[rows] = False
+    rest = setup.sample(np.flatnonzero(others), size + _PCA_CELLS, Stream.REFERENCE_CELLS, "reference cells")
     setup.inputs.prefetch(rows, rest)
     return rows, rest
 
@@ -90,15 +92,19 @@ def compare_cells(setup: Setup, result: Result, name: str, samples: tuple[np.nda
     kind, size, features = inputs.kinds[name], len(rows), inputs.without_gaps[name][1]
 
     def read(these: np.ndarray) -> Block:
-        block = inputs.read(name, these)[:, features]
+        block = inputs.read_without_gaps(name, these)
         return (
             block
             if kind == "continuous"
             else sparse.csr_array(block if kind == "counts" else block > 0, dtype=np.float32)
         )
 
-    space = _Space(
-        Normalised(inputs.matrices[name], "counts" if kind == "counts" else "signed", _DEPTH), read(rest[size:])
+    source = Normalised(inputs.matrices[name], "counts" if kind == "counts" else "signed", _DEPTH)
+    streams = () if "prior" in inputs.model.limits else _REPLICATES[: setup.preset.generated_cells // size]
+    space, reconstructed, *drawn = inputs.side_by_side(
+        lambda: _Space(source, read(rest[size:])),
+        partial(_draw, setup, name, rows, Stream.RECONSTRUCTED, from_prior=False),
+        *(partial(_draw, setup, name, rows, stream, from_prior=True) for stream in streams),
     )
     real = space.sample(read(rows))
     bandwidth = generated.median_distance(real.points) if space.reference.shape[1] else 0
@@ -107,15 +113,15 @@ def compare_cells(setup: Setup, result: Result, name: str, samples: tuple[np.nda
 
     # Both samples of the floor come from one pool, so that a held-out set unlike the rest cannot raise it.
     pool = setup.shuffled(np.concatenate([rows, rest[:size]]), Stream.REAL_AGAINST_REAL)
-    first = space.sample(read(pool[:size]))
-    second_block = read(pool[size:])
-    second = space.sample(second_block)
-    shuffled = space.pca.project(_shuffle_genes(space.normalised(second_block), setup.rng(Stream.SHUFFLED_GENES)))
+    blocks = [read(pool[:size]), read(pool[size:]), reconstructed, *drawn]
+    shuffled, (first, second, reconstructed, *drawn) = threads.side_by_side(
+        lambda: space.pca.project(_shuffle_genes(space.normalised(blocks[1]), setup.rng(Stream.SHUFFLED_GENES))),
+        lambda: threads.run(space.sample, blocks),
+    )
     pairs = {"floor_": [(first, second)], "shuffled_": [(first, replace(second, points=shuffled))]}
-    if "prior" not in inputs.model.limits:
-        streams = _REPLICATES[: setup.preset.generated_cells // size]
-        pairs[""] = [(real, space.sample(_draw(setup, name, rows, stream, from_prior=True))) for stream in streams]
-    pairs["reconstructed_"] = [(real, space.sample(_draw(setup, name, rows, Stream.RECONSTRUCTED, from_prior=False)))]
+    if drawn:
+        pairs[""] = [(real, sample) for sample in drawn]
+    pairs["reconstructed_"] = [(real, reconstructed)]
 
     jobs = [pair for replicates in pairs.values() for pair in replicates]
     compared = iter(threads.run(lambda pair: _compare(*pair, bandwidth, kind), jobs))
@@ -161,9 +167,10 @@ def _compressed(block: np.ndarray) -> Block:
 
 def _shuffle_genes(block: Block, rng: np.random.Generator) -> Block:
     """Rotate each gene over the cells, which are in random order, by a step of its own."""
-    block = sparse.coo_array(block)
-    steps = rng.integers(block.shape[0], size=block.shape[1])
-    return sparse.csr_array((block.data, ((block.row + steps[block.col]) % block.shape[0], block.col)), block.shape)
+    block = sparse.csc_array(block)
+    steps = np.repeat(rng.integers(block.shape[0], size=block.shape[1]), np.diff(block.indptr))
+    rows = ((block.indices + steps) % block.shape[0]).astype(block.indices.dtype)
+    return sparse.csc_array((block.data, rows, block.indptr), block.shape).tocsr()
 
 
 class _Comparison(NamedTuple):

@@ -40,7 +40,7 @@ def record_likelihoods(
     if not isinstance(train, str):
         train = Rows(train.inputs, train.rows[: setup.preset.likelihood_cells])
     few, rng = min(n_samples, _TRAINING_SAMPLES), setup.rng(Stream.TRAINING_LIKELIHOOD)
-    null_model, on_train, on_test = setup.side_by_side(
+    null_model, on_train, on_test = setup.inputs.side_by_side(
         lambda: fit_null_model(fitted.inputs, fitted.rows[: setup.preset.null_cells]),
         lambda: None if isinstance(train, str) else passes.cell_scores(*train, few, rng),
         lambda: None if isinstance(test, str) else held_out_likelihood(setup, test.rows, n_samples),

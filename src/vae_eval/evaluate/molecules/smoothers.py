@@ -5,11 +5,12 @@ import itertools
 import numpy as np
 from scipy import sparse
 
+from vae_eval.data.storage.readers import take_block
 from vae_eval.evaluate.setup.baseline import NAMES, USUAL_COMPONENTS, hstack
 from vae_eval.evaluate.setup.preprocessing import fit_normalisation
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.kernels import threads
-from vae_eval.metrics.linalg.pca import fit_pca
+from vae_eval.metrics.linalg.pca import fit_pcas
 from vae_eval.metrics.molecules.smoothing import MOST_NEIGHBOURS, PRIOR_MOLECULES, WEIGHTINGS, Withheld, tuned
 
 Space = tuple[np.ndarray, np.ndarray]  # the scored cells, and the reference cells
@@ -36,13 +37,15 @@ def principal_components(
         queries[key] = source.transform(kept) if key == name else source.read(scored)
     views = {"": [name], **({" of all modalities": list(fitted)} if len(fitted) > 1 else {})}
 
-    def fit(job: tuple[str, str]) -> Space:
-        block, query = (hstack([blocks[key] for key in views[job[1]]]) for blocks in (fitted, queries))
-        pca = fit_pca(block[: setup.preset.smoother_pca_cells], n_components, scale=job[0] == "scaled_pca")
-        return pca.project(query), pca.project(block)
+    def fit(keys: list[str]) -> list[Space]:
+        block, query = (hstack([blocks[key] for key in keys]) for blocks in (fitted, queries))
+        cap = setup.preset.smoother_pca_cells
+        sample = block if block.shape[0] <= cap else take_block(block, np.arange(cap), None)
+        pcas = fit_pcas(sample, n_components, [variant == "scaled_pca" for variant in NAMES])
+        return threads.run(lambda pca: (pca.project(query), pca.project(block)), pcas)
 
-    jobs = list(itertools.product(NAMES, views))
-    spaces = dict(zip(jobs, threads.run(fit, jobs, "Computing the PCA"), strict=True))
+    by_view = dict(zip(views, threads.run(fit, list(views.values()), "Computing the PCA"), strict=True))
+    spaces = {(variant, view): by_view[view][place] for place, variant in enumerate(NAMES) for view in views}
     usable = all(queries.size for queries, _ in spaces.values())
     return {NAMES[variant] + view: space for (variant, view), space in spaces.items()} if usable else {}
 

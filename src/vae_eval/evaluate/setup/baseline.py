@@ -1,19 +1,21 @@
 """The PCA that an embedding has to beat, made as a skilled scanpy user would make it."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
 
 from vae_eval._on_disk import has_x
+from vae_eval._team import Turn
 from vae_eval.data.names import modality_rows
 from vae_eval.data.storage.matrix import Block, Matrix, dense
 from vae_eval.evaluate.setup.cache import Cache
 from vae_eval.evaluate.setup.embedding import Embedding
-from vae_eval.evaluate.setup.preprocessing import SCALE_SAMPLE, fit_normalisation, median_total
+from vae_eval.evaluate.setup.preprocessing import SCALE_SAMPLE, Normalised, fit_normalisation, median_total
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.kernels import threads
-from vae_eval.metrics.linalg.pca import PCA, fit_pca
+from vae_eval.metrics.linalg.pca import PCA, fit_pcas
 
 NO_BASELINE = (
     "There is no PCA to compare with, since X is missing, constant or not finite. Put the counts in X, or name their "
@@ -43,9 +45,12 @@ def baselines(
     usable = np.arange(setup.cell_sample.n_uniform)
     fitted = _capped(setup, usable if with_ood else usable[~setup.ood[setup.cells[usable]]])
 
-    key = ("pca", setup.cells.tobytes(), fitted.tobytes(), n_fitted)
-    variants = tuple(NAMES) if scaled or (key, tuple(NAMES)) in cache else ("pca",)
-    pcas = cache.get((key, variants), lambda: _fit(cache, setup.cells, fitted, n_fitted, variants, choose_genes=True))
+    rows = setup.cells[fitted]
+    key = ("pca", rows.tobytes(), n_fitted)
+    with cache.get("fitting a PCA", Turn):  # a fit of both that is under way serves a request for one
+        variants = tuple(NAMES) if scaled or (key, tuple(NAMES)) in cache else ("pca",)
+        fit = cache.get((key, variants), lambda: _fit(cache, rows, n_fitted, variants, choose_genes=True))
+    pcas = cache.get((key, variants, setup.cells.tobytes()), lambda: _project(fit, setup.cells, fitted))
     return {variant: pca.leading(n_dims) for variant, pca in pcas.items()}
 
 
@@ -55,14 +60,16 @@ def every_gene_pca(setup: Setup, n_components: int) -> tuple[Embedding | None, i
     if len(cells) > setup.preset.pca_cells and 0 < sum(matrix.shape[1] for matrix in matrices) <= _STREAMED_GENES:
         return _streamed_pca(setup.cache, cells, n_components), len(cells)
     fitted = _capped(setup, np.arange(len(cells)))
-    return _fit(setup.cache, cells, fitted, n_components, ("pca",), choose_genes=False).get("pca"), len(fitted)
+    fit = _fit(setup.cache, cells[fitted], n_components, ("pca",), choose_genes=False)
+    return _project(fit, cells, fitted).get("pca"), len(fitted)
 
 
 def pca_of(
     cache: Cache, matrices: list[Matrix], cells: np.ndarray, fitted: np.ndarray, n_components: int
 ) -> Embedding | None:
     """Return the plain PCA of these matrices and rows, fitted on the `fitted` positions among them."""
-    return _fit(cache, cells, fitted, n_components, ("pca",), choose_genes=True, matrices=matrices).get("pca")
+    fit = _fit(cache, cells[fitted], n_components, ("pca",), choose_genes=True, matrices=matrices)
+    return _project(fit, cells, fitted).get("pca")
 
 
 def _capped(setup: Setup, places: np.ndarray) -> np.ndarray:
@@ -91,45 +98,58 @@ def _reads_counts(cache: Cache) -> bool:
     return cache.layer is None and cache.model is not None and "continuous" not in cache.inputs.kinds.values()
 
 
+class _Fit(NamedTuple):
+    """How the matrices are prepared and, by variant, the PCA and its coordinates of the cells that fitted it."""
+
+    sources: list[Normalised]
+    pcas: dict[str, PCA]
+    scores: dict[str, np.ndarray]
+
+
 def _fit(
     cache: Cache,
-    cells: np.ndarray,
-    fitted: np.ndarray,
+    rows: np.ndarray,
     n_components: int,
     variants: tuple[str, ...],
     choose_genes: bool,
     matrices: list[Matrix] | None = None,
-) -> dict[str, Embedding]:
-    """Fit on the `fitted` positions among `cells`, and project them all."""
+) -> _Fit | None:
     matrices = expression_matrices(cache) if matrices is None else matrices
-    if not matrices or not len(fitted):
-        return {}
+    if not matrices or not len(rows):
+        return None
     for matrix in matrices:
-        matrix.prefetch(cells[fitted])
-    sources, blocks = zip(
-        *(
-            fit_normalisation(m, cells[fitted], choose_genes=choose_genes, expect_counts=_reads_counts(cache))
-            for m in matrices
-        ),
-        strict=True,
-    )
-    sample = hstack(list(blocks))
-    if not np.isfinite(sample.sum()):
+        matrix.prefetch(rows)
+    counts = _reads_counts(cache)
+    prepared = [fit_normalisation(m, rows, choose_genes=choose_genes, expect_counts=counts) for m in matrices]
+    sample = hstack([block for _, block in prepared])
+    if not np.isfinite(sample.data.sum() if sparse.issparse(sample) else sample.sum()):
+        return None
+    fits = fit_pcas(sample, n_components, [variant == "scaled_pca" for variant in variants])
+    scores = threads.run(lambda pca: pca.project(sample), fits)
+    sources = [source for source, _ in prepared]
+    return _Fit(sources, dict(zip(variants, fits, strict=True)), dict(zip(variants, scores, strict=True)))
+
+
+def _project(fit: _Fit | None, cells: np.ndarray, fitted: np.ndarray) -> dict[str, Embedding]:
+    """Embed `cells`, of which those in the `fitted` places made the fit."""
+    if fit is None:
         return {}
-    fits = threads.run(lambda variant: fit_pca(sample, n_components, scale=variant == "scaled_pca"), variants)
-    scores = [np.empty((len(cells), len(fit.variances)), np.float32) for fit in fits]
-    others = np.setdiff1d(np.arange(len(cells)), fitted)
+    scores = {variant: np.empty((len(cells), known.shape[1]), np.float32) for variant, known in fit.scores.items()}
+    for variant, values in scores.items():
+        values[fitted] = fit.scores[variant]
+    others = np.delete(np.arange(len(cells)), fitted)
     others = others[np.argsort(cells[others])]
 
     def project(places: np.ndarray) -> None:
-        block = sample if places is fitted else hstack([s.transform(s.raw(cells[places])) for s in sources])
-        for values, fit in zip(scores, fits, strict=True):
-            values[places] = fit.project(block)
+        block = hstack([source.transform(source.raw(cells[places])) for source in fit.sources])
+        for variant, values in scores.items():
+            values[places] = fit.pcas[variant].project(block)
 
-    threads.run(project, [fitted, *(others[span] for span in _spans(matrices, len(others)))], "Computing the PCA")
-    if not all(values.size and np.isfinite(values).all() for values in scores):
+    spans = _spans([source.matrix for source in fit.sources], len(others))
+    threads.run(project, [others[span] for span in spans], "Computing the PCA")
+    if not all(values.size and np.isfinite(values).all() for values in scores.values()):
         return {}
-    return {variant: Embedding(NAMES[variant], values) for variant, values in zip(variants, scores, strict=True)}
+    return {variant: Embedding(NAMES[variant], values) for variant, values in scores.items()}
 
 
 def _streamed_pca(cache: Cache, cells: np.ndarray, n_components: int) -> Embedding | None:

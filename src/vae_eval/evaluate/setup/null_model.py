@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Normal
 
 from vae_eval.data.labels import MAX_LEVELS
-from vae_eval.kernels.threads import spans
 from vae_eval.metrics.intrinsic import independent
 from vae_eval.models.inputs import Inputs
+from vae_eval.models.interface import Batch
 from vae_eval.models.likelihood import Counts, General, Likelihood
 from vae_eval.models.passes import CellScores, batch_size
 
@@ -60,7 +60,9 @@ class NullModel:
         """Return each modality's NLL and, for continuous values, squared error, as 2 × cells."""
         losses = {name: np.full((2, len(rows)), np.nan) for name in inputs.matrices}
         size = batch_size(inputs)
-        for span, batch in zip(spans(len(rows), size), inputs.batches(rows, size), strict=True):
+
+        def score(number: int, batch: Batch) -> None:
+            span = slice(number * size, (number + 1) * size)
             raw = self._batches(inputs, rows[span])
             # A batch without training cells takes the last row, which is the fit to all cells.
             codes = np.where(np.isin(raw, self._seen), np.searchsorted(self._seen, raw), len(self._seen))
@@ -70,6 +72,8 @@ class NullModel:
                 losses[name][0, span] = -likelihood.log_prob(values)[:, 0].numpy()
                 if name in self._variances:
                     losses[name][1, span] = (values - likelihood.mean).square().sum(dim=1).numpy()
+
+        inputs.map_batches(score, rows, size)
         return losses
 
     def _batches(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:

@@ -1,9 +1,9 @@
 """One call, resolved: its arguments, its held-out cells and its samples."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from vae_eval.evaluate.setup.holdout.labels import has_memorised, labels_seen_in
 from vae_eval.evaluate.setup.holdout.verification import verify
 from vae_eval.evaluate.setup.presets import Preset
 from vae_eval.evaluate.setup.streams import Stream, Streams
-from vae_eval.kernels import threads
 from vae_eval.metrics.integration.mixing import CLOSE
 from vae_eval.metrics.stats.sampling import Sample, stratified
 
@@ -187,23 +186,16 @@ class Setup:
         n_cells = max(self.preset.neighbour_cells, -(-self.data.n_obs // CLOSE))
         return replace(self, preset=replace(self.preset, embedding_cells=n_cells), sizes={})
 
-    def side_by_side(self, *steps: Callable[[], Any]) -> list[Any]:
-        """Run independent steps that read cells: at once or, where that would cost passes over storage, in turn."""
-        if self.model is not None and self.inputs.random_access:
-            return threads.side_by_side(*steps)
-        with threads.serial_blas():
-            return [step() for step in steps]
-
     def rng(self, stream: Stream) -> np.random.Generator:
         """Return a new generator for one stream of the call's seed."""
         return Streams(self.seed).rng(stream)
 
-    def shuffled(self, rows: np.ndarray, stream: Stream) -> np.ndarray:
-        """Put rows in a random order that follows the cells' names and not their positions."""
-        return Streams(self.seed).shuffled(rows, self.cache.name_hashes, stream)
+    def shuffled(self, rows: np.ndarray, stream: Stream, size: int | None = None) -> np.ndarray:
+        """Put rows in a random order that follows the cells' names and not their positions, and keep `size`."""
+        return Streams(self.seed).shuffled(rows, self.cache.name_hashes, stream, size)
 
     def sample(self, rows: np.ndarray, size: int, stream: Stream, logged_as: str) -> np.ndarray:
         """Draw at most `size` of these rows, in a random order."""
         if size < len(rows):
             self.sizes[logged_as] = size
-        return self.shuffled(rows, stream)[:size]
+        return self.shuffled(rows, stream, size)

@@ -75,6 +75,8 @@ class Streams:
         """Return a new generator that depends on the seed and the stream alone, not on what ran before."""
         return np.random.default_rng([self.seed, stream.value])
 
-    def shuffled(self, rows: np.ndarray, name_hashes: np.ndarray, stream: Stream) -> np.ndarray:
-        """Put rows in a random order that follows the cells' names and not their positions."""
-        return rows[random_order(name_hashes[rows], self.rng(stream))]
+    def shuffled(
+        self, rows: np.ndarray, name_hashes: np.ndarray, stream: Stream, size: int | None = None
+    ) -> np.ndarray:
+        """Put rows in a random order that follows the cells' names and not their positions, and keep `size`."""
+        return rows[random_order(name_hashes[rows], self.rng(stream), size)]

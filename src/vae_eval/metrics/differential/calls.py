@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vae_eval._compiling import compiled
+from vae_eval._compiling import kernel
 
 DELTA = 0.25
 FDR = 0.05
@@ -18,7 +18,8 @@ def change_probabilities(draws: np.ndarray, first: np.ndarray, second: np.ndarra
     The pairs are `first[i]` and `second[i]`. The share is negative where expression is lower in the first.
     """
     factor = 2**DELTA
-    up, down = _count_changes(draws, first, second, np.float32(factor), np.float32((factor - 1) * pseudocount))
+    up, down = np.zeros((2, draws.shape[1]), np.int32)
+    _count_changes(draws, first, second, np.float32(factor), np.float32((factor - 1) * pseudocount), up, down)
     return np.where(up >= down, up, -down) / len(first)
 
 
@@ -53,14 +54,18 @@ def pairs(
     return evenly(first), rng.permutation(evenly(second))
 
 
-@compiled()
+@kernel()
 def _count_changes(
-    draws: np.ndarray, first: np.ndarray, second: np.ndarray, factor: np.float32, offset: np.float32
-) -> tuple[np.ndarray, np.ndarray]:
-    up, down = np.zeros(draws.shape[1], np.int32), np.zeros(draws.shape[1], np.int32)
+    draws: np.ndarray,
+    first: np.ndarray,
+    second: np.ndarray,
+    factor: np.float32,
+    offset: np.float32,
+    up: np.ndarray,
+    down: np.ndarray,
+) -> None:
     for pair in range(len(first)):
         a, b = draws[first[pair]], draws[second[pair]]
         for g in range(len(a)):
             up[g] += np.int32(a[g] >= factor * b[g] + offset)
             down[g] += np.int32(b[g] > factor * a[g] + offset)
-    return up, down

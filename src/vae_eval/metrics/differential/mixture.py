@@ -2,24 +2,29 @@
 
 import numpy as np
 
-from vae_eval._compiling import compiled
+from vae_eval._compiling import kernel
 
 _MOST_ROUNDS = 200
 _GAP = 0.05  # in nats, from the highest log-likelihood
 _LEAST_WEIGHT = 1e-7
 _LONGEST_LEAP = 64.0
-_kernel = compiled(error_model="numpy", fastmath={"reassoc", "contract"})
+_kernel = kernel(fastmath={"reassoc", "contract"})
 
 
-@_kernel
 def mixture_weights(likelihoods: np.ndarray) -> np.ndarray:
     """Fit the weights to float32 likelihoods, components × observations.
 
     It is expectation-maximisation that leaps ahead along each two steps, wherever that raises the likelihood.
     """
-    n_components, n = likelihoods.shape
-    weights, scratch = np.full(n_components, 1 / n_components), np.empty(n, np.float32)
-    once, twice, leap = np.empty(n_components), np.empty(n_components), np.empty(n_components)
+    estimates = np.full((4, len(likelihoods)), 1 / len(likelihoods))
+    _fit(likelihoods, estimates, np.empty(likelihoods.shape[1], np.float32))
+    return estimates[0]
+
+
+@_kernel
+def _fit(likelihoods: np.ndarray, estimates: np.ndarray, scratch: np.ndarray) -> None:
+    n_components = len(likelihoods)
+    weights, once, twice, leap = estimates[0], estimates[1], estimates[2], estimates[3]
     for _ in range(_MOST_ROUNDS):
         if _step(likelihoods, weights, once, scratch) < _GAP:
             break
@@ -38,8 +43,8 @@ def mixture_weights(likelihoods: np.ndarray) -> np.ndarray:
             leap[k] /= total
         _step(likelihoods, leap, weights, scratch)
         if _log_likelihood(scratch) < to_beat:
-            weights, twice = twice, weights
-    return weights
+            for k in range(n_components):
+                weights[k] = twice[k]
 
 
 @_kernel

@@ -11,11 +11,17 @@ def poisson_distance(first: sparse.csr_array, second: sparse.csr_array) -> tuple
     Returns the chi-square statistic per degree of freedom, which is about 1 or more for independent cells even if
     they have the very same expression, and the chance that such cells would agree as well as these.
     """
-    totals = [np.maximum(rows.sum(axis=1, dtype=np.float64), 1e-12)[:, None] for rows in (first, second)]
+    totals = [np.maximum(rows.sum(axis=1).astype(np.float64), 1e-12) for rows in (first, second)]
     pooled = first + second
-    difference = sparse.csr_array(first * totals[1] - second * totals[0])
-    statistic = (difference.power(2) * pooled.astype(np.float64).power(-1.0)).sum(axis=1) / (totals[0] * totals[1])[
-        :, 0
-    ]
-    freedom = np.maximum((pooled > 0).sum(axis=1) - 1, 1)
+    difference = _scaled(first, totals[1]) - _scaled(second, totals[0])
+    difference.data **= 2
+    freedom = np.maximum(np.diff(pooled.indptr) - 1, 1)
+    pooled.data = 1 / pooled.data.astype(np.float64)
+    statistic = (difference * pooled).sum(axis=1) / (totals[0] * totals[1])
     return statistic / freedom, chdtr(freedom, statistic)
+
+
+def _scaled(rows: sparse.csr_array, factors: np.ndarray) -> sparse.csr_array:
+    return sparse.csr_array(
+        (rows.data * np.repeat(factors, np.diff(rows.indptr)), rows.indices, rows.indptr), rows.shape
+    )

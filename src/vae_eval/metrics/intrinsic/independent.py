@@ -116,7 +116,8 @@ def _summaries(counts: Any, bins: np.ndarray, n_bins: int) -> tuple[np.ndarray, 
     """Sum each gene's counts by bin, and its log(Γ(x + θ) / Γ(θ)) by θ. Only uncommon values need sorting."""
     sums, small = np.zeros((n_bins, counts.shape[1])), np.zeros((counts.shape[1], _SMALL_COUNTS))
     indices, values = counts.indices.astype(np.int32, copy=False), counts.data.astype(np.float32, copy=False)
-    other = tally(counts.indptr.astype(np.int64), indices, values, bins, sums, small)
+    other = np.empty(len(values), np.int64)
+    other = other[: tally(counts.indptr.astype(np.int64), indices, values, bins, sums, small, other)]
     levels, level = np.unique(values[other], return_inverse=True)
     rest = sparse.csr_array((np.ones(len(other)), (indices[other], level)), (counts.shape[1], len(levels)))
     thetas = np.exp(_LOG_THETAS)

@@ -74,16 +74,25 @@ def _group_sizes(first: ArrayLike, second: ArrayLike) -> list[np.ndarray]:
     rows, columns = _codes(first), _codes(second)
     if len(rows) != len(columns):
         raise ValueError(f"The labellings have {len(rows):,} and {len(columns):,} cells. Pass one label per cell.")
-    labelled = (rows >= 0) & (columns >= 0)
+    if min(rows.min(initial=0), columns.min(initial=0)) < 0:
+        labelled = (rows >= 0) & (columns >= 0)
+        rows, columns = rows[labelled], columns[labelled]
     pairs = rows.astype(np.int64) * (int(columns.max(initial=0)) + 1) + columns
-    return [np.bincount(pd.factorize(codes[labelled])[0]) for codes in (rows, columns, pairs)]
+    counts = (np.bincount(_small(codes)) for codes in (rows, columns, pairs))
+    return [sizes[sizes > 0] for sizes in counts]
 
 
 def _codes(labels: ArrayLike) -> np.ndarray:
     """Encode labels, with -1 for a missing one. An integer array has none, so it needs no parsing."""
     if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind == "i":
-        return pd.factorize(labels)[0]
+        return _small(labels)
     return encode(labels).codes
+
+
+def _small(numbers: np.ndarray) -> np.ndarray:
+    """Renumber whole numbers, unless they are few enough to be counted as they are."""
+    fit = numbers.min(initial=0) >= 0 and numbers.max(initial=0) <= 4 * len(numbers)
+    return numbers if fit else pd.factorize(numbers)[0]
 
 
 def _entropy(sizes: np.ndarray) -> float:

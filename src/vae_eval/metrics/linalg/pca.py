@@ -1,19 +1,25 @@
 """Principal components, fitted on one dense or sparse block of cells and applied to any other."""
 
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, eigsh
 
+from vae_eval._team import Memo
 from vae_eval.data.storage.matrix import Block
-from vae_eval.kernels.products import column_sums, gram
-from vae_eval.kernels.threads import spans
+from vae_eval.kernels import threads
+from vae_eval.kernels.products import column_sums, gram, times_dense, times_symmetric
+
+type Gram = Callable[[Block], np.ndarray]
 
 _TILE_VALUES = 2**21
 _LARGEST_OFFSET = 10.0  # standard deviations
 _MAX_COVARIANCE_FEATURES = 2_500
 _MAX_SCALED = 10.0  # standard deviations, as in scanpy's tutorials
+_FEW_CAPPED = 0.005  # of the values: up to here, correcting the Gram matrix costs less than computing another
 _NO_VARIANCE = 1e-6  # of the first component's: what single precision cannot tell from zero
 
 
@@ -29,9 +35,10 @@ class PCA:
     def project(self, block: Block) -> np.ndarray:
         """Return the float32 coordinates of a dense or CSR block of cells."""
         block = _capped(block, self.ceiling)
-        mean, loadings = self.mean.astype(block.dtype), self.loadings.astype(block.dtype)
         if sparse.issparse(block):
-            return (block @ loadings - self.mean @ self.loadings).astype(np.float32)
+            product = times_dense(block, self.loadings) if block.dtype == np.float32 else block @ self.loadings
+            return (product - self.mean @ self.loadings).astype(np.float32)
+        mean, loadings = self.mean.astype(block.dtype), self.loadings.astype(block.dtype)
         return np.concatenate([(block[rows] - mean) @ loadings for rows in _tiles(block)], dtype=np.float32)
 
 
@@ -41,7 +48,34 @@ def fit_pca(block: Block, n_components: int, *, scale: bool = False) -> PCA:
     With `scale`, features get unit variance and are capped at 10 standard deviations above their mean.
     Components without variance are dropped, so there may be fewer than were asked for, or none.
     """
-    mean, deviation = moments(block)
+    return _fit(block, moments(block), n_components, scale, gram)
+
+
+def fit_pcas(block: Block, n_components: int, scales: Sequence[bool]) -> list[PCA]:
+    """Return `fit_pca` for each of `scales`. They share the Gram matrix, which is most of the work."""
+    memo, spread = Memo(), moments(block)
+
+    def gram_of(capped: Block) -> np.ndarray:
+        changed = np.flatnonzero(capped.data != block.data) if capped is not block else np.empty(0, int)
+        if len(changed) > _FEW_CAPPED * block.nnz:
+            return gram(capped)
+        products = memo.get("gram", lambda: gram(block)).copy()
+        # Capping takes E from X, and so EᵀM + MᵀE from XᵀX, where M lies halfway.
+        rows = (np.searchsorted(block.indptr, changed, "right") - 1).astype(block.indices.dtype)
+        excess = sparse.csr_array(
+            (block.data[changed] - capped.data[changed], (block.indices[changed], rows)), block.shape[::-1]
+        )
+        if len(genes := np.flatnonzero(np.diff(excess.indptr))):
+            correction = (excess[genes] @ block - excess[genes] @ excess.T / 2).toarray()
+            products[genes] -= correction
+            products[:, genes] -= correction.T
+        return products
+
+    return threads.run(lambda scale: _fit(block, spread, n_components, scale, gram_of), scales)
+
+
+def _fit(block: Block, spread: tuple[np.ndarray, np.ndarray], n_components: int, scale: bool, gram_of: Gram) -> PCA:
+    mean, deviation = spread
     varies = deviation > 1e-6 * np.abs(mean)
     weights = varies.astype(np.float64)
     ceiling = None
@@ -55,7 +89,7 @@ def fit_pca(block: Block, n_components: int, *, scale: bool = False) -> PCA:
         return PCA(mean, np.zeros((len(mean), 0)), np.zeros(0), ceiling)
     # Centring last keeps the zeros, but would cancel the digits of a feature that lies far from zero.
     centre_last = bool((np.abs(mean) <= _LARGEST_OFFSET * deviation)[varies].all())
-    squares, vectors = _leading(block, mean, weights, n_components, centre_last)
+    squares, vectors = _leading(block, mean, weights, n_components, gram_of if centre_last else None)
     order = np.argsort(-squares)[: np.count_nonzero(squares > _NO_VARIANCE * squares.max())]
     vectors = vectors[:, order]
     vectors *= np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(len(order))])
@@ -76,7 +110,7 @@ def moments(block: Block) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _leading(
-    block: Block, mean: np.ndarray, weights: np.ndarray, k: int, centre_last: bool
+    block: Block, mean: np.ndarray, weights: np.ndarray, k: int, gram_of: Gram | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the `k` largest eigenpairs of the scatter matrix of the centred and weighted features."""
     n_features = block.shape[1]
@@ -89,12 +123,12 @@ def _leading(
             return (block.T @ scores.astype(block.dtype) - mean * scores.sum()) * weights
 
         scatter = LinearOperator((n_features, n_features), times, dtype=np.float32)
-    elif sparse.issparse(block) and centre_last:
-        scatter = gram(block)
+    elif sparse.issparse(block) and gram_of is not None:
+        scatter = gram_of(block)
         centre = (mean * np.sqrt(block.shape[0])).astype(np.float32)
-        scatter -= centre[:, None] * centre
-        scatter *= weights.astype(np.float32)
-        scatter *= weights.astype(np.float32)[:, None]
+        factors = weights.astype(np.float32)
+        for rows in threads.spans(n_features, 64):
+            scatter[rows] = (scatter[rows] - centre[rows, None] * centre) * factors * factors[rows, None]
     else:
         scatter = np.zeros((n_features, n_features), np.float32)
         centre, factors = mean.astype(block.dtype), weights.astype(np.float32)
@@ -105,6 +139,8 @@ def _leading(
             scatter += tile.T @ tile
     if not few_components or n_features < 200:
         return linalg.eigh(scatter.astype(np.float64), subset_by_index=(n_features - k, n_features - 1))
+    if isinstance(scatter, np.ndarray):
+        scatter = LinearOperator(scatter.shape, functools.partial(times_symmetric, scatter), dtype=np.float32)
     start = np.random.default_rng(0).standard_normal(n_features, np.float32)
     squares, vectors = eigsh(scatter, k, which="LA", v0=start, tol=1e-6)
     return squares.astype(np.float64), vectors.astype(np.float64)
@@ -115,9 +151,13 @@ def _capped(block: Block, ceiling: np.ndarray | None) -> Block:
         return block
     if not sparse.issparse(block):
         return np.minimum(block, ceiling)
-    values = ceiling[block.indices]
-    return sparse.csr_array((np.minimum(block.data, values, out=values), block.indices, block.indptr), block.shape)
+    values = np.empty_like(block.data)
+    threads.run(
+        lambda span: np.minimum(block.data[span], ceiling.take(block.indices[span]), out=values[span]),
+        threads.spans(len(values), _TILE_VALUES // 4),
+    )
+    return sparse.csr_array((values, block.indices, block.indptr), block.shape)
 
 
 def _tiles(block: Block) -> list[slice]:
-    return spans(block.shape[0], max(256, _TILE_VALUES // block.shape[1]))
+    return threads.spans(block.shape[0], max(256, _TILE_VALUES // block.shape[1]))

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from vae_eval._compiling import compiled
+from vae_eval._compiling import kernel
+from vae_eval.kernels import threads
 from vae_eval.kernels.neighbors import nearest
 from vae_eval.metrics.integration.cells import members_of
 from vae_eval.metrics.stats import intervals
@@ -21,6 +22,7 @@ WEIGHTINGS = {
 PRIOR_MOLECULES = (100, 400, 1_600)
 
 _FOLDS = 5
+_POOLED_CELLS = 250
 _SMALLEST_SHARE = 1e-12
 
 
@@ -54,10 +56,14 @@ class Withheld:
     def smoothed(self, neighbours: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Score the neighbours' summed counts plus some of the mean profile, for each weighting and then each prior."""
         reference, counts = self.reference, self.counts
-        sums, totals = _pool(
-            reference.indptr, reference.indices, reference.data, counts.indptr, counts.indices, counts.shape[1],
-            np.ascontiguousarray(neighbours, np.int32), weights.astype(np.float32),
-        )  # fmt: skip
+        sums, totals = (np.zeros((len(weights), n), np.float32) for n in (counts.nnz, len(neighbours)))
+        arrays = reference.indptr, reference.indices, reference.data, counts.indptr, counts.indices
+        chosen = np.ascontiguousarray(neighbours, np.int32), weights.astype(np.float32)
+
+        def pool(cells: slice) -> None:
+            _pool(*arrays, *chosen, cells.start, cells.stop, np.zeros((2, counts.shape[1]), np.float32), sums, totals)
+
+        threads.run(pool, threads.spans(len(neighbours), _POOLED_CELLS))
         totals = np.repeat(totals, np.diff(counts.indptr), axis=1)
         gains = [self.gain((sums + n * self._profile) / (totals + n)) for n in PRIOR_MOLECULES]
         return np.stack(gains, axis=1).reshape(-1, len(neighbours))
@@ -109,26 +115,28 @@ def advantage(gains: np.ndarray, baseline: np.ndarray) -> Estimate:
     )
 
 
-@compiled(fastmath=True)
+@kernel(fastmath=True)
 def _pool(
     indptr: np.ndarray,
     indices: np.ndarray,
     values: np.ndarray,
     wanted_indptr: np.ndarray,
     wanted_genes: np.ndarray,
-    n_genes: int,
     neighbours: np.ndarray,
     weights: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
+    first: int,
+    last: int,
+    scratch: np.ndarray,
+    sums: np.ndarray,
+    totals: np.ndarray,
+) -> None:
     """Sum the neighbours' CSR rows under each row of weights: in each cell's wanted genes, and over all genes."""
-    sums = np.zeros((len(weights), len(wanted_genes)), np.float32)
-    totals = np.zeros((len(weights), len(neighbours)), np.float32)
-    dense = np.zeros(n_genes, np.float32)
-    for cell in range(len(neighbours)):
+    dense, found = scratch[0], scratch[1]
+    for cell in range(first, last):
         start, stop = wanted_indptr[cell], wanted_indptr[cell + 1]
-        genes, found = wanted_genes[start:stop], np.empty(stop - start, np.float32)
-        for gene in genes:  # the other entries of `dense` are written but never read
-            dense[gene] = 0
+        genes = wanted_genes[start:stop]
+        for i in range(len(genes)):  # the other entries of `dense` are written but never read
+            dense[np.uint32(genes[i])] = 0
         for rank in range(neighbours.shape[1]):
             row = neighbours[cell, rank]
             if row < 0:
@@ -144,7 +152,6 @@ def _pool(
                 weight = weights[w, rank]
                 if weight > 0:
                     totals[w, cell] += weight * total
-                    pooled = sums[w, start:stop]
+                    pooled = sums[w][start:stop]
                     for i in range(len(genes)):
                         pooled[i] += weight * found[i]
-    return sums, totals

@@ -32,6 +32,7 @@ from vae_eval.models.history import tidy_history
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, Training
 from vae_eval.models.likelihood import Counts, Likelihood
+from vae_eval.models.runtime import sharing
 
 WEIGHTS_FILE = "weights.safetensors"
 DESCRIPTION_FILE = "cvae.json"
@@ -100,9 +101,10 @@ class CVAE(Adapter):
         n_latent: int = 10,
         n_hidden: int = 128,
         epochs: int = 25,
+        device: str | torch.device = "cpu",
         rng: int | np.random.Generator | None = 0,
     ) -> CVAE:
-        """Train a model on the CPU. The data and the global random states are not modified.
+        """Train a model. The data and the global random states are not modified.
 
         Parameters
         ----------
@@ -125,6 +127,8 @@ class CVAE(Adapter):
         epochs
             The length of training. An epoch takes at most 4,096 cells, resampled each time. With 100 to 999
             training cells it is cut short if a trial run, within those cells, overfits.
+        device
+            Where to train, such as `"cuda"`. The model stays there. Each device has its own random numbers.
         {rng}
 
         Returns
@@ -150,9 +154,10 @@ class CVAE(Adapter):
         names: dict[str, Any] = {"genes": list(adata.var_names), "batches": []}
         if batch_key is not None:
             names["batches"] = list(encode(obs_column(adata, batch_key), f"obs[{batch_key!r}]").names)
+        device = sharing.usable_device(device)
 
-        with torch.random.fork_rng([]), torch.enable_grad():
-            torch.default_generator.manual_seed(int(rng.integers(2**63)))
+        with sharing.alone(device), torch.enable_grad():
+            sharing.seed(int(rng.integers(2**63)), device)
             model = cls(config, names)
             inputs = Inputs(model, adata)
             inputs.check(None)
@@ -161,6 +166,7 @@ class CVAE(Adapter):
                 model, labelled = model._with_perturbations(adata, perturbation_key, control, embeddings, train, rng)
                 inputs = Inputs(model, adata)
                 train, validation = train[labelled[train]], validation[labelled[validation]]
+            model.module.to(device)
             epochs = choose_epochs(model.module, model._arguments, inputs, train, epochs, rng)
             history = optimise(model.module, model._arguments, inputs, train, validation, epochs, rng)
         model.training = Training(adata.obs_names[train], history=tidy_history(history))

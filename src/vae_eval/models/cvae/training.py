@@ -14,6 +14,7 @@ from vae_eval._progress import track
 from vae_eval.models.cvae.network import N_COMPONENTS, Network
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Batch
+from vae_eval.models.runtime import sharing
 
 Arguments = Callable[[Batch], tuple[Tensor, Tensor, Tensor | None]]
 
@@ -45,7 +46,7 @@ def choose_epochs(
         return epochs
     rng = copy.deepcopy(rng)
     trial_validation, trial_train = np.split(rng.permutation(train), [len(train) // _TRIAL_PARTS])
-    with torch.random.fork_rng([]):
+    with sharing.alone(network.centre.device):
         curves = optimise(copy.deepcopy(network), arguments, inputs, trial_train, trial_validation, epochs, rng)
     losses = (curves["validation_reconstruction"] + curves["validation_kl"]).to_numpy()
     return int(losses.argmin()) + 1 if losses[-1] > (1 + _TRIAL_REBOUND) * losses.min() else epochs
@@ -85,7 +86,7 @@ def optimise(
         for group in optimiser.param_groups:
             group["lr"] = group["lr_factor"] * _LEARNING_RATE * (1 + math.cos(math.pi * epoch / epochs)) / 2
         network.train()
-        totals = torch.zeros(2)
+        totals = network.centre.new_zeros(2)
         for batch in inputs.batches(by_epoch[epoch], size):
             reconstruction, kl = network.losses(*arguments(batch))
             optimiser.zero_grad()

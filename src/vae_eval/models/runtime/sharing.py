@@ -65,9 +65,20 @@ def beside_others() -> Iterator[None]:
         _local.generator = outer
 
 
-def generator() -> torch.Generator:
-    """Return the CPU generator that this thread draws from."""
-    return getattr(_local, "generator", None) or torch.default_generator
+def seed(value: int, device: torch.device) -> None:
+    """Seed the generators that this thread draws from: the CPU's, and that of any other device."""
+    (getattr(_local, "generator", None) or torch.default_generator).manual_seed(value)
+    if device.type != "cpu":
+        with torch.accelerator.device_index(device.index):
+            torch.get_device_module(device).manual_seed(value)
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    """Return a device with its index, or say why it cannot be used."""
+    try:
+        return torch.ones(1, device=name).cpu().to(name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ValueError(f"torch cannot compute on the device {name!r} ({error}). Pass device='cpu'.") from error
 
 
 class _OwnDraws(TorchFunctionMode):

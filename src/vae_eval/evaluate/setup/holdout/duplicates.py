@@ -6,6 +6,7 @@ from scipy import sparse
 from vae_eval.data.storage.matrix import Block
 from vae_eval.kernels import threads
 from vae_eval.kernels.neighbors import nearest
+from vae_eval.kernels.products import times_dense
 from vae_eval.metrics.intrinsic.duplicates import poisson_distance
 from vae_eval.models.inputs import Inputs, Rows
 
@@ -40,7 +41,7 @@ def near_duplicates(test: Rows, train: Rows, rng: np.random.Generator) -> np.nda
 
     held_out = sparse.csr_array(inputs.read(name, test.rows))
     candidates = (sparse.csr_array(train.inputs.read(name, train.rows[column])) for column in indices.T[:_CANDIDATES])
-    noise, chance = np.min([poisson_distance(held_out, block) for block in candidates], axis=0)
+    noise, chance = np.min(threads.run(lambda block: poisson_distance(held_out, block), list(candidates)), axis=0)
     copies = distinctive & (noise < _BELOW_NOISE) & (chance < _FALSE_MATCH / len(train.rows))
     return _with_likely(copies, noise < _FAR_BELOW_NOISE, distinctive)
 
@@ -60,6 +61,6 @@ def _sketch(inputs: Inputs, rows: np.ndarray, name: str, projection: np.ndarray,
         if not counts:
             return block @ projection
         depth = np.sqrt(np.maximum(inputs.stats[name].totals[chosen], 1e-12, dtype=np.float32))
-        return sparse.csr_array(block).sqrt() @ projection / depth[:, None]
+        return times_dense(sparse.csr_array(block).sqrt(), projection) / depth[:, None]
 
     return np.concatenate(threads.run(project, threads.spans(len(rows), _BLOCK_CELLS)))[np.argsort(order)]

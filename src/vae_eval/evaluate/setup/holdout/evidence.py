@@ -130,7 +130,7 @@ class Evidence:
         cells = self._sample(cells, Stream.HELD_OUT_CELLS, self.preset.verified_cells // 2)
         if train is None or len(cells.rows) < _FEWEST_CELLS or not train.gain.mean() > 0:
             return False
-        test = self._score(cells, self._null(claim))
+        test = self._score(cells, claim)
         loss, features = -np.concatenate([train.gain, test.gain]), np.vstack([train.features, test.features])
         held_out = np.arange(len(loss)) >= len(train.gain)
         if not np.isfinite(loss).all() or not np.isfinite(features).all():
@@ -165,7 +165,7 @@ class Evidence:
     def _sample(self, cells: Rows, stream: Stream, size: int) -> Rows:
         inputs, rows = cells.inputs, cells.rows[(cells.inputs.measured & cells.inputs.readable)[cells.rows]]
         hashes = self.cache.name_hashes if inputs is self.cache.inputs else name_hashes(inputs.data.obs_names)
-        return Rows(inputs, self.streams.shuffled(rows, hashes, stream)[:size])
+        return Rows(inputs, self.streams.shuffled(rows, hashes, stream, size))
 
     def _halves(self, claim: Holdout) -> tuple[Rows, Rows] | None:
         """Return training cells that fit the null model, and others to score, so that it has seen neither side."""
@@ -187,13 +187,17 @@ class Evidence:
         if (halves := self._halves(claim)) is None:
             return None
         key = ("verifying gain", self.streams, halves[1].rows.tobytes())
-        return self.cache.get(key, lambda: self._score(halves[1], self._null(claim)))
+        return self.cache.get(key, lambda: self._score(halves[1], claim))
 
-    def _score(self, cells: Rows, null: NullModel) -> _Scored:
+    def _score(self, cells: Rows, claim: Holdout) -> _Scored:
         inputs, rows = cells
-        scores = passes.cell_scores(inputs, rows, _DRAWS, self.streams.rng(Stream.VERIFICATION))
+        scores, latent, null = inputs.side_by_side(
+            lambda: passes.cell_scores(inputs, rows, _DRAWS, self.streams.rng(Stream.VERIFICATION)),
+            lambda: passes.latent_means(inputs, rows),
+            lambda: self._null(claim),
+        )
         gain = np.nansum(list(null.compare(inputs, rows, scores)[1].values()), axis=0)
-        features = [passes.latent_means(inputs, rows)]
+        features = [latent]
         for stats in inputs.stats.values():
             features += [stats.totals[rows], np.log1p(np.abs(stats.totals[rows])), stats.detected[rows]]
         for covariate in inputs.model.covariates:
