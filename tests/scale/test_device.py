@@ -144,6 +144,7 @@ def test_the_cvae_trains_on_a_device(screen, accelerator, monkeypatch):
         for tensor in [*module.parameters(), *module.buffers()] if device == DEVICE else ():
             tensor.__class__ = AwayParameter if isinstance(tensor, torch.nn.Parameter) else Away
 
+    monkeypatch.setattr("vae_eval.models.cvae.training._TRIAL_CELLS", ())  # the stand-in cannot be copied
     expected = train()
     monkeypatch.setattr(torch.nn.Module, "to", moved)
     with Accelerator():

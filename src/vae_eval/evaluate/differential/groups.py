@@ -7,12 +7,10 @@ from vae_eval.evaluate.setup.baseline import USUAL_COMPONENTS, baselines
 from vae_eval.evaluate.setup.embedding import Embedding
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
-from vae_eval.kernels.neighbors import nearest
 from vae_eval.metrics.integration.populations import shared_populations
-from vae_eval.metrics.labels.communities import leiden
-from vae_eval.metrics.linalg.graph import fuzzy_graph
+from vae_eval.metrics.labels.communities import extended, leiden
+from vae_eval.metrics.linalg.graph import NEIGHBOURS, fuzzy_graph
 
-_NEIGHBOURS = 14
 _RESOLUTION = 0.5
 _FEWEST_POOLED = 4
 
@@ -25,7 +23,7 @@ def groups_of(setup: Setup, usable: np.ndarray) -> Labels:
         codes[rows] = setup.labels.codes[rows]
         return Labels(codes, setup.labels.names)
     pca = baselines(setup, USUAL_COMPONENTS, scaled=False).get("pca")
-    if pca is not None and len(rows) > _NEIGHBOURS:
+    if pca is not None and len(rows) > NEIGHBOURS:
         clusters = _clusters(setup, pca.values[keep], rows)
         codes[rows] = np.argsort(np.argsort(-np.bincount(clusters), kind="stable"))[clusters]
     return Labels(codes, np.array([f"cluster {code}" for code in range(codes.max() + 1)], object))
@@ -53,7 +51,4 @@ def _clusters(setup: Setup, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if (clusters := shared_populations(points, batches, n_fitted, rng)).any():
             return clusters
     fitted = Embedding("PCA", points[:n_fitted])
-    clusters = leiden(fuzzy_graph(*fitted.neighbors(_NEIGHBOURS)), _RESOLUTION, rng)
-    if len(points) <= n_fitted:
-        return clusters
-    return np.append(clusters, clusters[nearest(fitted.values, 1, queries=points[n_fitted:]).indices[:, 0]])
+    return extended(leiden(fuzzy_graph(*fitted.neighbors(NEIGHBOURS)), _RESOLUTION, rng), points)

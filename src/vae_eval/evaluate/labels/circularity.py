@@ -13,11 +13,10 @@ from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.labels import circularity
 from vae_eval.metrics.labels.discriminant import Discriminant
 from vae_eval.metrics.labels.predictability import predictability
-from vae_eval.metrics.linalg.graph import fuzzy_graph
+from vae_eval.metrics.linalg.graph import NEIGHBOURS, fuzzy_graph
 from vae_eval.metrics.stats.groups import BINS, CELLS_PER_LEVEL, levels_of
 
 _SUPERVISED = re.compile(r"scanvi|scpoli|scgen|supervised(?<!unsupervised)", re.IGNORECASE)
-_NEIGHBOURS = 14
 # The agreement on borders is up to about 0.7 for published labels of real cells, and over 0.85 for Leiden clusters.
 _SOFT_BORDERS = 0.72
 _SHARP_BORDERS = 0.85
@@ -57,9 +56,9 @@ def are_its_clusters(setup: Setup) -> bool:
 
 
 def _have_sharp_borders(points: Embedding, codes: np.ndarray, rng: np.random.Generator) -> bool:
-    if len(codes) <= _NEIGHBOURS:
+    if len(codes) <= NEIGHBOURS:
         return False
-    graph = fuzzy_graph(*points.neighbors(_NEIGHBOURS))
+    graph = fuzzy_graph(*points.neighbors(NEIGHBOURS))
     agrees = circularity.border_agreement(graph, codes)
     if len(agrees) < _FEWEST_ON_BORDERS:
         return False

@@ -16,14 +16,13 @@ from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.labels.agreement import ari, nmi
 from vae_eval.metrics.labels.communities import best_leiden
 from vae_eval.metrics.labels.kmeans import kmeans
-from vae_eval.metrics.linalg.graph import fuzzy_graph
+from vae_eval.metrics.linalg.graph import NEIGHBOURS, fuzzy_graph
 from vae_eval.metrics.stats.jackknife import Jackknifed, over_runs
 from vae_eval.results.scores import CLUSTER
 
 MEASURES = {"nmi": nmi, "ari": ari}
 METHODS = ("leiden", "kmeans")
 
-_NEIGHBOURS = 14  # scanpy's 15 include the cell itself
 _RUNS = 3
 _MIN_CELLS = 30
 
@@ -91,7 +90,7 @@ def _leiden(points: Embedding, codes: np.ndarray, rng: np.random.Generator) -> l
     """Cluster the distinct points. Equal ones have arbitrary neighbours, and would fall into many small clusters."""
     _, first, inverse = np.unique(points.values, axis=0, return_index=True, return_inverse=True)
     nodes = np.argsort(np.argsort(first))[inverse.ravel()]
-    if len(first) <= max(_NEIGHBOURS, len(np.unique(codes))):
+    if len(first) <= max(NEIGHBOURS, len(np.unique(codes))):
         return [(nodes, np.nan)] * _RUNS
     distinct = points.subset(np.bincount(first, minlength=len(codes)) > 0)
-    return best_leiden(fuzzy_graph(*distinct.neighbors(_NEIGHBOURS)), nodes, codes, _RUNS, rng)
+    return best_leiden(fuzzy_graph(*distinct.neighbors(NEIGHBOURS)), nodes, codes, _RUNS, rng)

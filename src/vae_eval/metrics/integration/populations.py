@@ -5,7 +5,7 @@ from scipy import sparse
 
 from vae_eval.kernels.neighbors import nearest
 from vae_eval.metrics.integration.cells import members_of
-from vae_eval.metrics.labels.communities import leiden
+from vae_eval.metrics.labels.communities import extended, leiden
 
 _WITHIN_BATCH = 10
 _ACROSS_BATCHES = 30
@@ -39,10 +39,7 @@ def shared_populations(
         across.append((others, rows[nearest(fitted[rows], min(k_across, len(rows)), queries=fitted[others]).indices]))
     one_way = _graph(across, len(fitted))
     graph = _graph(within, len(fitted)) / 2 + one_way.minimum(one_way.T)
-    populations = leiden(sparse.csr_array(graph + graph.T), _RESOLUTION, rng)
-    if len(fitted) == len(points):
-        return populations
-    return np.concatenate([populations, populations[nearest(fitted, 1, queries=points[n_fitted:]).indices[:, 0]]])
+    return extended(leiden(sparse.csr_array(graph + graph.T), _RESOLUTION, rng), points)
 
 
 def _graph(searches: list[tuple[np.ndarray, np.ndarray]], n_cells: int) -> sparse.csr_array:

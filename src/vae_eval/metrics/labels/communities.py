@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from vae_eval._team import Turn
+from vae_eval.kernels.neighbors import nearest
 from vae_eval.metrics.labels.agreement import nmi
 
 RESOLUTIONS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5, 0.35, 0.25, 0.17, 0.12, 0.08, 0.05, 0.03, 0.01)
@@ -42,6 +43,12 @@ def leiden(graph: sparse.csr_array, resolution: float, rng: np.random.Generator)
     """Cluster the nodes of a symmetric weighted graph."""
     with _seeded(rng):
         return _Network(graph).leiden(resolution, n_iterations=2)
+
+
+def extended(clusters: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Extend the clusters of the first points to all: each other point joins that of its nearest."""
+    fitted, others = np.split(points, [len(clusters)])
+    return np.append(clusters, clusters[nearest(fitted, 1, others).indices[:, 0]]) if len(others) else clusters
 
 
 @contextlib.contextmanager

@@ -7,13 +7,15 @@ from scipy import sparse
 
 from vae_eval.kernels import threads
 
+NEIGHBOURS = 14  # scanpy's 15 include the cell itself
+
 _BLOCK = 2048
 _SMALLEST_WIDTH = 1e-3
 _MAX_STEPS = 64
 
 
 def fuzzy_graph(indices: np.ndarray, distances: np.ndarray) -> sparse.csr_array:
-    """Return UMAP's symmetric graph from each cell's nearest others. scanpy's `n_neighbors=15` is 14 of them."""
+    """Return UMAP's symmetric graph from each cell's nearest others."""
     return fuzzy_union(directed_graph(indices, memberships(distances)))
 
 
