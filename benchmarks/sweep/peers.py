@@ -117,7 +117,7 @@ _LARGEST = str(SIZES[2])
 _DENSE = (_LARGEST, "genes=30000")
 
 PEERS = {
-    "tl.gates": Peer("by hand", _by_hand, 5, (*_DENSE, "types=200")),
+    "tl.gates": Peer("by hand", _by_hand, 8, (*_DENSE, "types=200")),
     "tl.probe": Peer("scikit-learn", _scikit_learn, None, _DENSE),
     "tl.cluster": Peer("scanpy", _scanpy, None, _DENSE),
     "tl.scib": Peer("scib-metrics", _scib_metrics, 10, (_LARGEST, "types=200")),
