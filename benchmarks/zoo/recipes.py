@@ -81,6 +81,8 @@ RECIPES = (
     Recipe("one_dimension", "uninformative_latent", True, length=60, model={"gene_likelihood": "nb", "n_latent": 1}),
     Recipe("defaults", length=None, model={}),
 )
+# With scvi-tools' warm-up of 400 epochs, as on data of over 100,000 cells.
+STOPPED_EARLY = Recipe("defaults_60", length=None, epochs=60, model={})
 # Sound recipes under another seed and split, to see whether the verdict hangs on those.
 RETRAINED = tuple(replace(recipe, name=f"{recipe.name}_again", seed=1) for recipe in RECIPES[:3])
 

@@ -67,7 +67,7 @@ def train(dataset, recipe, folder):
     scvi.model.SCVI.setup_anndata(adata, batch_key=batch_key)
     model = scvi.model.SCVI(adata, **recipe.model)
     audit = Audit(model, model._validate_anndata(audit_cells))
-    options = {}
+    options = {"max_epochs": recipe.epochs}
     if recipe.length is not None:
         rows = np.random.default_rng(1 + recipe.seed).permutation(adata.n_obs)
         trained = rows[: recipe.train_cells or int(0.8 * adata.n_obs)]

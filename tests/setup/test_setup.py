@@ -52,4 +52,4 @@ def test_a_new_task_is_an_evaluation_a_row_and_a_rule(adata, model, monkeypatch,
     verdict = ve.tl.gates(adata, model)
     assert verdict.status == status and verdict.scores["spread.spread"] > 0
     ve.report(adata, tmp_path / "page.html")
-    assert "spread is" in str(verdict) and "spread is" in (tmp_path / "page.html").read_text()
+    assert "spread is" in str(verdict.details()) and "spread is" in (tmp_path / "page.html").read_text()

@@ -3,6 +3,7 @@
 from dataclasses import fields
 from functools import partial
 
+from vae_eval.evaluate.intrinsic.run import describe_run
 from vae_eval.evaluate.labels.cells import check_classes
 from vae_eval.evaluate.mapping.cells import in_query
 from vae_eval.evaluate.setup.conditions import ScreenKeys
@@ -56,7 +57,8 @@ def gates(setup: Setup, judge: Judge, *, stop_early: bool) -> Verdict:
     for name, part in parts.items():
         result.estimates |= {f"{name}.{score}": estimate for score, estimate in part.estimates.items()}
         result.notes |= {f"{name}.{key}": note for key, note in part.notes.items()}
-    return conclude(result, checks, withheld=_SMOKE if setup.preset.name == "smoke" else "")
+    run = describe_run(setup, parts)
+    return conclude(result, checks, withheld=_SMOKE if setup.preset.name == "smoke" else "", run=run)
 
 
 def _refuse_early(setup: Setup) -> None:

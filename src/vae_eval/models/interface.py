@@ -20,6 +20,7 @@ from vae_eval.data.labels import encode
 from vae_eval.data.names import listing
 from vae_eval.models.likelihood import Kind, Likelihood
 from vae_eval.models.runtime import sharing
+from vae_eval.results.recipe import Recipe
 
 Capability = Literal["likelihood", "prior"]
 
@@ -172,6 +173,8 @@ class Adapter(ABC):
 
     Attributes
     ----------
+    recipe
+        The calls that would train such a model again, for advice that can be pasted.
     limits
         For each capability that the model lacks, the reason. Checks that need it are skipped.
     batch_key, label_key
@@ -197,6 +200,7 @@ class Adapter(ABC):
     covariates: tuple[Covariate, ...] = ()
     module: torch.nn.Module | None = None
     training: Training = Training()
+    recipe: Recipe | None = None
     config: Mapping[str, Any] = {}
     limits: Mapping[Capability, str] = {}
     batch_key: str | None = None

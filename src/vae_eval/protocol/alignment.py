@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from vae_eval.protocol.judge import Check, Judge
+from vae_eval.protocol.judge import HOLD_OUT_MORE, Check, Judge
 from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
@@ -67,7 +67,7 @@ def _pair(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) 
         check = decide("tie", "alignment", f"{subject} a little less well than CCA, a linear method, does")
         return replace(check, baseline="worse", fitness="limited")
     check = decide("inconclusive", "alignment_margin", f"{subject} less well than CCA, though not clearly so")
-    return replace(check, remedy="Hold out more paired cells (ve.pp.split with a larger test_size) and train again.")
+    return replace(check, remedy=f"{HOLD_OUT_MORE} and train again.")
 
 
 def _prediction(judge: Judge, result: Result, row: pd.Series, names: tuple[str, str]) -> Check:

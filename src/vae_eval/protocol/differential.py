@@ -40,6 +40,8 @@ def _fold_changes(judge: Judge, result: Result) -> Check:
         f"Decoded fold changes of each {groups} against the rest match held-out counts {words} other cells' counts do "
         f"(r = {model:.2f} against {score['baseline_lfc_pearson']:.2f})."
     )
+    figures = f"r = {model:.2f} against {score['baseline_lfc_pearson']:.2f}"
+    check = replace(check, brief=f"Its fold changes hold in held-out cells {words} those from counts ({figures}).")
     table = result.per_group[result.per_group["held_out"]]
     poor = table.index[table["lfc_pearson_gain_high"] < judge.thresholds["fold_changes_unfit"]]
     if check.fitness == "fit" and len(poor):

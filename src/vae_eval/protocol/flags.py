@@ -4,22 +4,27 @@ from typing import NamedTuple
 
 
 class Flag(NamedTuple):
-    """A diagnosis. It `explains` the flags that are mere consequences of it, which are then not raised."""
+    """A diagnosis, with its general `action`, and what to do `otherwise`, where the model has followed that already.
+
+    It `explains` the flags that are mere consequences of it, which are then not raised.
+    """
 
     cause: str
     action: str
+    otherwise: str = ""
     explains: tuple[str, ...] = ()
 
 
 # Root causes come before their symptoms, and a verdict lists its flags in this order.
 FLAGS = {
     "leakage": Flag(
-        "Cells or labels that are called held out were trained on, so scores on them would flatter the model.",
+        "Cells or labels that are called held out were trained on.",
         "Split before training (ve.pp.split or ve.pp.hold_out_perturbations) and train on the 'train' cells only.",
     ),
     "posterior_collapse": Flag(
-        "The model ignores its latent space: the encoder gives nearly the same answer for every cell.",
+        "The latent has collapsed, and holds next to nothing about the cells.",
         "Lower the KL weight (beta), warm it up slowly, or use free bits, and train again.",
+        "The KL weight is low already, so no setting is likely to help. Check that PCA finds structure in these cells.",
         ("undertrained", "overfitting", "dispersion_mismatch", "prior_mismatch", "mode_collapse"),
     ),
     "reference_mismatch": Flag(
@@ -32,38 +37,47 @@ FLAGS = {
         "Map the query's counts of all genes, named as in the reference, or build the reference on shared genes.",
     ),
     "undertrained": Flag(
-        "Training stopped before the model had learned the data.",
-        "Train for more epochs, until the loss levels off.",
+        "It has not learned the data.",
+        "Train for more epochs.",
+        "Training was long, so more epochs are unlikely to help. Check that these are the model's data, and "
+        "that PCA finds structure in them.",
         ("overfitting", "dispersion_mismatch", "prior_mismatch", "mode_collapse"),
     ),
     "dispersion_mismatch": Flag(
         "The decoder's noise does not match the scatter of the data.",
-        "Use a negative binomial decoder (in scVI, gene_likelihood='nb').",
+        "Use a negative binomial decoder, with a learned dispersion for each gene.",
+        "The decoder is not Poisson, so a change of likelihood is unlikely to help. Check that it learns a dispersion "
+        "for each gene, and look for doublets.",
         ("overfitting", "prior_mismatch", "mode_collapse"),
     ),
     "overfitting": Flag(
-        "The model has memorised its training cells, and does much worse on cells that it has not seen.",
-        "Train for fewer epochs (in scVI, train(early_stopping=True)) or on more cells, or use a smaller network "
-        "or more dropout.",
+        "It has memorised its training cells, and does much worse on others.",
+        "Train for fewer epochs or on more cells, or use a smaller network or more dropout.",
     ),
     "prior_mismatch": Flag(
-        "Real cells occupy only part of the prior, so cells drawn from it do not look real.",
-        "Let the KL warm-up finish (in scVI, set plan_kwargs={'n_epochs_kl_warmup': ...} below max_epochs), "
-        "keep the KL weight near 1, or use a richer prior.",
+        "Real cells fill only a part of the prior, so cells drawn from it do not look real.",
+        "Let the KL warm-up finish, keep the KL weight near 1, or use a richer prior.",
+        "The KL weight reached its full value, so no setting of training is likely to help. Generate from the latents "
+        "of real cells, or use a model with a richer prior.",
     ),
     "mode_collapse": Flag(
-        "The averages are right but the variety is missing: some kinds of cell or response are never produced.",
+        "Some kinds of cell or response are hardly ever produced.",
         "Check that every cell type and condition is among the training cells, and that the decoder uses "
-        "its conditioning. If prior_mismatch is flagged too, fix that first.",
+        "its conditioning.",
+        "The training cells and the KL weight are in order, so no setting is likely to help. Generate that kind of "
+        "cell from the latents of real ones.",
     ),
     "overcorrection": Flag(
-        "Batches mix, but real differences between cell types were removed with them.",
+        "Real differences between cell types were removed with the batches.",
         "Weaken the correction, and check that the batch key does not encode the cell type.",
+        "No setting is likely to help. Integrate only batches that share their cell types.",
         ("batch_effect",),
     ),
     "batch_effect": Flag(
-        "Cells of the same type still separate by batch in the latent space.",
-        "Give the model the batch (in scVI, setup_anndata(batch_key=...)) and train again.",
+        "Cells of the same type still separate by batch.",
+        "Give the model the batch and train again.",
+        "The model is given this batch already, and no setting is likely to help. If the batches differ in their "
+        "biology, compare cells within a batch. If not, use a method that corrects more strongly.",
     ),
     "no_better_than_baseline": Flag(
         "A simple baseline does this task as well as the model.",
@@ -74,8 +88,9 @@ FLAGS = {
         "Inspect the genes one by one (ve.pl.shift), and check how the top genes were ranked.",
     ),
     "uninformative_latent": Flag(
-        "The latent space holds less of the differences between cells than PCA does.",
-        "Check the active units, the latent size, and that no covariate of the model encodes the cell types. "
-        "If all is in order, PCA will do for this task.",
+        "The latent holds too little of the differences between cells.",
+        "Use PCA for the embedding. To keep the model, train it for longer or lower its KL weight.",
+        "The latent's size, the covariates and the training are in order, so no setting is likely to help. Use PCA "
+        "for the embedding.",
     ),
 }

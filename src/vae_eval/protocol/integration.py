@@ -70,19 +70,23 @@ def _mixing(judge: Judge, result: Result) -> Check:
     )
     if by_label.count() > 1 and _labelled(result):
         reason += f" The least mixed type is {by_label.idxmin()} ({by_label.min():.0%})."
+    brief = f"Batches {finding} ({latent.value:.0%} of perfect mixing{beside})"
     worst = result.estimates["least_mixed_batch"]
     if status != "fail" and judge.side("batch_mixing", worst) == "fail":
         apart = f"batch {result.params['least_mixed_batch']} stays apart ({worst.value:.0%})."
         check = judge.decide("batch_mixing", "fail", f"{reason} But {apart}", worst)
-        return replace(check, advisory=True, brief=f"{headline}, but {apart}")
+        caveat = f"batch {result.params['least_mixed_batch']!r} is not integrated"
+        brief = f"{brief}, but the least mixed batch has only {worst.value:.0%}."
+        return replace(check, advisory=True, brief=brief, caveat=caveat)
     check = judge.decide("batch_mixing", status, reason, latent, reference=pca.value)
-    check = replace(check, brief=f"{headline} ({latent.value:.0%} of perfect mixing{beside}).")
+    check = replace(check, brief=f"{brief}.")
     if status == "fail":
         return replace(check, advisory=_gains(judge, result))
     if len(unmixed := by_label[by_label < check.rule.threshold].sort_values()):
         share = result.per_label["n_cells"][unmixed.index].sum() / result.per_label["n_cells"].sum()
-        where = listing(unmixed.index) if _labelled(result) else f"populations with {share:.0%} of the cells"
-        check = replace(check, brief=f"{headline}, but stay apart in {where}.")
+        where = f"cells of type {listing(unmixed.index, 3)}" if _labelled(result) else f"{share:.0%} of the cells"
+        least = f"the least mixed {'type' if _labelled(result) else 'population'} has only {unmixed.iloc[0]:.0%}"
+        check = replace(check, brief=f"{brief}, but {least}.", caveat=f"{where} are not integrated")
     flagged = status == "inconclusive" and judge.side("batch_mixing", Estimate(latent.value)) == "fail"
     fit = status == "pass" and not len(unmixed)
     return replace(check, flag=check.rule.flag if flagged else None, fitness="fit" if fit else "limited")

@@ -7,10 +7,6 @@ from vae_eval.protocol.judge import Check, Judge
 from vae_eval.results import Estimate, Result
 from vae_eval.results.display import number
 
-_MORE_CELLS = (
-    "The interval spans the threshold. Hold out more cells (ve.pp.split with a larger test_size) and train again."
-)
-
 _NOISE_ACTIONS = {
     "continuous": "The decoder's standard deviation does not match its errors. Return only the mean from decode, and "
     "pass decodes_means=True to ve.models.wrap: the noise is then estimated for each gene.",
@@ -55,10 +51,7 @@ def checks(judge: Judge, result: Result) -> list[Check]:
         count = Estimate(len(untrained))
         reason = f"None of the training cells here is of type {listing(untrained)}, so the model cannot know that type."
         judged.append(judge.decide("every_type_trained", judge.side("every_type_trained", count), reason, count))
-    return [
-        replace(check, remedy=_MORE_CELLS) if check.status == "inconclusive" and not check.remedy else check
-        for check in judged
-    ]
+    return judged
 
 
 def _modality(judge: Judge, result: Result, prior_fits: bool) -> list[Check]:
@@ -106,11 +99,11 @@ def _likelihood(judge: Judge, result: Result) -> list[Check]:
         beats_null = judge.decide("held_out_gain", "fail", reason, on_training, reference=0)
 
     reason = (
-        f"Of its advantage over a model with no latent on training cells, {kept.value:.0%} remains "
-        f"on held-out cells (95% interval {kept.low:.0%} to {kept.high:.0%})."
+        f"Over a model with no latent it gains {number(gain.value)} nats on a held-out cell and "
+        f"{number(on_training.value)} on a training cell, a ratio of {kept.value:z.2f} ({_span(kept)})."
     )
     generalises = judge.score("generalisation", result, "gain_kept", reason, reference=1)
-    reason = f"Only {kept.value:.0%} of its advantage remains on held-out cells: it has begun to overfit."
+    reason = f"It has begun to overfit: it gains only {kept.value:z.2f} times as much on held-out as on training cells."
     warning = judge.score("generalisation_warning", result, "gain_kept", reason, reference=1)
     return [beats_null, generalises, *([warning] if warning.status == "fail" != generalises.status else [])]
 
@@ -118,10 +111,14 @@ def _likelihood(judge: Judge, result: Result) -> list[Check]:
 def _dispersion(judge: Judge, result: Result) -> Check:
     score = "dispersion" if "dispersion_train" in result.notes else "dispersion_train"
     ratio = result.estimates[score]
-    reason = (
-        f"Real cells scatter around its reconstructions {ratio.value:.2f} times as much as it expects ({_span(ratio)})."
+    finding = {"pass": "allows for enough", "fail": "allows for too little"}.get(
+        judge.side("dispersion", ratio), "may allow for too little"
     )
-    return judge.score("dispersion", result, score, reason, reference=1)
+    reason = (
+        f"The decoder {finding} noise: the variance of real cells is {ratio.value:.2f} times its own ({_span(ratio)})."
+    )
+    check = judge.score("dispersion", result, score, reason, reference=1)
+    return check if check.status == "skipped" else replace(check, brief=f"{reason.partition(' (95%')[0]}.")
 
 
 def _generated(judge: Judge, result: Result) -> list[Check]:
@@ -129,9 +126,8 @@ def _generated(judge: Judge, result: Result) -> list[Check]:
     looks, *variety = [
         judge.score(
             "generated_cells", result, "frechet_position",
-            f"On a scale from real cells (0) to cells with shuffled genes (1), generated cells lie at "
-            f"{position.value:z.2f} ({_span(position)}) and reconstructed ones at "
-            f"{score['reconstructed_frechet_position']:z.2f}.",
+            f"Generated cells lie at a distance of {position.value:z.2f} from real ones ({_span(position)}), and "
+            f"reconstructed cells at {score['reconstructed_frechet_position']:z.2f}. Shuffled genes give 1.",
             reference=0,
         ),
         judge.score(
@@ -147,10 +143,12 @@ def _generated(judge: Judge, result: Result) -> list[Check]:
             reference=1,
         ),
     ]  # fmt: skip
-    finding = {"pass": "look like real ones", "fail": "do not look real", "inconclusive": "may not look real"}
+    finding = {"pass": "look real", "fail": "do not look real", "inconclusive": "may not look real"}
     if looks.status in finding:
-        scale = f"{position.value:z.2f}, from 0 for real cells to 1 for shuffled genes"
+        scale = f"distance {position.value:z.2f}, against 1 for shuffled genes"
         looks = replace(looks, brief=f"Generated cells {finding[looks.status]} ({scale}).")
+    if variety[1].flag:
+        variety[1] = replace(variety[1], caveat=f"it rarely generates {result.params['rarest_label']!r}")
     return [looks, *variety]
 
 

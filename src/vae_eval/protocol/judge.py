@@ -13,6 +13,8 @@ from vae_eval.protocol.rules import RULES
 from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
+HOLD_OUT_MORE = "Hold out more cells (ve.pp.split with a larger test_size)"
+
 _FEW_DIMENSIONS = 10
 
 
@@ -27,7 +29,8 @@ class Check:
     outcome of a deciding rule only informs.
 
     For the rule's use, `baseline` says whether the model is better than the baseline, the same or worse; `fitness`
-    replaces what follows from the status; and `brief` is the reason in one sentence.
+    replaces what follows from the status; and `brief` is the reason in one sentence. A `caveat` is a clause without
+    figures for the sentence of a verdict that passes, such as "'B cells' are not integrated".
     """
 
     rule: Rule
@@ -44,6 +47,7 @@ class Check:
     baseline: str = ""
     fitness: Literal["", "fit", "limited", "unfit"] = ""
     brief: str = ""
+    caveat: str = ""
 
     @property
     def sentence(self) -> str:

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from vae_eval.data.names import listing
-from vae_eval.protocol.judge import Check, Judge, dimensions, more_dimensions
+from vae_eval.protocol.judge import Check, Judge, dimensions
 from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
@@ -56,10 +56,10 @@ def _usual_pca(judge: Judge, result: Result) -> list[Check]:
     finding = {"pass": "keeps most", "fail": "loses much"}.get(status, "may lose much")
     reason = (
         f"With {dimensions(n_dims)}, the latent {finding} of what 30 principal components "
-        f"hold: macro-F1 is {latent.value:.2f} against {pca.value:.2f}."
+        f"hold: macro-F1 is {latent.value:.3f} against {pca.value:.3f}."
     )
     check = judge.decide("usual_pca", status, reason, gain, reference=0.0)
-    return [replace(check, action=more_dimensions(n_dims), baseline="worse" if status == "fail" else "")]
+    return [replace(check, baseline="worse" if status == "fail" else "")]
 
 
 def _probe(judge: Judge, result: Result) -> Check:
@@ -69,7 +69,8 @@ def _probe(judge: Judge, result: Result) -> Check:
         return judge.skip("probe", result.notes["macro_f1_gain"])
     figures = (
         f"macro-F1 for {result.params['label_key']} is {latent.value:.3f} against PCA's {pca.value:.3f} "
-        f"(difference {gain.value:+.3f}, 95% interval {gain.low:+.3f} to {gain.high:+.3f})"
+        f"(difference {gain.value:+.3f}, 95% interval {gain.low:+.3f} to {gain.high:+.3f}; it fails below "
+        f"{judge.thresholds['probe_margin']:+g})"
     )
 
     lost = _lost_types(judge, result)
@@ -77,7 +78,7 @@ def _probe(judge: Judge, result: Result) -> Check:
     def decide(status: Status, basis: str, finding: str, baseline: str, estimate: Estimate = gain) -> Check:
         reference = 0.0 if estimate is gain else pca.value
         check = judge.decide("probe", status, f"{finding}: {figures}.", estimate, reference=reference, basis=basis)
-        brief = f"{finding} (macro-F1 {latent.value:.2f} against {pca.value:.2f}){lost and f', and blurs {lost}'}."
+        brief = f"{finding} (macro-F1 {latent.value:.3f} against {pca.value:.3f}){lost and f', and blurs {lost}'}."
         return replace(check, baseline=baseline, brief=brief, fitness="limited" if lost or baseline == "worse" else "")
 
     if margin == "fail" and (rare := _rare_types_to_blame(judge, result)):

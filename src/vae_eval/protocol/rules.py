@@ -29,7 +29,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "above", 0.001, "undertrained",
         ),
         Rule(
-            "loss_settled", 0, "decides", "The loss levelled off",
+            "loss_settled", 0, "decides", "The loss was no longer falling fast",
             "The loss's slope over the last fifth of the run, over its mean slope. A straight line has 1, "
             "and sound runs have under 0.2. A last fifth that gains under 2% counts as level.",
             "below", 0.5, "undertrained",
@@ -45,6 +45,12 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "The KL's change over the last fifth of the run, as a share of its level. Sound runs with a long "
             "warm-up still move by a tenth, so this only informs.",
             "below", 0.25,
+        ),
+        Rule(
+            "kl_warmup", 0, "informs", "The KL warm-up finished",
+            "The KL's weight in the last epoch, if it was still rising. scvi-tools warms up over 400 epochs, and by "
+            "default runs fewer above 20,000 cells. Such a model mixes batches and generates cells less well.",
+            "above", 0.9,
         ),
         Rule(
             "validation_tracks", 0, "decides", "Validation tracks training",

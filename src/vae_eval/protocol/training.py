@@ -33,7 +33,7 @@ def checks(judge: Judge, result: Result) -> list[Check]:
         ),
         judge.score(
             "loss_settled", result, "late_slope",
-            "The loss had levelled off when training stopped." if settled
+            "The loss was no longer falling fast when training stopped." if settled
             else f"When training stopped, the loss was still falling at {score['late_slope']:.0%} of its average pace.",
         ),
         _kl_off_floor(judge, result),
@@ -41,11 +41,22 @@ def checks(judge: Judge, result: Result) -> list[Check]:
             "kl_settling", result, "kl_change",
             f"The KL moved by {score['kl_change']:.0%} in the last fifth of training.",
         ),
+        *_warm_up(judge, result),
         judge.score(
             "validation_tracks", result, "validation_rebound",
             f"The validation loss ended {score['validation_rebound']:.1%} above its best.",
         ),
     ]  # fmt: skip
+
+
+def _warm_up(judge: Judge, result: Result) -> list[Check]:
+    if "kl_weight" not in result.params:
+        return []
+    weight, rising = Estimate(result.params["kl_weight"]), result.params["kl_weight_rising"]
+    if rising and judge.side("kl_warmup", weight) == "fail":
+        reason = f"The KL warm-up did not finish: its weight was still rising at {weight.value:.2g}."
+        return [judge.decide("kl_warmup", "fail", reason, weight)]
+    return [judge.decide("kl_warmup", "pass", f"The KL's weight ended at {weight.value:.3g}.")]
 
 
 def _kl_off_floor(judge: Judge, result: Result) -> Check:

@@ -4,15 +4,19 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from vae_eval.protocol.advice import headline
+from vae_eval.protocol.advice.adviser import Advice, Adviser, with_root_causes
+from vae_eval.protocol.advice.run import Run
+from vae_eval.protocol.advice.uses import uses
 from vae_eval.protocol.flags import FLAGS
-from vae_eval.protocol.judge import Check, lowered
+from vae_eval.protocol.judge import HOLD_OUT_MORE, Check, lowered
 from vae_eval.protocol.rules import GATES
-from vae_eval.protocol.uses import uses
 from vae_eval.results import Result, Verdict
 from vae_eval.results.objects import Status
 
 _TASKS = ("task", "asked")
 _CONTESTS = (*_TASKS, "earns")
+_SPANS_THRESHOLD = "The interval spans the threshold: more cells would settle it."
 
 
 def gate_status(checks: Sequence[Check]) -> Status:
@@ -29,76 +33,90 @@ def gate_status(checks: Sequence[Check]) -> Status:
     return "pass" if won and not _tied_as_asked(checks) else "tie"
 
 
-def conclude(result: Result, checks: Sequence[Check], *, withheld: str = "", question: str = "") -> Verdict:
+def conclude(
+    result: Result, checks: Sequence[Check], *, withheld: str = "", question: str = "", run: Run | None = None
+) -> Verdict:
     """Turn a result and its checks into a verdict: the worst of the gates that the checks belong to.
 
-    A reason in `withheld` turns a pass or a tie into "inconclusive". A tool that judges one task puts its own
-    `question` in place of the gate's, and has no table of uses.
+    A reason in `withheld` turns a pass or a tie into "inconclusive". A tool that judges predictions alone puts its own
+    `question` in place of the gate's, and has no table of uses. The advice is made to fit the `run`.
     """
+    checks = with_root_causes(checks, run)
     by_gate = {gate: [c for c in checks if c.rule.gate == gate] for gate in sorted({c.rule.gate for c in checks})}
     statuses = {gate: gate_status(members) for gate, members in by_gate.items()}
-    flags = _flags(checks)
-    fit_for = uses(checks, withheld)
-    advice = flags["action"].iloc[0] if len(flags) else ""
-    passed = [str(gate) for gate, status in statuses.items() if status == "pass"]
-    so_far = f"Gate{'s' * (len(passed) > 1)} {' and '.join(passed)} passed. " if passed else ""
+    adviser = Adviser(checks, run)
+    flags = _flags(checks, adviser)
+    raised, fit_for = list(flags["flag"]), uses(checks, withheld)
+    finding = result.notes.get("vcc", "")
     if "fail" in statuses.values():
         failed = [check for check in checks if check.status == "fail" and check.decides]
-        rank = {flag: place for place, flag in enumerate(flags["flag"])}
-        first = min(failed, key=lambda check: rank.get(check.flag, len(rank)))
-        status, summary = "fail", f"{so_far}Gate {first.rule.gate} failed. {_reason(first)}"
-        next_step = advice or first.remedy or "Do not rely on this model until the failed check is explained."
+        first = min(failed, key=lambda check: [*raised, check.flag].index(check.flag))
+        status, summary = "fail", headline.failed(first, checks, fit_for)
+        if question:
+            summary = f"Do not rely on these predictions. {_reason(first)}"
+        elif first.flag and first.rule.use is None:  # no use has it for its reason
+            finding = first.sentence
+        remedy = first.remedy or "Find the cause of this failure before relying on the model."
+        advice = adviser.next_step(raised) if raised else adviser.settle(first, remedy, raised)
     elif not set(statuses.values()) <= {"pass", "tie"}:
         first = next(check for members in by_gate.values() for check in _open(members))
-        status, summary = "inconclusive", f"{so_far}Gate {first.rule.gate} could not be decided. {_reason(first)}"
+        status, summary = "inconclusive", headline.undecided(first)
         if first.status == "skipped":
-            summary, next_step = (
-                f"{so_far}Gate {first.rule.gate} lacks the evidence to be decided.",
-                _lack(first, checks),
-            )
+            summary = f"Not yet shown to be usable: nothing tests whether {lowered(_subject(first))}."
+            advice = adviser.settle(first, _lack(first, checks), raised)
+        elif first.flag and not first.remedy:
+            advice = adviser.next_step([first.flag, *raised])
         else:
-            flag_advice = _action([first]) if first.flag else ""
-            next_step = (
-                first.remedy or flag_advice or "The interval spans the threshold: more held-out cells would help."
-            )
+            remedy = f"{HOLD_OUT_MORE} and train again." if first.rule.gate == 1 else _SPANS_THRESHOLD
+            advice = adviser.settle(first, first.remedy or remedy, raised)
+        if question:
+            summary = "These predictions are not yet shown to be of use."
+            summary += f" {_reason(first)}" * (first.status != "skipped")
     elif withheld:
-        status, summary, next_step = "inconclusive", "No check failed, but this run cannot give a pass.", withheld
+        status, summary = "inconclusive", "No check failed, but this run cannot give a pass."
+        advice = adviser.next_step(raised, lead=withheld)
     else:
         status = "tie" if "tie" in statuses.values() else "pass"
-        summary, next_step = _sound(status, checks, fit_for, advice)
+        summary = _predictions_pass(checks) if question else headline.sound(status, checks, fit_for, raised)
+        advice = _use_it(status, checks, fit_for, raised, adviser)
+    outcome = {"status": status, "summary": summary, "next_step": f"{advice.text}\n{advice.code}".strip()}
     tables = {
-        "outcome": pd.DataFrame({"status": [status], "summary": [summary], "next_step": [next_step]}),
+        "outcome": pd.DataFrame([outcome | {"finding": finding, "code": advice.code}]),
         "gates": pd.DataFrame(
             [(g, question or GATES[g], s) for g, s in statuses.items()], columns=["gate", "question", "status"]
         ),
         "checks": pd.DataFrame([_row(check) for members in by_gate.values() for check in members]),
         "flags": flags,
         **({} if question else {"uses": fit_for}),
+        **({} if advice.changes is None else {"advice": advice.changes}),
     }
     return Verdict(**{**vars(result), "tables": {**result.tables, **tables}})
 
 
-def _sound(status: str, checks: Sequence[Check], fit_for: pd.DataFrame, advice: str) -> tuple[str, str]:
-    """Write the summary and the next step of a pass or a tie."""
+def _predictions_pass(checks: Sequence[Check]) -> str:
+    won = next(check for check in checks if check.status == "pass" and check.rule.role in _TASKS)
+    return f"These predictions beat the simple baselines. {won.sentence}"
+
+
+def _use_it(status: str, checks: Sequence[Check], fit_for: pd.DataFrame, flags: list[str], adviser: Adviser) -> Advice:
+    """Advise on a pass or a tie."""
+    limited = not {"limited", "unfit"}.isdisjoint(fit_for["status"])
+    lead = "Use it for what is marked fit." if limited and len(fit_for) > 1 else "Use it."
+    if status == "tie":
+        lead = f"{lead[:-1]}, or use the baseline, which is simpler."
     provisos = [c.remedy for c in checks if c.status == "pass" and c.rule.role in _TASKS and c.remedy]
-    won = [check for check in checks if check.status == "pass" and check.rule.role in _CONTESTS]
-    summary = "Every deciding check passed."
-    if won and any(check.status == "tie" for check in checks):
-        decisive = min(_tied_as_asked(checks) or won, key=lambda check: check.baseline != "better")
-        summary = f"The model is sound. {decisive.sentence}"
-    elif status == "tie":
-        summary = "The model is sound, and about as good as the simple baseline, but clearly better at nothing."
-    limits = [
-        f"{words} {' and '.join(names).replace('_', ' ')}"
-        for kind, words in (("unfit", "not for"), ("limited", "with limits for"))
-        if len(names := fit_for.index[fit_for["status"] == kind]) and len(fit_for) > 1
-    ]
-    next_step = f"The model can be used{', but ' + ', and '.join(limits) if limits else ''}."
-    if advice:
-        next_step += f" Heed the red flag: {lowered(advice)}"
-    elif not won:
-        next_step += " The baseline would serve as well."
-    return " ".join([summary, *provisos]), next_step
+    lead = " ".join(dict.fromkeys([lead, *provisos]))
+    advice = adviser.next_step(flags, lead=lead, limited=limited, usable=True)
+    if limited and advice.text == lead and adviser.knows_the_run:
+        return Advice(f"{lead} Its settings are sound, so training again is unlikely to lift the limits.")
+    return advice
+
+
+def _subject(check: Check) -> str:
+    """Say what a skipped check would have shown."""
+    if check.rule.gate == 1:
+        return "It fits cells that it has not seen"
+    return "It beats the simple baselines" if check.rule.gate else check.rule.question
 
 
 def _tied_as_asked(checks: Sequence[Check]) -> list[Check]:
@@ -126,11 +144,6 @@ def _reason(check: Check) -> str:
     return f"[{check.subject}] {check.reason}" if check.subject else check.reason
 
 
-def _action(checks: Sequence[Check]) -> str:
-    """Advise on the flag that these checks raised."""
-    return next((check.action for check in checks if check.action), FLAGS[checks[0].flag or ""].action)
-
-
 def _row(check: Check) -> dict[str, object]:
     rule, basis = check.rule, check.basis or check.rule
     return {
@@ -149,13 +162,13 @@ def _row(check: Check) -> dict[str, object]:
     }
 
 
-def _flags(checks: Sequence[Check]) -> pd.DataFrame:
+def _flags(checks: Sequence[Check], adviser: Adviser) -> pd.DataFrame:
     """Tabulate the raised flags: those behind a failed gate first, and root causes before symptoms."""
     raised = {name: behind for name in FLAGS if (behind := [check for check in checks if check.flag == name])}
     decisive = {name for name, behind in raised.items() if any(c.status == "fail" and c.decides for c in behind)}
     explained = {symptom for name in decisive for symptom in FLAGS[name].explains}
     rows = [
-        (name, " ".join(dict.fromkeys(map(_reason, raised[name]))), FLAGS[name].cause, _action(raised[name]))
+        (name, " ".join(dict.fromkeys(map(_reason, raised[name]))), FLAGS[name].cause, adviser.action(name))
         for name in sorted(raised, key=lambda name: name not in decisive)
         if name not in explained
     ]

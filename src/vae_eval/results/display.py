@@ -139,6 +139,7 @@ def notes_section(result: Printable) -> Section:
     notes = result.notes
     if "checks" in result.tables:  # a verdict's checks already explain its undefined scores
         notes = {name: note for name, note in notes.items() if name not in result.estimates}
+        notes = {name: note for name, note in notes.items() if note not in set(result.tables["checks"]["reason"])}
     rows = [["-", note] for note in dict.fromkeys(notes.values())]
     return Section("Notes" if rows else "", rows)
 

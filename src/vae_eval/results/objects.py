@@ -119,6 +119,8 @@ class Verdict(Result):
         with the interval (`low`, `high`), the side of the threshold that `passes`, and the `question` asked.
     flags
         One row per red flag, the likeliest root cause first: `flag`, `evidence`, `cause` and `action`.
+    advice
+        Where there is `code`, each setting that it advises on: what it `was`, if known, and what is `advised`.
     gates
         The `status` of each `gate`, with its `question`.
     uses

@@ -51,7 +51,7 @@ class Screen(NamedTuple):
         # Why a use is fit matters least, and what to do most.
         fit = [paragraph for paragraph, row in zip(rows, self.uses, strict=True) if row.status == "fit"]
         prose = [summary, next_step]
-        for paragraphs, fewest in (fit, 1), (rows, 2), (prose, 4), ([flags, *rows], 1), (prose, 1):
+        for paragraphs, fewest in (fit, 1), (rows, 2), ([flags], 2), (prose, 4), ([flags, *rows], 1), (prose, 1):
             while not whole and len(lines()) > MOST_LINES and any(len(each.lines) > fewest for each in paragraphs):
                 max(paragraphs, key=lambda each: len(each.lines)).shorten()
         return "\n".join(lines())
@@ -74,7 +74,7 @@ class _Paragraph:
         self._wrapper = textwrap.TextWrapper(
             display.WIDTH, tag, " " * len(tag), placeholder=" ...", break_on_hyphens=False
         )
-        self.lines = self._wrapper.wrap(self._text)
+        self.lines = self._wrapper.wrap(self._text) or [tag.rstrip()] * bool(tag)
 
     def shorten(self) -> None:
         self._wrapper.max_lines = len(self.lines) - 1
@@ -105,6 +105,9 @@ def first_screen(verdict: display.Printable) -> Screen:
         pointer = "See above." if finding in outcome.summary.lower() else "See below." * (finding in next_step.lower())
         uses.append(UseRow(name, use.status, pointer or said.get(finding, use.reason)))
         said.setdefault(finding, f"As for {name}.")
+    if all(row.reason == "See above." for row in uses):
+        uses = [row._replace(reason="") for row in uses]
     names = list(verdict.tables["flags"]["flag"])
     flags = f"Red flag{'s' * (len(names) > 1)}: {', '.join(names)}" if names else ""
+    flags = ". ".join(filter(None, [flags, outcome.get("finding", "")]))
     return Screen(outcome.status, f"Verdict: {outcome.status.upper()}", outcome.summary, uses, flags, next_step, code)

@@ -48,6 +48,7 @@ def training(setup: Setup) -> Result:
     try:
         latent = passes.latent_use(inputs, rows, setup.rng(Stream.TRIAL))
         finite = np.isfinite(latent.means).all(axis=1)
+        result.params["n_latent"] = latent.means.shape[1]
         if finite.all() and "likelihood" not in inputs.model.limits:
             finite = np.isfinite(passes.cell_scores(inputs, rows, 1, setup.rng(Stream.TRIAL)).iwae)
         if "prior" not in inputs.model.limits:
@@ -70,6 +71,7 @@ def _record_history(setup: Setup, result: Result, *, runs: bool) -> None:
         )
         return
     result.tables["history"] = history
+    result.params |= _schedule(history)
     logged = np.isfinite(history.drop(columns="kl_weight", errors="ignore").to_numpy())
     if logged.size and not logged[-1].any():
         result.undefined(
@@ -82,6 +84,7 @@ def _record_history(setup: Setup, result: Result, *, runs: bool) -> None:
     if restored is not None:
         history = history.loc[:restored]
         result.params["restored_epoch"] = int(restored)
+        result.params.pop("best_epochs", None)
         result.notes["restored"] = f"The weights are those of epoch {restored}, so later epochs are not judged."
     for score, (sources, measure, fewest) in _MEASURES.items():
         source = next((name for name in sources if name in history), None)
@@ -103,6 +106,19 @@ def _record_history(setup: Setup, result: Result, *, runs: bool) -> None:
             result.undefined([score], "Training went on from a trained model, so its curves need not fall.")
         else:
             result.record(score, measure(curve))
+
+
+def _schedule(history: pd.DataFrame) -> dict[str, float]:
+    """Read the length of the run, its best length by validation, and where the KL warm-up had got to."""
+    epochs = history.drop(columns="kl_weight", errors="ignore").dropna(how="all").index
+    facts: dict[str, float] = {"epochs": len(epochs)}
+    validation = history.get("validation_loss", pd.Series(dtype=float)).dropna()
+    if len(validation) >= 3 and curves.rebound(validation.to_numpy()) >= _FLAT:
+        facts["best_epochs"] = int((epochs <= validation.idxmin()).sum())
+    if len(weight := history.get("kl_weight", pd.Series(dtype=float)).dropna()):
+        facts["kl_weight"] = float(weight.iloc[-1])
+        facts["kl_weight_rising"] = bool(len(weight) > 1 and weight.iloc[-1] > weight.iloc[-2])
+    return facts
 
 
 def _restored_epoch(setup: Setup, history: pd.DataFrame) -> int | None:

@@ -1,5 +1,6 @@
 """The reference CVAE and its adapter."""
 
+import inspect
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -33,6 +34,7 @@ from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, Training
 from vae_eval.models.likelihood import Counts, Likelihood
 from vae_eval.models.runtime import sharing
+from vae_eval.results.recipe import Recipe, Setting
 
 WEIGHTS_FILE = "weights.safetensors"
 DESCRIPTION_FILE = "cvae.json"
@@ -148,8 +150,9 @@ class CVAE(Adapter):
         if batch_key is not None and batch_key == perturbation_key:
             raise ValueError(f"obs[{batch_key!r}] cannot be both the batch and the perturbation. Leave batch_key out.")
         rng = np.random.default_rng(rng)
-        config = {"perturbation_key": None, "sep": sep, "batch_key": batch_key, "layer": layer}
-        config |= {name: int(size) for name, size in sizes.items()}  # type: ignore[misc]
+        config: dict[str, Any] = {"perturbation_key": None, "sep": sep, "batch_key": batch_key, "layer": layer}
+        config |= {"control": _plain(control), "embeddings": embeddings if isinstance(embeddings, str | None) else True}
+        config |= {name: int(size) for name, size in sizes.items()}
         positions(adata.var_names, adata.var_names, "genes", "adata.var_names")
         names: dict[str, Any] = {"genes": list(adata.var_names), "batches": []}
         if batch_key is not None:
@@ -269,6 +272,17 @@ class CVAE(Adapter):
             ) from error
         return model
 
+    @property
+    def recipe(self) -> Recipe:  # type: ignore[override]
+        """The call that made the model."""
+        parameters = inspect.signature(self.train).parameters
+        defaults = {name: each.default for name, each in parameters.items() if name not in ("adata", "rng")}
+        values = defaults | {name: value for name, value in self.config.items() if name in defaults}
+        if values["perturbation_key"] and self.config.get("embeddings", True) is True:
+            values["embeddings"] = ...  # a table, or not on record
+        settings = {name: Setting("train", value, value != defaults[name]) for name, value in values.items()}
+        return Recipe("ve.models.CVAE", "", settings, "model.modalities[0].features", defaults["epochs"])
+
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the posterior of z."""
         codes, targets = self._conditions(batch)
@@ -347,6 +361,11 @@ class CVAE(Adapter):
             sums.add(block, codes[span])
         fit_response(response, sums, vocabulary.rows(trained))
         return model, perturbations.labels.codes >= 0
+
+
+def _plain(control: Control) -> object:
+    """Make the control labels fit for JSON."""
+    return np.array(list(control) if isinstance(control, set | frozenset) else control).tolist()
 
 
 def _training_rows(

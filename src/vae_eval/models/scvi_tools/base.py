@@ -15,7 +15,8 @@ from torch.distributions import Distribution
 from vae_eval.models.interface import Adapter, Batch, Covariate, Modality, Training
 from vae_eval.models.likelihood import Kind
 from vae_eval.models.scvi_tools.query import query_batches
-from vae_eval.models.scvi_tools.record import read_record
+from vae_eval.models.scvi_tools.record import read_recipe, read_record
+from vae_eval.results.recipe import Recipe
 
 _SOFTMAX_DRAWS = 512
 _CATEGORICAL = "extra_categorical_covs"
@@ -64,6 +65,11 @@ class ScviTools(Adapter):
         """The batches that scArches added, if this is a query model."""
         return query_batches(self._model)
 
+    @functools.cached_property
+    def recipe(self) -> Recipe | None:  # type: ignore[override]
+        """The calls that made the model, as far as it remembers them."""
+        return read_recipe(self._model)
+
     @property
     def unlabelled(self) -> Mapping[str, Any]:  # type: ignore[override]
         """By `obs` column, the label that marks a cell as unlabelled."""
@@ -79,7 +85,7 @@ class ScviTools(Adapter):
     def without_data(self) -> Adapter:
         """Leave out the scvi-tools model too, which holds its data and its trainer."""
         twin: Any = super().without_data()
-        twin._model = None
+        twin._model = twin.recipe = None
         return twin
 
     def modality(self, field: str, name: str, kind: Kind) -> Modality:

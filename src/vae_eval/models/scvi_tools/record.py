@@ -1,15 +1,17 @@
-"""Which cells and labels a scvi-tools model was trained on, and its curves.
+"""Which cells and labels a scvi-tools model was trained on, its curves, and the calls that made it.
 
 The model keeps only the row positions of its latest split. `earlier` says whether it was trained before that, and
 `order` whether the positions are known to point at the same cells.
 """
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scvi
 
 from vae_eval._on_disk import Data, column_of
 from vae_eval.data.names import listing
@@ -17,7 +19,9 @@ from vae_eval.models.history import tidy_history
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Training
 from vae_eval.models.scvi_tools import earlier, order
+from vae_eval.results.recipe import Recipe, Setting
 
+_DEFAULT_LR = 1e-3
 _RELOAD = "Load it with the data that it was trained on, in their original order."
 _LOST = "Some of its training cells were dropped from model.adata, so cells outside it may be those."
 _EARLIER = {
@@ -153,3 +157,45 @@ def _with_untrained(training: Training, stored: Inputs) -> Training:
                     "so the model cannot decode such cells and they are not scored as held out."
                 )
     return replace(training, untrained=untrained, note=" ".join(filter(None, notes)))
+
+
+def read_recipe(model: Any) -> Recipe | None:
+    """Return the recipe, unless the model is a query, or of a class that is not the library's own."""
+    family = type(model)
+    name, method = family.__name__, model.registry_.get("setup_method_name", "setup_anndata")
+    train = inspect.signature(family.train).parameters
+    if getattr(scvi.model, name, None) is not family or "plan_kwargs" not in train or not hasattr(family, method):
+        return None
+    if "reference" in earlier.earlier_training(model):
+        return None
+    arguments = model.init_params_["non_kwargs"].copy()
+    for group in model.init_params_["kwargs"].values():
+        # `from_scvi_model` hands on this default, by which a pretrained model is later recognised.
+        arguments |= {key: value for key, value in group.items() if not _same(value, "normal") or key in arguments}
+    settings = _settings("setup", getattr(family, method), model.registry_["setup_args"])
+    settings |= _settings("model", family.__init__, arguments)
+    # Some families take these directly, and then overwrite what `plan_kwargs` says.
+    for key in "max_epochs", "train_size", "batch_size", "n_epochs_kl_warmup", "max_kl_weight", "lr":
+        default = train[key].default if key in train else _DEFAULT_LR if key == "lr" else None
+        value = _from_trainer(model, key, default)
+        settings[key] = Setting("train" if key in train else "plan", value, value != default)
+    return Recipe(f"scvi.model.{name}", method, settings, "model.adata.var_names")
+
+
+def _settings(call: Any, function: Any, arguments: Mapping[str, Any]) -> dict[str, Setting]:
+    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    return {name: Setting(call, value, not _same(value, defaults.get(name))) for name, value in arguments.items()}
+
+
+def _same(value: Any, default: Any) -> bool:
+    return isinstance(value, str | int | float | None) and value == default
+
+
+def _from_trainer(model: Any, key: str, default: Any) -> Any:
+    """Read what only the trainer knows. A saved model has lost it."""
+    trainer = getattr(model, "trainer", None)
+    if key == "lr":
+        return getattr(getattr(trainer, "lightning_module", None), "lr", default)
+    if key == "batch_size":
+        return getattr(getattr(trainer, "datamodule", None), "data_loader_kwargs", {}).get(key) or default
+    return default

@@ -69,13 +69,13 @@ def _undecided(check: Check) -> bool:
 def _in_view_of_the_model(use: str, status: str, reason: str, whole: Sequence[Check], withheld: str) -> tuple[str, str]:
     """Hold a use back where the checks of the `whole` model failed, or could not be decided."""
     failed = [check for check in whole if check.status == "fail"]
-    if collapse := next((check for check in failed if check.flag == "posterior_collapse"), None):
-        return "unfit", f"The latent has collapsed: {lowered(collapse.sentence)}"
+    if any(check.flag == "posterior_collapse" for check in failed):
+        return "unfit", "The latent has collapsed."
     if status != "fit":
         return status, reason
     if failed:
-        return "limited", f"The model itself fails Gate {failed[0].rule.gate}: {lowered(failed[0].sentence)}"
+        return "limited", "Its own checks pass, but the model as a whole fails."
     unclear = next(filter(_undecided, whole), None)
     if unclear is not None and use not in _WITHOUT_HELD_OUT_CELLS:
-        return "untested", f"Gate {unclear.rule.gate} is undecided: {lowered(unclear.sentence)}"
+        return "untested", f"It is open whether {lowered(unclear.rule.question)}."
     return ("untested", withheld) if withheld else (status, reason)

@@ -1,0 +1,49 @@
+"""The one sentence that a verdict begins with."""
+
+from collections.abc import Iterable, Sequence
+
+import pandas as pd
+
+from vae_eval.protocol.flags import FLAGS
+from vae_eval.protocol.judge import Check, lowered
+
+_MOST_CAVEATS = 2
+
+
+def failed(first: Check, checks: Sequence[Check], uses: pd.DataFrame) -> str:
+    """Say what a model that failed is not for, and why."""
+    why = lowered(FLAGS[first.flag].cause if first.flag else first.sentence)
+    if any(check.status == "fail" and check.decides and check.rule.use is None for check in checks):
+        return f"Do not use this model: {why}"
+    return f"Not usable for {_named(uses.index[uses['status'] == 'unfit'], 'or')}: {why}"
+
+
+def undecided(first: Check) -> str:
+    """Say what keeps a verdict open."""
+    return f"Not yet shown to be usable: {lowered(first.sentence)}"
+
+
+def sound(status: str, checks: Sequence[Check], uses: pd.DataFrame, flags: Sequence[str]) -> str:
+    """Say what a model that passed or tied is better at, and where it falls short."""
+    better = uses.index[(uses["baseline"] == "better") & (uses["status"] == "fit")]
+    lead = "Usable"
+    if status == "tie":
+        lead = "Usable, but only about as good as a simple baseline such as PCA"
+    elif len(better):
+        lead = f"Usable, and better than a simple baseline for {_named(better, 'and')}"
+    with_caveat = [check for check in sorted(checks, key=lambda check: not check.flag) if check.caveat]
+    named = {check.flag for check in with_caveat}
+    caveats = [lowered(FLAGS[flag].cause[:-1]) for flag in flags[:1] if flag not in named]
+    caveats = list(dict.fromkeys([*caveats, *(check.caveat for check in with_caveat)]))[:_MOST_CAVEATS]
+    if len(unfit := uses.index[uses["status"] == "unfit"]):
+        caveats.append(f"it is not for {_named(unfit, 'or')}")
+    elif not caveats and len(limited := uses.index[uses["status"] == "limited"]):
+        caveats.append(f"it has limits for {_named(limited, 'and')}")
+    if not caveats:
+        return f"{lead}."
+    return f"{lead}{', except that' if lead == 'Usable' else '; however,'} {', and '.join(caveats)}."
+
+
+def _named(uses: Iterable[str], conjunction: str) -> str:
+    *others, last = (use.replace("_", " ") for use in uses)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
