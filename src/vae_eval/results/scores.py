@@ -22,10 +22,12 @@ class Score(NamedTuple):
 
 
 class Standing(StrEnum):
-    """Where a candidate stands in a comparison by one score. The values are stored."""
+    """Where a candidate stands in a comparison by one score or by all. The values are stored."""
 
     BEST = "best"
     NARROWLY_BEST = "best, but not clearly"
+    BALANCED = "best on balance"
+    TRADE_OFF = "trade-off"
     TIED = "cannot be told apart from the best"
     WORSE = "worse"
     ALONE = "no rival"
@@ -117,6 +119,7 @@ SCIB_BATCH = by_name(
     Score("graph_connectivity", "Graph connectivity"),
     Score("pcr_comparison", "PCR comparison"),
 )
+SCIB_BIO_WEIGHT = 0.6  # in the total
 SCIB = by_name(
     *SCIB_BIO.values(),
     *SCIB_BATCH.values(),
@@ -184,7 +187,8 @@ MAPPING = by_name(
         for name, title, better in _PREDICTED_LABELS
     ),
 )
-COMPARED = INTRINSIC | PROBE | CLUSTER | MIXING | MIXING_BY_LABEL | RESPONSE | VCC
+STRUCTURE = by_name(_unbounded("structure_kept", "Structure within batches, as a share of PCA's", "higher"))
+COMPARED = INTRINSIC | MOLECULES | STRUCTURE | PROBE | CLUSTER | MIXING | MIXING_BY_LABEL | RESPONSE | VCC
 
 
 def alignment(recall_ks: tuple[int, ...]) -> dict[str, Score]:

@@ -65,18 +65,12 @@ class LabelKbet:
         self._positions = np.empty(len(cells), np.int32)
         self.passing, self.errors = np.zeros((len(cells.members), 2)), np.zeros(len(cells.members))
         self.rejected, self.weights = np.ones(len(cells)), np.ones(len(cells))
-        large = min(len(cells) / (2 * threads.n_threads()), 2 * landmarks)
 
-        def start(code: int) -> _LabelMap | None:
-            """Test a small label on this thread. Hand back a large one's map, whose search can use all threads."""
-            label = self._map(code)
-            if label is None or len(label.rows) > large:
-                return label
-            self._test(label)
-            return None
+        def work(code: int) -> None:
+            if (label := self._map(code)) is not None:
+                self._test(label)
 
-        for label in filter(None, threads.run(start, np.argsort(-cells.labels.sizes).tolist(), "kBET")):
-            self._test(label)
+        threads.run(work, np.argsort(-cells.labels.sizes).tolist(), "kBET")
 
     def _map(self, code: int) -> _LabelMap | None:
         """Map a label, unless it cannot be tested or fails as a whole."""

@@ -21,13 +21,21 @@ from vae_eval.metrics.stats.groups import explained_variance, group_means
 from vae_eval.metrics.stats.intervals import Z_95, around
 from vae_eval.metrics.stats.sampling import Sample, complete_sample, quantiles
 from vae_eval.results import Estimate, Result
-from vae_eval.results.scores import SCIB, SCIB_BATCH, SCIB_BIO
+from vae_eval.results.scores import SCIB, SCIB_BATCH, SCIB_BIO, SCIB_BIO_WEIGHT
 
 BIO = tuple(SCIB_BIO)
 BATCH = tuple(SCIB_BATCH)
 CONNECTIVITY_NEIGHBOURS = 14
 
-_BIO_WEIGHT = 0.6
+# Metrics that share work take turns, and the groups run side by side. Those that keep few threads busy, as the
+# diffusion maps of large labels do, each run beside one that can use all the rest.
+_BESIDE_THE_SEARCH = (("kmeans_nmi", "kmeans_ari"), ("bras",), ("pcr_comparison",))
+_AFTER_THE_SEARCH = (
+    ("kbet_per_label",),
+    ("graph_connectivity",),
+    ("clisi", "ilisi"),
+    ("isolated_labels", "silhouette_label"),
+)
 _KBET_MIN_CELLS = 2 * (label_kbet.SMALLEST_K + 1)
 _FAR_ORIGIN = 10
 _SAMPLE_PARTS = 10
@@ -36,18 +44,32 @@ _T_95 = 2.262  # Student's 97.5% point with 9 degrees of freedom
 
 def scib_scores(suite: Suite, result: Result) -> None:
     """Record the whole suite in `result`."""
-    cells = suite.cells
+    cells, known = suite.cells, set(suite.notes)
+    scores: dict[str, Estimate | str] = {}
+
+    def attempt(names: tuple[str, ...]) -> None:
+        for name in names:
+            try:
+                scores[name] = getattr(suite, name)()
+            except Undefined as reason:
+                scores[name] = str(reason)
+
+    threads.side_by_side(suite.search, *(functools.partial(attempt, names) for names in _BESIDE_THE_SEARCH))
+    threads.run(attempt, _AFTER_THE_SEARCH)
+    for key in sorted(suite.notes.keys() - known):  # the threads finish in any order
+        suite.notes[key] = suite.notes.pop(key)
     for name in (*BIO, *BATCH):
-        try:
-            result.record(name, getattr(suite, name)())
-        except Undefined as reason:
-            result.record(name, math.nan, or_else=str(reason))
+        if isinstance(score := scores[name], str):
+            result.undefined([name], score)
+        else:
+            result.record(name, score)
     _aggregate(cells, result)
     result.show(SCIB)
-    for name, value in suite.shuffled.items():
+    for name, value in sorted(suite.shuffled.items()):
         result.record(f"shuffled_{name}", value)
     index = pd.Index(cells.labels.names, name="label")
-    result.tables["per_label"] = pd.DataFrame({"n_cells": cells.labels.sizes, **suite.per_label}, index)
+    columns = {name: suite.per_label[name] for name in ("n_batches", *BIO, *BATCH) if name in suite.per_label}
+    result.tables["per_label"] = pd.DataFrame({"n_cells": cells.labels.sizes, **columns}, index)
     index = pd.Index(cells.batches.names, name="batch")
     result.tables["per_batch"] = pd.DataFrame({"n_cells": cells.batches.sizes, **suite.per_batch}, index)
 
@@ -76,6 +98,11 @@ class Suite:
         self.per_label: dict[str, np.ndarray] = {}
         self.per_batch: dict[str, np.ndarray] = {}
         self.shuffled: dict[str, float] = {}
+
+    def search(self) -> None:
+        """Find the neighbours that several metrics share, if there are any to find."""
+        if not self.cells.skip_reason:
+            _ = self._connectivity_graph if len(self.cells.labels.names) else self._graph
 
     def silhouette_label(self) -> Estimate:
         """Average the label silhouette over cells, on a scale of 0 to 1."""
@@ -289,7 +316,7 @@ def _aggregate(cells: EmbeddedCells, result: Result) -> None:
         values = table.to_numpy()[table.index.get_indexer(pd.Index(parts))]
         missing = [part for part, value in zip(parts, values[:, 0], strict=True) if math.isnan(value)]
         values = values[:, :1] if np.isnan(values[:, 1]).all() else np.where(np.isnan(values), values[:, :1], values)
-        weights = [_BIO_WEIGHT if part in BIO else 1 - _BIO_WEIGHT for part in parts]
+        weights = [SCIB_BIO_WEIGHT if part in BIO else 1 - SCIB_BIO_WEIGHT for part in parts]
         why = (
             cells.skip_reason
             or f"{name} is undefined without {listing(missing)}: a mean of the rest would not compare."

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from scipy import linalg, sparse
 
+from vae_eval.kernels import threads
 from vae_eval.kernels.chebyshev import WIDTH, polynomial
 from vae_eval.kernels.distances import aligned
 from vae_eval.kernels.lanczos import extend
@@ -17,6 +18,7 @@ _PILOT_STEPS = 48
 _LARGEST_GAIN = 100
 _MAX_DEGREE = 99
 _TOLERANCE = 1e-3
+_COLUMNS = 4_096
 
 
 def diffusion_map(graph: sparse.csr_array, components: np.ndarray, n_dims: int) -> np.ndarray:
@@ -110,7 +112,7 @@ class _Lanczos:
             values, rotation = values[:wanted], rotation[:, :wanted]
             unconverged = np.sum(self.residuals(rotation) > _TOLERANCE * abs(values[-1]))
             if not unconverged or self.exhausted:
-                return values, rotation.T.astype(np.float32) @ self.basis[self.first : self.end]
+                return values, _combined(rotation.T.astype(np.float32), self.basis[self.first : self.end])
             steps = 20 + int(0.8 * (self.end - self.first) * min(1, unconverged / max(1, wanted - unconverged)))
 
     def residuals(self, rotation: np.ndarray) -> np.ndarray:
@@ -152,8 +154,10 @@ class _BlockLanczos(_Lanczos):
             polynomial(*self.matrix, self.degree, block[0], block[1])
             new = block[1].T + self.noise(start)
             recent = self.basis[max(0, start - WIDTH) : end]
-            self.basis[end : end + WIDTH] = _orthonormal(new - (new @ recent.T) @ recent, self.basis[:end])
-            self.projected[place : place + 2 * WIDTH, place : place + WIDTH] = self.basis[start : end + WIDTH] @ new.T
+            self.basis[end : end + WIDTH] = _orthonormal(_without(new, recent), self.basis[:end])
+            self.projected[place : place + 2 * WIDTH, place : place + WIDTH] = _overlaps(
+                self.basis[start : end + WIDTH], new
+            )
         self.end = stop
         return _largest_first(*np.linalg.eigh(self.projected[:-WIDTH]))
 
@@ -174,8 +178,26 @@ def _orthonormal(rows: np.ndarray, basis: np.ndarray) -> np.ndarray:
         rows = ((axes / np.sqrt(np.maximum(squares, 1e-14 * squares[-1] + 1e-60))).T @ wide).astype(np.float32)
         if attempt and squares[0] > 0.5:
             break
-        rows -= (basis @ rows.T).T @ basis
+        rows = _without(rows, basis)
     return rows
+
+
+def _without(rows: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """Take out of each row its part in an orthonormal basis."""
+    return rows - _combined(_overlaps(basis, rows).T, basis)
+
+
+def _overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return `first @ second.T`, summed over fixed blocks so that the number of threads plays no part."""
+    blocks = threads.spans(first.shape[1], _COLUMNS)
+    return np.sum(threads.run(lambda block: first[:, block] @ second[:, block].T, blocks), axis=0)
+
+
+def _combined(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return `weights @ rows`, on all threads."""
+    out = np.empty((len(weights), rows.shape[1]), np.float32)
+    threads.run(lambda block: np.matmul(weights, rows[:, block], out[:, block]), threads.spans(out.shape[1], _COLUMNS))
+    return out
 
 
 def _largest_first(values: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
