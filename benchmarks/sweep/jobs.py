@@ -128,6 +128,7 @@ JOBS = {
     "pl.shift": _reading("tl.perturb_response", _plot("shift"), *_SCREEN),
     "pl.interactions": _reading("tl.perturb_response", _plot("interactions"), "perturbations"),
     "pl.align": _reading("tl.align", _plot("align"), "types"),
+    "pl.scib": _reading("tl.scib", _plot("scib")),
     "pl.compare": _reading("tl.compare", _plot("compare")),
     "report.html of gates": _reading("tl.gates", _report("html"), "genes", "types", "batches"),
     "report.json of gates": _reading("tl.gates", _report("json"), "genes", "types", "batches"),

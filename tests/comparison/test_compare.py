@@ -27,8 +27,8 @@ def test_scores_are_those_of_the_single_tools_and_the_pca_is_fitted_once(adata, 
 def test_equals_are_tied_and_a_worse_candidate_is_named(adata):
     result = ve.tl.compare(adata, EMBEDDINGS)
     assert set(result.table["standing"][:2]) == {"best, but not clearly", "cannot be told apart from the best"}
-    assert result.table.loc["noise", "standing"] == "worse" and "Clearly behind: 'noise'" in result.notes["summary"]
-    assert "blurs everything" in result.notes["summary"]
+    assert result.table.loc["noise", "standing"] == "worse" and "'noise' is worse" in result.notes["summary"]
+    assert "may be the seed's" in result.notes["summary"]
 
 
 def test_pairing_shows_a_difference_that_separate_intervals_hide(adata):
@@ -36,7 +36,7 @@ def test_pairing_shows_a_difference_that_separate_intervals_hide(adata):
     adata.obsm["damaged"][:30] = 0
     result = ve.tl.compare(adata, {"whole": "fair", "damaged": "damaged"})
     assert result.estimates["damaged.accuracy"].high > result.estimates["whole.accuracy"].low
-    assert result.pairs.set_index("score").loc["accuracy", "finding"] == "whole is better"
+    assert result.pairs.set_index("score").loc["accuracy", "low"] > 0
 
 
 def test_likelihoods_are_paired_on_the_cells_that_all_held_out(adata, linear_model):
@@ -56,7 +56,7 @@ def test_likelihoods_are_paired_on_the_cells_that_all_held_out(adata, linear_mod
 
 
 @pytest.mark.parametrize(
-    ("trained", "genes", "words"), [(slice(600), slice(50), "same genes"), (slice(300, 900), slice(None), "by all")]
+    ("trained", "genes", "words"), [(slice(600), slice(50), "same genes"), (slice(20, 900), slice(None), "by all")]
 )
 def test_unlike_likelihoods_are_not_compared(adata, linear_model, trained, genes, words):
     first, second = (
@@ -99,12 +99,6 @@ def test_stored_likelihoods_compare_only_on_the_same_split(adata, linear_model):
     assert ve.tl.compare(adata, {"a": "sharp", "b": "blurred"}).table["standing"].tolist() == ["best", "worse"]
     with pytest.raises(ValueError, match="nothing to compare"):
         ve.tl.compare(adata, {"a": "sharp", "b": "other"})
-
-
-def test_without_labels_mixing_ranks_with_a_warning(adata):
-    del adata.obs["cell_type"]
-    result = ve.tl.compare(adata, EMBEDDINGS)
-    assert result.params["ranked_by"] == "kbet_rejection" and "blurs everything" in result.notes["summary"]
 
 
 @pytest.mark.parametrize(
@@ -197,7 +191,7 @@ def test_an_embedding_that_may_have_seen_the_labels_is_not_ranked_by_them(embedd
     result = ve.tl.compare(embedded, {"scANVI": "X_scANVI", "stored": stored, "blurred": "blurred", "counts": "X"})
     standing = result.per_score["standing"].unstack("score")
     assert set(standing.loc["scANVI", ["macro_f1", "nmi", "label_conservation"]]) == {"not comparable"}
-    assert standing.loc["stored", "macro_f1"] == "not comparable" != standing.loc["scANVI", "ilisi"]
+    assert standing.loc["stored", "macro_f1"] == "not comparable" != standing.loc["scANVI", "structure_kept"]
     assert "trained on labels" in result.notes["scANVI.labels_seen"] and "stored.labels_seen" in result.notes
 
 

@@ -30,11 +30,7 @@ def test_models_and_files_stand_between_the_baselines_and_the_ceiling(screen, tr
 def test_pairing_tells_apart_what_single_intervals_cannot(screen, truth):
     result = ve.tl.compare(screen, {"a": 0.7 * truth, "b": 0.68 * truth, "same": 0.7 * truth}, **KEY)
     assert result.estimates["b.skill"].high > result.estimates["a.skill"].value
-    assert list(result.table["standing"][:3]) == [
-        "best, but not clearly",
-        "worse",
-        "cannot be told apart from the best",
-    ]
+    assert result.table["gap_high"]["b"] < 0 <= result.table["gap_high"]["same"]
 
 
 def test_cells_are_not_clearly_better_than_their_own_mean(halves):

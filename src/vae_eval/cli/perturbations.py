@@ -10,6 +10,7 @@ from vae_eval.cli import options
 from vae_eval.cli.commands import app, evaluate, finish, start
 
 _FILES = "Predicted cells (.h5ad), or a table of perturbations by genes (.csv, .tsv, .xlsx, .parquet)."
+_RUNS = "Repeatable; a repeated name marks replicates, such as the seeds of one setting."
 _CHALLENGE_KEY = "target"
 
 Folds = Annotated[
@@ -70,14 +71,14 @@ def perturb(
 def compare(
     data: options.Data,
     models: Annotated[
-        list[str] | None, typer.Option("--model", metavar="NAME=DIR", help="A saved model. Repeatable.")
+        list[str] | None, typer.Option("--model", metavar="NAME=DIR", help=f"A saved model. {_RUNS}")
     ] = None,
     predictions: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=FILE", help=f"{_FILES} Repeatable; a repeated name marks runs of one model."),
+        typer.Option(metavar="NAME=FILE", help=f"{_FILES} {_RUNS}"),
     ] = None,
     use_rep: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=KEY", help="An obsm key, or a stored result. Repeatable.")
+        list[str] | None, typer.Option(metavar="NAME=KEY", help=f"An obsm key, or a stored result. {_RUNS}")
     ] = None,
     trust: options.Trust = False,
     label_key: options.LabelKey = None,
@@ -98,12 +99,20 @@ def compare(
     layer: options.Layer = None,
     sep: options.Sep = None,
     n_top: TopGenes = 20,
-    suite: Suite = None,
+    suite: Annotated[
+        Literal["scib", "vcc"] | None,
+        typer.Option(
+            help="Add the scIB scores with PCA as a row or, in a screen, those of the Virtual Cell Challenge."
+        ),
+    ] = None,
+    unintegrated_rep: Annotated[
+        str | None, typer.Option(metavar="KEY", help="With --suite scib, an obsm key to take the place of that PCA.")
+    ] = None,
     seed: options.Seed = 0,
     outputs: options.Outputs = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Compare models, predictions or embeddings side by side, with paired intervals."""
+    """Say which of several models, embeddings or predictions to use."""
     arguments = options.tool_arguments(**{name: value for name, value in locals().items() if name not in _NOT_PASSED})
     folders, files, keys = ([_named(text) for text in texts or ()] for texts in (models, predictions, use_rep))
     if not folders + files + keys:
@@ -116,8 +125,7 @@ def compare(
         *keys,
     ]:
         candidates.setdefault(name, []).append(entry)
-    entries = {name: runs if len(runs) > 1 else runs[0] for name, runs in candidates.items()}
-    finish(job, ve.tl.compare(job.data, entries, **arguments))
+    finish(job, ve.tl.compare(job.data, candidates, **arguments))
 
 
 _NOT_PASSED = ("data", "models", "predictions", "use_rep", "trust", "outputs", "overwrite")

@@ -7,5 +7,6 @@ from ._mean_variance import mean_variance as mean_variance
 from ._mixing import mixing as mixing
 from ._perturbations import perturbations as perturbations
 from ._probe import probe as probe
+from ._scib import scib as scib
 from ._shift import shift as shift
 from ._training import training as training

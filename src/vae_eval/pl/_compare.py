@@ -14,7 +14,7 @@ from vae_eval.pl import _style
 from vae_eval.results import Result
 from vae_eval.results.scores import BEST, COMPARED, Standing
 
-_MAIN_SCORES = ("macro_f1", "nmi", "iwae", "within_label_mixing", "label_conservation", "kbet_rejection")
+_MAIN_SCORES = ("macro_f1", "nmi", "structure_kept", "within_label_mixing", "iwae", "decoder_advantage")
 _RESPONSE_SCORES = ("r2", "centred_pearson", "weighted_r2", "top_de_overlap", "energy_distance")
 _PER_ROW = 3
 _CUT_OFF = dict.fromkeys(("skill", "r2", "weighted_r2"), -1.0)
@@ -24,8 +24,8 @@ _CUT_OFF = dict.fromkeys(("skill", "r2", "weighted_r2"), -1.0)
 def compare(adata: Data, key: str | None = None, *, score: str | None = None, ax: Axes | None = None) -> Figure | Axes:
     """Draw the scores of :func:`vae_eval.tl.compare`, marking the best candidate and those tied with it.
 
-    A bar is the 95% interval of the paired difference from the best, so it reaches the dotted line exactly
-    when the two do not differ significantly.
+    A bar is the 95% interval of the paired difference from the best, with the variation between any replicates. A
+    difference that another seed or the number of scores could explain is marked as not significant.
 
     Parameters
     ----------
@@ -55,11 +55,9 @@ def compare(adata: Data, key: str | None = None, *, score: str | None = None, ax
         ax.legend(fontsize=8)
         return ax
     defined = result.table.columns[result.table.notna().any()]
-    scores = list(
-        dict.fromkeys(
-            [result.params["ranked_by"], *(name for name in _RESPONSE_SCORES + _MAIN_SCORES if name in defined)]
-        )
-    )
+    usual = (name for name in _RESPONSE_SCORES + _MAIN_SCORES if name in defined)
+    main = result.table.loc[:, :"standing"].columns.intersection(list(COMPARED))
+    scores = list(dict.fromkeys([*main, *usual]))
     n_columns = 2 if len(scores) == 4 else min(len(scores), _PER_ROW)
     n_rows = -(-len(scores) // n_columns)
     margin = 0.07 * min(34, max(map(len, result.table.index)))

@@ -17,6 +17,7 @@ _CSS_PIXELS_PER_INCH = 96
 CAPTIONS = {
     "gates": "Each check, with its 95% interval, against its threshold",
     "compare": "The candidates side by side",
+    "scib": "The scIB scores",
     "training": "Training curves",
     "mean_variance": "Generated against real cells, gene by gene",
     "probe": "Cell types predicted from the latent and from PCA",

@@ -28,7 +28,17 @@ _TITLES = {
     "compare": "Comparison",
 }
 _SHOWN_ELSEWHERE = ("outcome", "gates", "checks", "flags", "uses", "history", "cells")
-_EXPANDED = ("table", "per_class", "per_batch", "per_label", "per_perturbation", "per_direction", "vcc")
+_EXPANDED = (
+    "table",
+    "scib",
+    "stability",
+    "per_class",
+    "per_batch",
+    "per_label",
+    "per_perturbation",
+    "per_direction",
+    "vcc",
+)
 
 
 class _Table(NamedTuple):

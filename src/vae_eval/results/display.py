@@ -22,7 +22,10 @@ REFERENCES = {
 
 WIDTH = 100
 
-_MOST_COLUMNS = 6
+_PRINTED_TABLES = {
+    "stability": ("Agreement between runs", []),
+    "scib": ("scIB", ["bio_conservation", "batch_correction", "total"]),
+}
 
 
 class Printable(Protocol):
@@ -88,21 +91,19 @@ def scores_section(result: Printable) -> Section:
 
 
 def scores_page(result: Printable) -> Page:
-    """Lay out the main scores, any comparison, and the notes."""
-    page = [scores_section(result)]
-    if "table" in result.tables:
-        page.append(_candidates(result.tables["table"]))
-    return [*page, notes_section(result), Section(f"Tables: {', '.join(result.tables) or 'none'}", [])]
+    """Lay out the main scores, or else a comparison with its finding first, and the notes."""
+    page, tables = [scores_section(result)], result.tables
+    if "table" in tables:
+        finding = [["-", line] for line in result.notes.get("summary", "").splitlines()]
+        page = [Section(page[0].heading, finding), _table("", tables["table"].loc[:, :"standing"])]
+    for name, (heading, columns) in _PRINTED_TABLES.items():
+        if name in tables:
+            page.append(_table(heading, tables[name][columns or slice(None)]))
+    return [*page, notes_section(result), Section(f"Tables: {', '.join(tables) or 'none'}", [])]
 
 
-def _candidates(table: pd.DataFrame) -> Section:
-    """Give each candidate a column or, if there are many, a row with only the first score."""
-    heading = ""
-    if len(table) <= _MOST_COLUMNS:
-        table = table.T.reset_index(names="score", allow_duplicates=True)
-    else:
-        heading = "Every score is in `table`."
-        table = table.loc[:, :"standing"].reset_index()
+def _table(heading: str, table: pd.DataFrame) -> Section:
+    table = table.reset_index()
     cells = [list(map(cell_text, row)) for row in table.to_numpy(object)]
     return Section(heading, cells, [str(column) for column in table.columns])
 
@@ -140,7 +141,8 @@ def notes_section(result: Printable) -> Section:
     if "checks" in result.tables:  # a verdict's checks already explain its undefined scores
         notes = {name: note for name, note in notes.items() if name not in result.estimates}
         notes = {name: note for name, note in notes.items() if note not in set(result.tables["checks"]["reason"])}
-    rows = [["-", note] for note in dict.fromkeys(notes.values())]
+    printed = notes.get("summary") if "table" in result.tables else None
+    rows = [["-", note] for note in dict.fromkeys(notes.values()) if note != printed]
     return Section("Notes" if rows else "", rows)
 
 

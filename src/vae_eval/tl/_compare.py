@@ -8,7 +8,7 @@ from vae_eval._docs import shared_params
 from vae_eval._on_disk import Data
 from vae_eval.data.perturbations import Control
 from vae_eval.evaluate.comparison import compare as evaluation
-from vae_eval.evaluate.comparison.candidates import resolve_candidates
+from vae_eval.evaluate.comparison.runs import resolve_runs
 from vae_eval.evaluate.perturbation.inputs.reading import Options
 from vae_eval.evaluate.perturbation.inputs.scales import Values
 from vae_eval.evaluate.setup.arguments import Seed, resolve
@@ -42,11 +42,12 @@ def compare(
     replicate_key: str | None = None,
     extrapolates: bool = False,
     n_top: int = 20,
-    suite: Literal["vcc"] | None = None,
+    suite: Literal["scib", "vcc"] | None = None,
+    unintegrated_rep: str | None = None,
     key_added: str | None = None,
     rng: Seed = 0,
 ) -> Result:
-    """Compare models, embeddings or predicted responses on the same cells and baselines, with paired intervals.
+    """Say which of several models, embeddings or predicted responses to use, by all the scores that the data allow.
 
     Parameters
     ----------
@@ -54,11 +55,12 @@ def compare(
         An AnnData or MuData that every model can read.
     candidates
         By name: a trained model, an `obsm` key (or `"X"`), or the result of an earlier run or its key. With
-        `perturbation_key` also predictions, a file of them, or a list of several runs of one model.
+        `perturbation_key` also predictions, or a file of them. A list holds replicates, such as the seeds of one
+        setting: it is one candidate, whose intervals include the variation between the runs.
     {label_key}
     {batch_key}
     split_key, group_key
-        As in :func:`vae_eval.tl.probe`. Likelihoods are taken on the cells that all the models held out.
+        As in :func:`vae_eval.tl.probe`.
     {trust_split}
     layer
         The layer that the PCA baseline is made from, and that predictions are compared with, in place of `X`.
@@ -67,19 +69,24 @@ def compare(
         rows. The models' latents are then compared only if `label_key` or `batch_key` is given.
     control, held_out, groupby, folds, target_key, values, target_sum
         As in :func:`vae_eval.tl.perturb_response`.
-    sep, replicate_key, extrapolates, n_top, suite
+    sep, replicate_key, extrapolates, n_top
         As in :func:`vae_eval.tl.perturb_response`.
     prediction_values
         Likewise, for all candidates or as a dict by name.
+    suite
+        `"scib"` adds the scores of :func:`vae_eval.tl.scib`, and PCA as a row. In a screen, `"vcc"` adds those of the
+        Virtual Cell Challenge.
+    unintegrated_rep
+        With `suite="scib"`, an `obsm` key with the cells before integration, in place of that PCA.
     {key_added}
     {rng}
 
     Returns
     -------
     The result, also stored in `adata.uns["vae_eval"]`. Its `table` has a row for each name and a column for each
-    score, with the `gap` to the best in the first score and the `standing` that follows from it. `per_score` has
-    those for every score, `pairs` every difference, `per_class` each label's F1, and
-    `per_perturbation` each condition's scores.
+    score, and the `standing` over all scores. `params["chosen"]` names the candidate to use. `per_score` has each
+    score's interval and standing, `pairs` every difference, `stability` the agreement of replicates, `scib` the scIB
+    table, `per_class` each label's F1, and `per_perturbation` each condition's scores.
 
     Examples
     --------
@@ -91,21 +98,32 @@ def compare(
     >>> result.table["standing"]["true"]
     'best'
     """
+    if suite not in (None, "scib", "vcc"):
+        raise ValueError(f"suite must be 'scib', 'vcc' or None, not {suite!r}.")
+    if unintegrated_rep is not None and suite != "scib":
+        raise ValueError("unintegrated_rep is for the scIB scores: pass suite='scib' too.")
+    challenge = suite if suite == "vcc" else None
     screen = None
     if perturbation_key is not None:
         screen = ScreenKeys(perturbation_key, control, held_out, groupby, sep, extrapolates, target_key, folds)
-    elif any(given is not None for given in (control, held_out, groupby, folds, target_key, suite)):
+    elif any(given is not None for given in (control, held_out, groupby, folds, target_key, challenge)):
         raise ValueError(
-            "control, held_out, groupby, folds, target_key and suite describe a screen: pass perturbation_key too."
+            "control, held_out, groupby, folds, target_key and suite='vcc' are for a screen: pass perturbation_key too."
         )
-    options = Options(values, None, layer, replicate_key, n_top, target_sum, suite)
+    options = Options(values, None, layer, replicate_key, n_top, target_sum, challenge)
     setup = resolve(
         adata, layer=layer, screen=screen, split_key=split_key, trust_split=trust_split, key_added=key_added, rng=rng
     )
     for key in filter(None, (label_key, batch_key, group_key)):
         setup.cache.labels(key)  # raise on a bad column before any model runs
-    setup, resolved = resolve_candidates(setup, candidates, label_key=label_key, batch_key=batch_key)
+    setup, runs = resolve_runs(setup, candidates, label_key=label_key, batch_key=batch_key)
     result = evaluation.compare(
-        setup, resolved, group_key=group_key, options=options, prediction_values=prediction_values
+        setup,
+        runs,
+        group_key=group_key,
+        options=options,
+        prediction_values=prediction_values,
+        with_scib=suite == "scib",
+        unintegrated_rep=unintegrated_rep,
     )
     return store_result(setup, result)

@@ -1,154 +1,129 @@
-"""What is compared, and the scores that it is compared by."""
+"""A candidate's runs taken together, and the difference between two candidates."""
 
-import contextlib
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import anndata
 import numpy as np
-import pandas as pd
+from scipy.special import stdtrit
 
-from vae_eval.data.io.tables import is_prediction_file
-from vae_eval.data.names import unknown_key
-from vae_eval.evaluate.perturbation.held_out import PAPER
-from vae_eval.evaluate.perturbation.scores import MEANS
+from vae_eval.evaluate.comparison.runs import Run
 from vae_eval.evaluate.perturbation.skill import Draws
-from vae_eval.evaluate.setup.arguments import choose_keys, resolve
-from vae_eval.evaluate.setup.paired import Paired, PairedResult
-from vae_eval.evaluate.setup.setup import Setup, Shared
-from vae_eval.results import Result, store
-from vae_eval.results.scores import VCC
+from vae_eval.evaluate.setup.paired import Paired
+from vae_eval.metrics.stats import intervals
+from vae_eval.metrics.stats.jackknife import Jackknifed
+from vae_eval.results import Estimate, Result
+from vae_eval.results.scores import COMPARED
 
-# By the tool that makes them, in the order of the table.
-SCORES = {
-    "perturb_response": ("skill", *MEANS, *PAPER, *VCC),
-    "probe": ("macro_f1", "accuracy"),
-    "cluster": ("nmi", "ari"),
-    "intrinsic": ("iwae", "elbo", "nll_test"),
-    "mixing": ("kbet_rejection", "ilisi", "mean_kbet_rejection", "within_label_mixing", "label_conservation"),
-}
-_MAX_CANDIDATES = 50
+LEVEL = 0.05
+
+_WORST_FIRST = ("fail", "inconclusive", "tie", "pass", "")
+_CELL_DEGREES = 15  # of freedom, in the intervals over regions or blocks of cells
 
 
 @dataclass(eq=False)
 class Candidate:
-    """A model or embedding with its `setup`, or else a `stored` result.
+    """The mean of the `runs`. Its intervals in `result` include their scatter, and those in `over_cells` do not."""
 
-    `result` holds its scores and the reasons for those that are undefined. `unranked` names the scores that were
-    taken on other cells or labels than the rest, and so are only shown. In a screen, `predictors` are its models or
-    predictions, one for each run, and the baselines and the ceiling join the candidates under their own `role`.
+    runs: list[Run]
+    result: Result = field(default_factory=lambda: Result("compare"))
+    over_cells: dict[str, Estimate] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.name, self.role = self.runs[0].name, self.runs[0].role
+        self.unranked = set[str]().union(*(run.unranked for run in self.runs))
+        self.verdict = min((run.verdict for run in self.runs), key=_WORST_FIRST.index)
+        # A run that is entered twice says nothing of the variation between runs.
+        self.distinct = list({run.result.scores.to_numpy().tobytes(): run for run in self.runs}.values())
+        for run in self.runs:
+            self.result.notes |= run.result.notes
+        for score in dict.fromkeys(score for run in self.runs for score in run.result.estimates):
+            estimates = np.array([run.result.estimates.get(score, Estimate(math.nan)) for run in self.distinct])
+            value, low, high = self.over_cells[score] = Estimate(*estimates.mean(axis=0))
+            if len(estimates) > 1:
+                scatter = intervals.of_mean(estimates[:, 0]).high - value
+                low, high = value - math.hypot(value - low, scatter), value + math.hypot(high - value, scatter)
+                if record := COMPARED.get(score):
+                    low, high = np.clip([low, high], min(record.low, value), max(record.high, value))
+            reason = self.result.notes.get(score, "This score was not taken for every run of this candidate.")
+            self.result.record(score, Estimate(value, low, high), or_else=reason)
+
+    def value(self, score: str) -> float:
+        """Return the mean of a score, which is NaN if any run lacks it."""
+        return self.result.estimates.get(score, Estimate(math.nan)).value
+
+    def is_ranked(self, score: str) -> bool:
+        """Say whether the score can be set against another candidate's."""
+        return score not in self.unranked and not math.isnan(self.value(score))
+
+    def paired(self, score: str) -> Paired | Draws | None:
+        """Return how the mean score follows the cells or the conditions, where every run was scored in this call."""
+        if all(score in run.draws for run in self.distinct):
+            _, *parts = zip(*(run.draws[score] for run in self.distinct), strict=True)
+            return Draws(self.over_cells[score], *(np.mean(part, axis=0) for part in parts))
+        if not all(score in run.paired for run in self.distinct):
+            return None
+        scores = [run.paired[score].score for run in self.distinct]
+        changes, other = np.mean([s.changes for s in scores], axis=0), sum(s.other for s in scores) / len(scores) ** 2
+        return Paired(Jackknifed(self.value(score), changes, other), self.distinct[0].paired[score].groups)
+
+
+class Difference(NamedTuple):
+    """One candidate's score less another's.
+
+    `over_cells` allows for the choice of cells. `run_error` is the standard error from the variation between runs,
+    on `degrees` of freedom. Between single runs there are none.
     """
 
-    name: str
-    setup: Setup | None = None
-    stored: Result | None = None
-    result: Result = field(default_factory=lambda: Result("compare"))
-    paired: dict[str, Paired] = field(default_factory=dict)
-    unranked: set[str] = field(default_factory=set)
-    predictors: list[object] = field(default_factory=list)
-    draws: dict[str, Draws] = field(default_factory=dict)
-    origins: list[dict[str, object]] = field(default_factory=list)
-    verdict: str = ""
-    role: str = "candidate"
+    over_cells: Estimate
+    paired: bool
+    run_error: float = 0.0
+    degrees: int = 0
 
-    def adopt(self, result: Result) -> None:
-        """Take over the scores of a tool's result. Those of labels that it may have been told are not ranked."""
-        for name, estimate in result.estimates.items():
-            self.result.notes.pop(name, None)
-            self.result.record(name, estimate, or_else=result.notes.get(name, ""))
-        if isinstance(result, PairedResult):
-            self.paired |= result.paired
-        in_doubt = result.params.get("labels_in_doubt")
-        if in_doubt:
-            self.unranked |= {*SCORES["probe"], *SCORES["cluster"], "label_conservation"}
-        for key in result.notes.keys() & {"labels_seen", "circular", "covariate"}:
-            lead = " is not ranked by labels." if in_doubt else ":"
-            self.result.notes[key] = f"{self.name!r}{lead} {result.notes[key]}"
+    @property
+    def estimate(self) -> Estimate:
+        """The difference with its 95% interval."""
+        return self.interval(LEVEL)
+
+    def interval(self, level: float, allowance: float = 0.0) -> Estimate:
+        """Return the interval that errs at this `level`. Single runs may differ by the `allowance`, at 95%.
+
+        The two parts each keep their own degrees of freedom. Satterthwaite's pooled ones would be far too many
+        whenever a few runs happen to agree.
+        """
+        value, low, high = self.over_cells
+        widening = stdtrit(_CELL_DEGREES, level / 2) / stdtrit(_CELL_DEGREES, LEVEL / 2)
+        runs = self.run_error * stdtrit(self.degrees, level / 2) if self.degrees else allowance * widening
+        below, above = (math.hypot(reach * widening, runs) for reach in (value - low, high - value))
+        return Estimate(value, value - below, value + above)
 
 
-Live = dict[Candidate, Setup]
+def difference(first: Candidate, second: Candidate, score: str) -> Difference:
+    """Subtract two candidates' scores. A single run is taken to vary as the other side's runs do."""
+    over_cells, paired = _over_cells(first, second, score)
+    sides = [
+        np.array([run.result.estimates[score].value for run in candidate.distinct])
+        for candidate in (first, second)
+        if candidate.role == "candidate"  # a baseline has no seed
+    ]
+    if not (degrees := sum(len(values) - 1 for values in sides)):
+        return Difference(over_cells, paired)
+    pooled = sum(values.var() * len(values) for values in sides) / degrees
+    alike = sum(pooled / len(values) for values in sides)
+    # Pooling would flatter a candidate that has few runs and scatters more than its rival.
+    apart = sum(values.var(ddof=1) / len(values) if len(values) > 1 else pooled for values in sides)
+    return Difference(over_cells, paired, math.sqrt(max(alike, apart)), degrees)
 
 
-def resolve_candidates(
-    base: Setup, entries: Mapping[str, object], **given: str | None
-) -> tuple[Setup, list[Candidate]]:
-    """Check every candidate before any is scored, and give them all, and `base`, the same keys and cells."""
-    if not isinstance(entries, Mapping):
-        raise TypeError("Pass the candidates as a dict, such as {'scVI': model, 'Harmony': 'X_harmony'}.")
-    if not 0 < len(entries) <= _MAX_CANDIDATES:
-        raise ValueError(f"Pass from 1 to {_MAX_CANDIDATES} candidates, not {len(entries)}.")
-    if len({str(name) for name in entries}) < len(entries):
-        raise ValueError("The candidates' names must differ when written as text. Rename them.")
-    candidates, cells = [], np.ones(base.data.n_obs, bool)
-    for name, entry in entries.items():
-        with concerning(str(name)):
-            candidates.append(_candidate(base, str(name), entry, embeds=base.screen is None or any(given.values())))
-            if (setup := candidates[-1].setup) is not None:
-                cells &= setup.embeddable
-    live = {candidate: candidate.setup for candidate in candidates if candidate.setup is not None}
-    if not live:
-        return base, candidates
-
-    caches = [setup.cache for setup in live.values()]
-    keys, notes = choose_keys(caches, given, None if base.screen is None else base.screen.perturbation_key)
-    base = replace(base, label_key=keys["label_key"], batch_key=keys["batch_key"], notes=notes)
-    # The one PCA is made from the model that reads the most features, and from X without any.
-    widest = max(caches, key=lambda c: 0 if c.model is None else sum(len(m.features) for m in c.model.modalities))
-    for candidate, setup in live.items():
-        candidate.setup = replace(
-            base, cache=setup.cache, use_rep=setup.use_rep, shared=Shared(cells, widest), sizes={}
-        )
-        with concerning(candidate.name):
-            _ = candidate.setup.embedding
-    return base, candidates
-
-
-def undefined_for(candidates: Iterable[Candidate], tool: str, reason: str) -> None:
-    """Record why these candidates lack a tool's scores."""
-    for candidate in candidates:
-        candidate.result.undefined(SCORES[tool], reason)
-
-
-def _candidate(base: Setup, name: str, entry: object, *, embeds: bool) -> Candidate:
-    """Sort out what an entry is. A model's latent is scored only with `embeds`."""
-    is_key = isinstance(entry, str) and (entry in base.data.obsm or entry in store.entries(base.data))
-    is_file = isinstance(entry, os.PathLike) or (
-        isinstance(entry, str) and not is_key and is_prediction_file(Path(entry))
-    )
-    if (
-        is_file
-        or isinstance(entry, list | tuple | anndata.AnnData)
-        or (isinstance(entry, pd.DataFrame) and base.screen)
-    ):
-        if base.screen is None:
-            raise TypeError("Predictions, and lists of runs, are compared in a screen: pass perturbation_key.")
-        runs = list(entry) if isinstance(entry, list | tuple) else [entry]
-        if not runs:
-            raise ValueError("A list of runs is empty. Put models or predictions in it.")
-        return Candidate(name, predictors=runs)
-    if isinstance(entry, Result):
-        return Candidate(name, stored=entry)
-    if isinstance(entry, str) and entry != "X" and entry not in base.data.obsm:
-        stored = store.entries(base.data)
-        if entry not in stored:
-            raise unknown_key(entry, "adata.obsm, nor a stored result", [*base.data.obsm, *stored])
-        return Candidate(name, stored=store.unpack(stored[entry]))
-    if entry is None or hasattr(entry, "shape"):
-        raise TypeError("A candidate must be a model, a result or a key. Put an embedding in adata.obsm.")
-    if isinstance(entry, str):
-        return Candidate(name, replace(base, use_rep=entry))
-    predictors = [] if base.screen is None else [entry]
-    setup = replace(base, cache=resolve(base.data, entry, layer=base.cache.layer).cache, sizes={}) if embeds else None
-    return Candidate(name, setup, predictors=predictors)
-
-
-@contextlib.contextmanager
-def concerning(name: str) -> Iterator[None]:
-    """Name the candidate in any error."""
-    try:
-        yield
-    except (ValueError, KeyError, TypeError) as error:
-        error.add_note(f"This concerns the candidate {name!r}.")
-        raise
+def _over_cells(first: Candidate, second: Candidate, score: str) -> tuple[Estimate, bool]:
+    """Pair by cell or by condition where both were scored in this call. Otherwise take their errors as independent."""
+    match first.paired(score), second.paired(score):
+        case Draws() as draws, Draws() as other_draws:
+            return draws.minus(other_draws), True
+        case Paired() as one, Paired() as other:
+            gap, sides = one.score - other.score, (one,) if one.groups is other.groups else (one, other)
+            return max((gap.estimate(side.groups, highest=math.inf) for side in sides), key=lambda e: e.high), True
+    a, b = first.over_cells[score], second.over_cells[score]
+    value = a.value - b.value
+    below, above = math.hypot(a.value - a.low, b.high - b.value), math.hypot(a.high - a.value, b.value - b.low)
+    return Estimate(value, value - below, value + above), False

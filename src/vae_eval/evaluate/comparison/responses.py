@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from vae_eval.data.io.tables import read_predictions
-from vae_eval.evaluate.comparison.candidates import SCORES, Candidate, concerning
+from vae_eval.evaluate.comparison.runs import SCORES, Run, concerning, unused_name
 from vae_eval.evaluate.perturbation.held_out import HeldOut, counted
 from vae_eval.evaluate.perturbation.inputs.predictions import Given
 from vae_eval.evaluate.perturbation.inputs.reading import Options
@@ -23,31 +23,29 @@ from vae_eval.evaluate.setup import provenance
 from vae_eval.evaluate.setup.arguments import resolve
 from vae_eval.evaluate.setup.conditions import ScreenKeys
 from vae_eval.evaluate.setup.setup import Setup
-from vae_eval.metrics.stats import intervals
 from vae_eval.protocol import perturbation as protocol
 from vae_eval.protocol.judge import Judge
 from vae_eval.protocol.verdict import conclude
-from vae_eval.results import Estimate, Result, Verdict
+from vae_eval.results import Result, Verdict
 
 CEILING = "ceiling"
 
 _NAMES = SCORES["perturb_response"]
 _BLOCKING = ("held_out_conditions", "genes_predicted", "conditions_predicted")
 _NO_REFERENCE = "Some scores are not defined for a baseline or for the ceiling."
-_WORST_FIRST = ("fail", "inconclusive", "pass")
 
 
 @dataclass(eq=False)
-class _Run:
+class _Prediction:
     """One model or set of predictions, and what is kept of its latest evaluation."""
 
-    candidate: Candidate
+    source: Run
     setup: Setup
     predictions: Given | None
     options: Options
 
     def evaluate(self, genes: pd.Index | None = None, conditions: np.ndarray | None = None) -> HeldOut | None:
-        with concerning(self.candidate.name):
+        with concerning(self.source.name):
             self.result, held_out = evaluate(
                 self.setup, self.predictions, self.options, genes=genes, conditions=conditions
             )
@@ -62,25 +60,25 @@ class _Run:
 
 def compare_responses(
     base: Setup,
-    candidates: list[Candidate],
+    candidates: list[Run],
     options: Options,
     prediction_values: Values | Mapping[str, Values] | None,
     result: Result,
-) -> list[Candidate]:
+) -> list[Run]:
     """Score the candidates that predict responses. Returns further rows for the table: baselines and the ceiling."""
     assert base.screen is not None
     by_name = prediction_values if isinstance(prediction_values, Mapping) else None
     if unknown := set(map(str, by_name or ())) - {candidate.name for candidate in candidates}:
         raise ValueError(f"prediction_values names {sorted(unknown)}, which are not among the candidates.")
     runs = [
-        _run(base, candidate, entry, replace(options, prediction_values=declared))  # type: ignore[arg-type]
+        _prediction(base, candidate, replace(options, prediction_values=declared))  # type: ignore[arg-type]
         for candidate in candidates
         for declared in [prediction_values if by_name is None else by_name.get(candidate.name)]
-        for entry in candidate.predictors
+        if candidate.predictor is not None
     ]
     reference = _evaluate_alike(runs, base.screen) if runs else None
-    for candidate in dict.fromkeys(run.candidate for run in runs):
-        _adopt(candidate, [run for run in runs if run.candidate is candidate])
+    for run in runs:
+        _adopt(run)
     standard = None if reference is None else reference[0].result
     for candidate in candidates:
         parts = [] if candidate.stored is None else [candidate.stored, *candidate.stored.parts.values()]
@@ -88,47 +86,47 @@ def compare_responses(
             standard = standard or part
             _adopt_stored(candidate, part, standard)
     if standard is None:
-        reasons = dict.fromkeys(f"{run.candidate.name}: {run.verdict.summary} {run.verdict.next_step}" for run in runs)
+        reasons = dict.fromkeys(f"{run.source.name}: {run.verdict.summary} {run.verdict.next_step}" for run in runs)
         raise ValueError(f"No candidate has a response that can be scored. {' '.join(reasons)}".strip())
 
     result.params |= {key: standard.params.get(key) for key in ("perturbation_key", "groupby", "scale", "n_deciding")}
     result.notes |= {key: standard.notes[key] for key in ("held_out", "left_out", "genes") if key in standard.notes}
     for run in runs:
         if run.result.params["scale"] != standard.params.get("scale"):
-            run.candidate.unranked |= set(_NAMES[1:])
+            run.source.unranked |= set(_NAMES[1:])
             result.notes["scale"] = (
                 "Some candidates predict counts and others log values. Each one's skill is against the baselines on "
                 "its own scale, and the other scores are ranked on one scale only."
             )
-    tables = [run.result.per_perturbation.query("decides").assign(name=run.candidate.name) for run in runs]
+    tables = [run.result.per_perturbation.query("decides").assign(name=run.source.name) for run in runs]
     if tables:
         table = pd.concat(tables).set_index("name", append=True)
         columns = [name for name in ("error", "baseline_error", *_NAMES) if name in table]
         result.tables["per_perturbation"] = table[columns].groupby(level=table.index.names, sort=False).mean()
-    return [] if reference is None else _references(*reference, taken={candidate.name for candidate in candidates})
+    return [] if reference is None else _references(*reference, candidates)
 
 
-def _run(base: Setup, candidate: Candidate, entry: object, options: Options) -> _Run:
-    keys = base.screen
+def _prediction(base: Setup, candidate: Run, options: Options) -> _Prediction:
+    keys, entry = base.screen, candidate.predictor
     assert keys is not None
     with concerning(candidate.name):
         if isinstance(entry, str | os.PathLike):
             labels = [keys.perturbation_key, keys.groupby, keys.folds if isinstance(keys.folds, str) else None]
             entry = read_predictions(Path(entry), labels)
         if isinstance(entry, anndata.AnnData | pd.DataFrame):
-            return _Run(candidate, base, entry, options)
+            return _Prediction(candidate, base, entry, options)
         cache = resolve(base.data, entry).cache
     from vae_eval.models.wrapped import Wrapped  # imports torch
 
     its_keys = replace(keys, extrapolates=keys.extrapolates and isinstance(cache.model, Wrapped))
     setup = replace(base, cache=cache, screen=its_keys, sizes={})
-    return _Run(candidate, setup, None, replace(options, prediction_values=None, layer=None))
+    return _Prediction(candidate, setup, None, replace(options, prediction_values=None, layer=None))
 
 
-def _evaluate_alike(runs: list[_Run], keys: ScreenKeys) -> tuple[_Run, HeldOut] | None:
+def _evaluate_alike(runs: list[_Prediction], keys: ScreenKeys) -> tuple[_Prediction, HeldOut] | None:
     """Evaluate every run, and again where that is needed for pairing. Returns one that can be ranked, if any can."""
 
-    def each(chosen: list[_Run], *limits: pd.Index | np.ndarray) -> tuple[_Run, HeldOut] | None:
+    def each(chosen: list[_Prediction], *limits: pd.Index | np.ndarray) -> tuple[_Prediction, HeldOut] | None:
         reference = None
         for run in chosen:
             held_out = run.evaluate(*limits)
@@ -168,28 +166,21 @@ def _draws(setup: Setup, skill: Draws, table: pd.DataFrame) -> dict[str, Draws]:
     return {"skill": skill, **means}
 
 
-def _adopt(candidate: Candidate, runs: list[_Run]) -> None:
-    """Take over the scores of a candidate's runs. Several are averaged, and their scatter widens the intervals."""
-    candidate.origins = [provenance.describe(run.setup) | run.result.provenance for run in runs]
-    candidate.verdict = min((run.verdict.status for run in runs), key=_WORST_FIRST.index)
-    if obstacle := next(filter(None, (_obstacle(run.verdict) for run in runs)), ""):
-        candidate.unranked |= set(_NAMES)
-        candidate.result.notes["not_ranked"] = f"{candidate.name!r} is not ranked. {obstacle}"
-    for name in (name for name in _NAMES if name in runs[0].result.estimates):
-        estimates = np.array([run.result.estimates[name] for run in runs])
-        value, low, high = estimates.mean(axis=0)
-        scatter = intervals.of_mean(estimates[:, 0]).high - value if len(runs) > 1 else 0.0
-        estimate = Estimate(value, value - math.hypot(value - low, scatter), value + math.hypot(high - value, scatter))
-        reason = next((run.result.notes[name] for run in runs if name in run.result.notes), "")
-        candidate.result.record(name, estimate, or_else=reason)
-        if not obstacle and all(name in run.draws for run in runs):
-            _, bootstrap, jackknife, unpaired, *credits = (
-                np.mean(part, axis=0) for part in zip(*(run.draws[name] for run in runs), strict=True)
-            )
-            candidate.draws[name] = Draws(estimate, bootstrap, jackknife, math.hypot(unpaired, scatter), *credits)
+def _adopt(evaluated: _Prediction) -> None:
+    """Take over the scores of a run."""
+    run, result = evaluated.source, evaluated.result
+    run.origin = provenance.describe(evaluated.setup) | result.provenance
+    run.verdict = evaluated.verdict.status
+    for name in (name for name in _NAMES if name in result.estimates):
+        run.result.record(name, result.estimates[name], or_else=result.notes.get(name, ""))
+    if obstacle := _obstacle(evaluated.verdict):
+        run.unranked |= set(_NAMES)
+        run.result.notes["not_ranked"] = f"{run.name!r} is not ranked. {obstacle}"
+    else:
+        run.draws = evaluated.draws
 
 
-def _adopt_stored(candidate: Candidate, stored: Result, standard: Result) -> None:
+def _adopt_stored(candidate: Run, stored: Result, standard: Result) -> None:
     """Copy a stored result's scores. They are ranked only if it met the same baselines on the same conditions."""
     for name in (name for name in _NAMES if name in stored.estimates):
         candidate.result.record(name, stored.estimates[name], or_else=stored.notes.get(name, ""))
@@ -208,20 +199,19 @@ def _adopt_stored(candidate: Candidate, stored: Result, standard: Result) -> Non
         candidate.result.notes["not_ranked"] = f"{candidate.name!r} is not ranked. {obstacle}"
 
 
-def _references(run: _Run, held_out: HeldOut, taken: set[str]) -> list[Candidate]:
+def _references(run: _Prediction, held_out: HeldOut, candidates: list[Run]) -> list[Run]:
     """Score each baseline as the candidates were, and add the ceiling."""
     rows = []
     for place, name in enumerate(held_out.errors.baselines):
         skill = replace(held_out.skills, as_model=place).reusing(held_out.skills).over(held_out.everything)
-        baseline = Candidate(f"baseline: {name.replace('_', ' ')}", role="baseline")
+        baseline = Run(f"baseline: {name.replace('_', ' ')}", role="baseline")
         baseline.draws = _draws(run.setup, skill, held_out.scores(held_out.baseline(place)))
         for score, draws in baseline.draws.items():
             baseline.result.record(score, draws.estimate, or_else=_NO_REFERENCE)
         rows.append(baseline)
-    ceiling = Candidate(CEILING, role="ceiling", unranked=set(_NAMES))
+    ceiling = Run(CEILING, role="ceiling", unranked=set(_NAMES))
     for name in (name for name in _NAMES if name in run.result.estimates):
         ceiling.result.record(name, run.result.estimates.get(f"ceiling_{name}", math.nan), or_else=_NO_REFERENCE)
     for row in (*rows, ceiling):
-        while row.name in taken:
-            row.name += " (reference)"
+        row.name = unused_name(row.name, candidates)
     return [*rows, ceiling]

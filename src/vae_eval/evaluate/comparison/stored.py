@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from vae_eval.evaluate.comparison.candidates import SCORES, Candidate, undefined_for
+from vae_eval.evaluate.comparison.runs import SCORES, Run, undefined_for
 from vae_eval.evaluate.setup import provenance
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.results import Result
@@ -33,11 +33,11 @@ def settings_of(result: Result) -> Settings:
     return {**result.params, **result.provenance, **result.provenance.get("data", {})}
 
 
-def refuse_stale(base: Setup, candidates: list[Candidate]) -> None:
+def refuse_stale(base: Setup, runs: list[Run]) -> None:
     """Refuse a stored result of these very cells whose labels or batches have been edited since."""
     cells = provenance.describe(base)["data"]["cells"]
-    for candidate in candidates:
-        parts = {} if candidate.stored is None else _parts(candidate.stored)
+    for run in runs:
+        parts = {} if run.stored is None else _parts(run.stored)
         for tool in _DEFINING.keys() & parts.keys():
             settings = settings_of(parts[tool])
             for argument, digest in _COLUMNS.items():
@@ -46,51 +46,51 @@ def refuse_stale(base: Setup, candidates: list[Candidate]) -> None:
                     continue
                 if key in base.data.obs and provenance.column_digest(base, key) != settings[digest]:
                     raise ValueError(
-                        f"The stored result {candidate.name!r} is stale: obs[{key!r}] has been edited since it was "
+                        f"The stored result {run.name!r} is stale: obs[{key!r}] has been edited since it was "
                         "computed. Run the tool again, or pass the model or the embedding itself."
                     )
 
 
-def adopt_stored(candidates: list[Candidate], present: Settings | None) -> pd.DataFrame:
+def adopt_stored(runs: list[Run], present: Settings | None) -> pd.DataFrame:
     """Copy the scores of stored results, and tabulate how their settings differ from those of the `present` call.
 
     Where nothing is scored afresh, the first stored result of each tool sets the standard.
     """
     standards = {} if present is None else dict.fromkeys(_DEFINING, present)
-    differences = _other_values(candidates)
-    for candidate in candidates:
-        if candidate.stored is None:
+    differences = _other_values(runs)
+    for run in runs:
+        if run.stored is None:
             continue
-        parts = _parts(candidate.stored)
+        parts = _parts(run.stored)
         for tool in (tool for tool in _DEFINING if tool in parts):
-            candidate.adopt(parts[tool])
+            run.adopt(parts[tool])
             settings = settings_of(parts[tool])
             standard = standards.setdefault(tool, settings)
             # Results from before these digests were kept have none.
             digests = [name for key, name in _COLUMNS.items() if key in _DEFINING[tool] and name in settings]
             for setting in (*_DEFINING[tool], *digests, *_INCIDENTAL):
                 if setting in standard and settings.get(setting) != standard[setting]:
-                    differences.append((candidate.name, setting, str(settings.get(setting)), str(standard[setting])))
-                    candidate.unranked |= set() if setting in _INCIDENTAL else set(SCORES[tool])
+                    differences.append((run.name, setting, str(settings.get(setting)), str(standard[setting])))
+                    run.unranked |= set() if setting in _INCIDENTAL else set(SCORES[tool])
     table = pd.DataFrame(differences, columns=["name", "setting", "value", "standard"])
     return table.drop_duplicates(ignore_index=True)
 
 
-def adopt_likelihoods(candidates: list[Candidate]) -> None:
+def adopt_likelihoods(runs: list[Run]) -> None:
     """Copy stored likelihoods, if there are no others and all are plainly of the same values and held-out cells.
 
     The model with no latent shows that: its score depends on nothing but the values, the split and the batches.
     """
-    stored = {c: _parts(c.stored).get("intrinsic") for c in candidates if c.stored is not None}
+    stored = {c: _parts(c.stored).get("intrinsic") for c in runs if c.stored is not None}
     undefined_for(stored, "intrinsic", _NO_LIKELIHOOD)
     parts = {c: part for c, part in stored.items() if part is not None and part.scores.notna().get("nll_null")}
     subjects = {
         (settings_of(part)["fingerprint"], part.params["n_importance_samples"], f"{part.scores['nll_null']:.6g}")
         for part in parts.values()
     }
-    if len(subjects) == 1 and not any("nll_test" in candidate.paired for candidate in candidates):
-        for candidate, part in parts.items():
-            candidate.adopt(part)
+    if len(subjects) == 1 and not any("nll_test" in run.paired for run in runs):
+        for run, part in parts.items():
+            run.adopt(part)
 
 
 def describe_differences(differences: pd.DataFrame) -> str:
@@ -104,13 +104,13 @@ def describe_differences(differences: pd.DataFrame) -> str:
     return f"Stored results were made differently: {'; '.join(phrases)}."
 
 
-def _other_values(candidates: list[Candidate]) -> list[tuple[str, str, str, str]]:
+def _other_values(runs: list[Run]) -> list[tuple[str, str, str, str]]:
     """List the stored results whose model read values that no live model reads, or else not those of the first."""
-    stored = {c.name: settings_of(c.stored) for c in candidates if c.stored is not None}
+    stored = {c.name: settings_of(c.stored) for c in runs if c.stored is not None}
     digests = {name: each["fingerprint"] for name, each in stored.items() if each.get("model")}
     if not digests:
         return []
-    models = [c.setup for c in candidates if c.setup is not None and c.setup.model is not None]
+    models = [c.setup for c in runs if c.setup is not None and c.setup.model is not None]
     known = [provenance.describe(setup)["data"]["fingerprint"] for setup in models] or [*digests.values()][:1]
     return [(name, "fingerprint", str(each), str(known[0])) for name, each in digests.items() if each not in known]
 

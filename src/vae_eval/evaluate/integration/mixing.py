@@ -58,7 +58,8 @@ def mixing(
     check_settings(k, alpha)
     scored_size(min(setup.data.n_obs, setup.preset.embedding_cells), sample_size)
     result = PairedResult("mixing", {"k": int(k), "alpha": float(alpha), "sample_size": sample_size})
-    populations = _populations(setup) if in_populations else None
+    key = ("populations", setup.batch_key, setup.cells.tobytes())
+    populations = setup.shared_cache.get(key, lambda: _populations(setup)) if in_populations else None
     if populations is not None:
         result.params["populations"] = len(populations.names)
         result.notes["populations"] = (
@@ -113,7 +114,7 @@ def capped_mixing(setup: Setup) -> Result:
     """Score mixing for the verdict. A subsample looks better mixed, so few cells are scored against many."""
     wide = setup.widened()
     result = mixing(
-        wide, sample_size="all" if wide is setup else setup.preset.mixing_cells, in_populations=_why_not_labels(setup)
+        wide, sample_size="all" if wide is setup else setup.preset.mixing_cells, in_populations=why_not_labels(setup)
     )
     if wide is not setup:
         setup.sizes["cells searched for neighbours"] = len(wide.cells)
@@ -121,7 +122,7 @@ def capped_mixing(setup: Setup) -> Result:
     return result
 
 
-def _why_not_labels(setup: Setup) -> str:
+def why_not_labels(setup: Setup) -> str:
     """Say why mixing within the labels could hide a batch effect, if it could."""
     labels, batches = setup.labels, setup.batches
     if labels is None or batches is None:

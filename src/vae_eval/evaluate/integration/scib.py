@@ -1,7 +1,10 @@
 """The scIB suite of an embedding."""
 
+from dataclasses import replace
+
 from vae_eval.evaluate.integration.cells import batched_cells
 from vae_eval.evaluate.setup.baseline import NO_BASELINE, every_gene_pca
+from vae_eval.evaluate.setup.embedding import Embedding
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.integration.scib import Suite, allow_for_sampled_axes, scib_scores
@@ -11,6 +14,15 @@ from vae_eval.results import Result
 
 _COMPONENTS = 50
 _NO_PCA = f"{NO_BASELINE} Or pass unintegrated_rep."
+
+
+def unintegrated_embedding(setup: Setup, unintegrated_rep: str | None) -> tuple[Embedding | None, int]:
+    """Return the cells before integration, once for all candidates, and on how many cells their axes were fitted."""
+    cache = setup.shared_cache
+    if unintegrated_rep is not None:
+        return cache.embedding(unintegrated_rep, setup.cells), len(setup.cells)
+    key = ("unintegrated", setup.cells.tobytes())
+    return cache.get(key, lambda: every_gene_pca(replace(setup, cache=cache), _COMPONENTS))
 
 
 def scib(setup: Setup, *, unintegrated_rep: str | None = None, sample_size: SampleSize = "auto") -> Result:
@@ -24,11 +36,7 @@ def scib(setup: Setup, *, unintegrated_rep: str | None = None, sample_size: Samp
             "ve.tl.probe and ve.tl.mixing score only the others."
         )
     cells = chosen.embedded(setup.embedding)
-    before, n_fitted = (
-        every_gene_pca(setup, _COMPONENTS)
-        if unintegrated_rep is None
-        else (setup.cache.embedding(unintegrated_rep, setup.cells), len(setup.cells))
-    )
+    before, n_fitted = unintegrated_embedding(setup, unintegrated_rep)
     unintegrated = _NO_PCA if before is None else before.subset(chosen.keep).values
     sample = chosen.sample(sample_size)
     if sample.is_complete:

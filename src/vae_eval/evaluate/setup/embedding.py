@@ -36,6 +36,12 @@ class Embedding:
                 self._graph = nearest(self.values, k)
             return self._graph[0][:, :k], self._graph[1][:, :k]
 
+    def forget_neighbors(self) -> None:
+        """Free the graphs, which take far more memory than the coordinates."""
+        self._graph = None
+        for subset in self._subsets.values():
+            subset.forget_neighbors()
+
     def subset(self, keep: np.ndarray) -> Embedding:
         """Keep the cells of a boolean mask. The same mask gives the same object, and so the same graph."""
         if keep.all():
