@@ -95,6 +95,25 @@ def test_copying_the_input_earns_nothing(known):
     assert ve.tl.molecules(known.adata.copy(), model).estimates["decoder_advantage"].high < -1
 
 
+@pytest.mark.parametrize("n_conditions", [1, 40])
+def test_the_mean_cell_is_no_denoiser_where_cells_hardly_differ(n_conditions):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=N_GENES) + rng.normal(0, 0.08, (1500, 1)) * rng.normal(size=N_GENES)
+    adata = ad.AnnData(sparse.csr_matrix(rng.poisson(100 * special.softmax(logits, axis=1)).astype(np.float32)))
+    adata.obs["batch"] = (np.arange(1500) % n_conditions).astype(str)
+    mean = torch.tensor(adata.X[:1000].sum(axis=0).A1 / adata.X[:1000].sum())
+    model = ve.models.wrap(
+        lambda x, _: Normal(x[:, :2], 1.0),
+        lambda z, _, library: Poisson(mean * library),
+        var_names=adata.var_names,
+        train_cells=adata.obs_names[:1000],
+    )
+    result = ve.tl.molecules(adata, model, batch_key="batch")
+    assert result.scores["decoder_gain"] < 0.002
+    assert result.scores["pca_gain"] > result.scores["decoder_gain"] - 0.0005
+    assert statuses(result)["denoising"][0] != "pass"
+
+
 def test_a_covariate_that_holds_the_types_is_named_and_earns_no_pass(known):
     told = ve.tl.molecules(known.adata.copy(), known.wrap(covariates=["group"]))
     assert told.params["suspect_covariates"] == ["group"]

@@ -5,7 +5,14 @@ from hypothesis import strategies as st
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
-from vae_eval.metrics.molecules.smoothing import PRIOR_MOLECULES, WEIGHTINGS, Withheld, advantage, tuned
+from vae_eval.metrics.molecules.smoothing import (
+    PRIOR_MOLECULES,
+    SHARED_MOLECULES_PER_GENE,
+    WEIGHTINGS,
+    Withheld,
+    advantage,
+    tuned,
+)
 from vae_eval.metrics.molecules.thinning import are_molecules, thin
 
 
@@ -24,10 +31,12 @@ def test_smoothers_equal_brute_force(seed, n_batches):
     weights = np.array(list(WEIGHTINGS.values()))
 
     overall = (reference.sum(0) + 0.5) / (reference.sum(0) + 0.5).sum()
+    sums = np.array([reference[theirs == batch].sum(0) for batch in batches])
+    choices = [(sums + 25 * n * overall) / (sums.sum(1, keepdims=True) + 25 * n) for n in SHARED_MOLECULES_PER_GENE]
+    profiles = max(choices, key=lambda each: np.average(np.log(each), axis=1, weights=withheld).sum())
     expected = np.empty((len(weights), len(PRIOR_MOLECULES), 12))
     for cell, batch in enumerate(batches):
-        own = reference[theirs == batch]
-        profile = (own.sum(0) + 25 * overall) / (own.sum() + 25)
+        own, profile = reference[theirs == batch], profiles[cell]
         closest = own[cdist(queries[[cell]], points[theirs == batch])[0].argsort()[:100]]
         for w, weight in enumerate(weights):
             for p, prior in enumerate(PRIOR_MOLECULES):
