@@ -11,8 +11,14 @@ from vae_eval._on_disk import Data
 from vae_eval.data.names import lookup
 from vae_eval.pl import _style
 from vae_eval.results import Result
+from vae_eval.results.display import number
 
-_TREND_BINS = 20
+_TREND_BINS = 12
+_UNITS = {
+    "counts": ("counts per cell", "counts²"),
+    "binary": ("share of cells", "of 0 or 1"),
+    "continuous": ("units of the data", "units of the data²"),
+}
 _CROWDED_FROM = 2000
 
 
@@ -47,17 +53,18 @@ def mean_variance(adata: Data, key: str | None = None, *, modality: str | None =
         genes = genes[(genes[["real_variance", f"{source}_variance"]] > 0).all(axis=1)]
     figure, (*scatters, trend) = _style.panels(1, 3, (10, 3.4))
     size = 7 * _style.crowding(len(genes), _CROWDED_FROM)
-    for ax, moment in zip(scatters, ("mean", "variance"), strict=True):
+    units = dict(zip(("mean", "variance"), _UNITS[result.params.get("kind", "continuous")], strict=True))
+    for ax, (moment, unit) in zip(scatters, units.items(), strict=True):
         x, y = genes[f"real_{moment}"], genes[f"{source}_{moment}"]
         ends = [min(x.min(), y.min()), max(x.max(), y.max())]
         ax.scatter(x, y, s=size, color=_style.MODEL, alpha=0.5, linewidths=0, rasterized=True)
         ax.plot(ends, ends, color=_style.REFERENCE, linewidth=1)
         r, floor = (result.scores[f"{start}{moment}_r"] for start in (prefix, "floor_"))
-        ax.text(0.04, 0.97, f"r = {r:.3f}\nreal vs real: {floor:.3f}", transform=ax.transAxes, va="top")
-        ax.set(title=f"Gene {moment}s", xlabel="Real held-out cells", ylabel=f"{source.capitalize()} cells")
-    _trend(trend, genes, "real", "black", "-")
-    _trend(trend, genes, source, _style.MODEL, "--")
-    trend.set(title="Mean–variance trend", xlabel="Mean", ylabel="Variance")
+        ax.text(0.04, 0.97, f"r = {number(r)}\nreal vs real: {number(floor)}", transform=ax.transAxes, va="top")
+        ax.set(title=f"Gene {moment}s", xlabel=f"Real, held out ({unit})", ylabel=f"{source.capitalize()} ({unit})")
+    _trend(trend, genes, "real", "black", "-", logarithmic)
+    _trend(trend, genes, source, _style.MODEL, "--", logarithmic)
+    trend.set(title="Mean–variance trend", xlabel=f"Mean ({units['mean']})", ylabel=f"Variance ({units['variance']})")
     trend.legend(frameon=False, loc="upper left")
     if logarithmic:
         for ax in figure.axes:
@@ -69,9 +76,12 @@ def _has_genes(result: Result) -> bool:
     return result.tool == "intrinsic" and any("per_gene" in part.tables for part in (result, *result.parts.values()))
 
 
-def _trend(ax: Axes, genes: pd.DataFrame, source: str, colour: str, linestyle: str) -> None:
+def _trend(ax: Axes, genes: pd.DataFrame, source: str, colour: str, linestyle: str, logarithmic: bool) -> None:
+    """Join the medians of bins that are equally wide on the axis, so that the line reaches the few highest genes."""
     points = genes[[f"{source}_mean", f"{source}_variance"]].sort_values(f"{source}_mean").to_numpy()
-    medians = np.array([np.median(part, axis=0) for part in np.array_split(points, min(_TREND_BINS, len(points)))])
+    edges = (np.geomspace if logarithmic else np.linspace)(points[0, 0], points[-1, 0], _TREND_BINS + 1)
+    bins = np.split(points, np.searchsorted(points[:, 0], edges[1:-1]))
+    medians = np.array([np.median(part, axis=0) for part in bins if len(part)])
     shrink = _style.crowding(len(points), _CROWDED_FROM)
     ax.scatter(
         points[:, 0], points[:, 1], s=5 * shrink, color=colour, alpha=0.18 * shrink, linewidths=0, rasterized=True

@@ -139,7 +139,8 @@ def _draw_genes(ax: Axes, genes: pd.DataFrame, scores: pd.Series, n_names: int, 
     values = genes[["true", "predicted", "baseline"]].to_numpy()
     low, high = min(np.nanmin(values), 0), max(np.nanmax(values), 0)
     span = (high - low) or 1.0
-    _conditions.diagonal(ax, low, high)
+    ends = genes["true"].min(), genes["true"].max()
+    ax.plot(ends, ends, "--", color=REFERENCE, linewidth=0.8, zorder=0)  # it stops short of the names
     ax.set_ylim(low - 0.05 * span, high + 0.22 * span)  # room for the legend
     ax.set_xlabel(f"Measured shift (Δ {unit})", fontsize="small")
     ax.set_ylabel(f"Predicted shift (Δ {unit})", fontsize="small")
@@ -147,7 +148,7 @@ def _draw_genes(ax: Axes, genes: pd.DataFrame, scores: pd.Series, n_names: int, 
 
     # Names stand in a margin beside the points: rising genes on the right, falling ones on the left.
     named = top.loc[top["true"].abs().nlargest(n_names).index]
-    limits = [genes["true"].min() - 0.05 * span, genes["true"].max() + 0.05 * span]
+    limits = [ends[0] - 0.05 * span, ends[1] + 0.05 * span]
     for side, sign in enumerate((-1, 1)):
         if len(on_side := named[sign * named["true"] > 0]):
             _name_genes(ax, on_side, limits[side] + sign * 0.03 * span, (low, high), sign)

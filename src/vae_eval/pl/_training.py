@@ -31,7 +31,9 @@ def training(adata: Data, key: str | None = None) -> Figure:
     >>> ve.pl.training(adata).savefig("training.pdf")
     """
     made_by = "ve.tl.gates on a model with a training history"
-    history = get.find(adata, key, lambda result: "history" in result.tables, made_by).history
+    result = get.find(adata, key, lambda result: "history" in result.tables, made_by)
+    history = result.history
+    wrapped = (result.provenance.get("model") or {}).get("class", "wrapped").startswith("wrapped")
     curves = [name for name in _TITLES if name in history or f"validation_{name}" in history]
     figure, axes = _style.panels(1, len(curves), (2.9 * len(curves), 2.8))
     for ax, name in zip(axes, curves, strict=True):
@@ -45,7 +47,10 @@ def training(adata: Data, key: str | None = None) -> Figure:
                 ax.plot(curve.index + 1, curve, linestyle, color=colour, label=label, marker=marker)
         ax.set(title=_TITLES[name], xlabel="Epoch")
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        if name in ("kl", "kl_weight"):
-            ax.set_ylim(bottom=0)
+        if name == "kl_weight":  # up to 1, so that an unfinished warm-up looks unfinished
+            ax.set_ylim(0, 1.05 * max(1, history[name].max()))
+        else:
+            ax.set_ylabel("As logged in training" if wrapped else "Nats per cell")
+            ax.set_ylim(bottom=0 if name == "kl" else None)
     axes[0].legend(frameon=False)
     return figure
