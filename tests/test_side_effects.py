@@ -32,6 +32,7 @@ TOOLS = {
     "scib": ve.tl.scib,
     "molecules": ve.tl.molecules,
     "differential": ve.tl.differential,
+    "misfit": ve.tl.misfit,
     "compare": lambda data, model: ve.tl.compare(data, {"model": model, "stored": "X_true"}, label_key="cell_type"),
     "perturb_response": lambda data, model: ve.tl.perturb_response(data, model, **SCREEN),
     "align": ve.tl.align,
@@ -196,8 +197,10 @@ def test_only_the_result_is_written_and_only_on_success(subject, tool):
     before = state(*subject)
     TOOLS[tool](data, model)
     assert list(data.uns.pop("vae_eval")) == [tool]
-    if tool == "mixing":  # the one tool with documented columns
+    if tool == "mixing":  # documented columns
         data.obs = data.obs.loc[:, ~data.obs.columns.str.startswith("mixing_")]
+    if tool == "misfit":
+        del data.obs["misfit"]
     assert changes(before, subject) == []
 
     with counting_calls() as total:

@@ -24,6 +24,7 @@ onload = () => document.querySelector("pre").textContent = JSON.stringify([...do
     page.querySelectorAll("details").forEach(details => details.open = true);
     return {
       nextStepEnds,
+      summaryEnds: page.querySelector("#summary").getBoundingClientRect().bottom,
       heading: page.querySelector("h1").innerText,
       overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
       images: [...page.images].map(image => [image.naturalWidth, image.width]),
@@ -58,7 +59,8 @@ def seen(page, tmp_path_factory):
 def test_the_verdict_is_on_the_first_screen_and_the_page_fits(seen, judged, width):
     view = seen[width]
     assert view["heading"] == f"Verdict: {ve.get.result(judged).status.upper()}"
-    assert view["nextStepEnds"] < 640
+    assert view["nextStepEnds"] < (640 if width > 600 else 2 * 640)  # a phone stacks the table of uses
+    assert view["summaryEnds"] < 320
     assert view["overflow"] == 0
     assert view["styled"] != "rgba(0, 0, 0, 0)"
 
@@ -66,6 +68,6 @@ def test_the_verdict_is_on_the_first_screen_and_the_page_fits(seen, judged, widt
 @pytest.mark.parametrize("width", WIDTHS)
 def test_plots_and_labels_show_without_any_request(seen, labels, width):
     view = seen[width]
-    assert len(view["images"]) == 5 and all(shown > 0.4 * natural > 0 for natural, shown in view["images"])
+    assert len(view["images"]) == 10 and all(shown > 0.4 * natural > 0 for natural, shown in view["images"])
     assert set(labels) <= set(view["cells"])
     assert view["requests"] == []

@@ -1,6 +1,7 @@
 import html
 import json
 import math
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -13,7 +14,9 @@ import pytest
 
 import vae_eval as ve
 from vae_eval.report.figures import CAPTIONS, images
+from vae_eval.report.ordering import worst_first
 from vae_eval.results import Result, store
+from vae_eval.results.screen import first_screen
 
 
 class Page(HTMLParser):
@@ -37,12 +40,32 @@ def strict_json(path):
 def test_the_page_leads_with_the_verdict_and_holds_every_check_and_flag(judged, page):
     verdict, text = ve.get.result(judged), html.unescape(page.read_text(encoding="utf-8"))
     landmarks = [f"Verdict: {verdict.status.upper()}", verdict.next_step]
-    landmarks += [f'id="{name}"' for name in ("gates", "flags", "plots", "scores", "provenance")]
+    landmarks += [f'id="{name}"' for name in ("cells", "gates", "flags", "plots", "scores", "provenance")]
     places = [text.index(landmark) for landmark in landmarks]
     assert places == sorted(places)
     assert len(verdict.flags) > 0
     for sentence in (*verdict.checks["reason"], *verdict.flags["action"], verdict.provenance["model"]["fingerprint"]):
         assert sentence in text
+
+
+def test_the_page_begins_with_the_words_of_the_printout(judged, page):
+    screen = first_screen(ve.get.result(judged))
+    header = html.unescape(re.sub("<[^>]*>", "", page.read_text(encoding="utf-8").split("header")[-2]))
+    assert "".join(screen.text(whole=True).split()) in "".join(header.split())
+
+
+def test_tables_open_on_their_worst_rows(judged, page):
+    parts, text = ve.get.result(judged).parts, html.unescape(page.read_text(encoding="utf-8"))
+    first_rows = dict(re.findall(r"worst first, by ([^<]*)</span>.*?<td>(.*?)</td>\s*<td class", text, re.S))
+    assert parts["probe"].per_class.loc[first_rows["f1"], "f1"] == parts["probe"].per_class["f1"].min()
+    genes = parts["intrinsic"].per_gene
+    errors = genes.eval("abs(generated_mean - real_mean) / (generated_variance + real_variance) ** 0.5")
+    assert first_rows["the error of the mean, in SDs"] == errors.idxmax()
+
+
+def test_rows_that_decide_come_first_and_missing_scores_last():
+    table = pd.DataFrame({"r2": [0.1, np.nan, 0.9, 0.5], "decides": [False, True, True, True]})
+    assert list(worst_first("per_perturbation", table)[0].index) == [3, 2, 1, 0]
 
 
 def test_labels_stay_text_and_nothing_is_loaded(page, labels):
@@ -58,7 +81,7 @@ def test_every_plot_has_a_place_and_each_is_drawn_where_it_applies(judged):
     with plt.rc_context({"text.usetex": True}):  # a user's style must not reach the page
         drawn = [image.plot for image in images(judged, "<em>run")]
         assert plt.rcParams["text.usetex"]
-    assert drawn == ["gates", "training", "mean_variance", "probe", "mixing"]
+    assert drawn == ["gates", *["latent"] * 3, *["misfit"] * 2, "training", "mean_variance", "probe", "mixing"]
     assert plt.get_fignums() == [mine.number]
 
 

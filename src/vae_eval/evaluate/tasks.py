@@ -15,12 +15,13 @@ from vae_eval.evaluate.labels.cluster import cluster
 from vae_eval.evaluate.labels.probe import probe
 from vae_eval.evaluate.mapping.cells import has_query
 from vae_eval.evaluate.mapping.evaluation import mapping
+from vae_eval.evaluate.misfit.evaluation import sampled_misfit
 from vae_eval.evaluate.molecules.cells import sample_cells as molecule_samples
 from vae_eval.evaluate.molecules.evaluation import molecules
 from vae_eval.evaluate.perturbation.response import perturb_response
 from vae_eval.evaluate.setup.holdout.claimed import Holdout
 from vae_eval.evaluate.setup.setup import Setup
-from vae_eval.protocol import alignment, integration, labels, perturbation
+from vae_eval.protocol import alignment, integration, labels, misfit, perturbation
 from vae_eval.protocol import differential as differential_checks
 from vae_eval.protocol import intrinsic as intrinsic_checks
 from vae_eval.protocol import mapping as mapping_checks
@@ -58,6 +59,7 @@ class Task:
 TASKS = [
     Task("training", training, training_checks.checks),
     Task("intrinsic", intrinsic, intrinsic_checks.checks),
+    Task("misfit", sampled_misfit, misfit.checks),
     Task("probe", probe, labels.probe_checks),
     Task("cluster", cluster, labels.cluster_checks),
     Task("mixing", capped_mixing, integration.checks, lambda setup: setup.batch_key is not None),

@@ -20,6 +20,8 @@ _reduction = kernel(fastmath=_FAST)
 
 f32 = np.float32
 LARGEST_WALKED_MEAN = 30.0
+RESIDUAL_KNEE = 10.0  # squared residuals beyond it count by their logarithm, so that no one gene decides
+VARIANCE_FLOOR = 1e-3
 
 _LARGEST_EXPONENT = f32(80)
 _SHORT_PRODUCT = 12
@@ -197,6 +199,79 @@ def _log_likelihood(
             result[row] += _inflated(x, log_zero, means, zero_logits[row], odds)
         else:
             result[row] += _total(log_zero)
+
+
+@_elementwise
+def _deflate(zero_logits: np.ndarray, out: np.ndarray) -> None:
+    for g in range(len(out)):
+        out[g] = f32(1) / (f32(1) + _exp(zero_logits[g]))
+
+
+@_elementwise
+def _moments(
+    means: np.ndarray, scale: np.float32, inverse_theta: np.ndarray, kept: np.ndarray, out: np.ndarray
+) -> None:
+    """Scale and deflate `means` in place, and write the variances to `out`."""
+    for g in range(len(out)):
+        rate = means[g] * scale
+        means[g] = rate * kept[g]
+        out[g] = means[g] * (f32(1) + rate * (inverse_theta[g] + (f32(1) - kept[g])))
+
+
+@_elementwise
+def _residual_terms(counts: np.ndarray, means: np.ndarray, variances: np.ndarray) -> None:
+    """Replace `means` by the observed terms, and `variances` by the expected ones."""
+    for g in range(len(counts)):
+        weight = f32(1 / RESIDUAL_KNEE) / (variances[g] + f32(VARIANCE_FLOOR))
+        residual = counts[g] - means[g]
+        means[g] = _log1p(residual * residual * weight)
+        variances[g] *= _log1p(weight)
+
+
+def residual_sums(
+    counts: np.ndarray,
+    logits: np.ndarray,
+    library: np.ndarray,
+    theta: np.ndarray,
+    theta_rows: np.ndarray,
+    zero_logits: np.ndarray,
+) -> np.ndarray:
+    """Sum each cell's observed and expected terms of `models.residuals.terms` over genes (cells × 2).
+
+    The arguments are those of `log_likelihood`, with one row of parameters per cell.
+    """
+    result, scratch = np.empty((len(counts), 2), f32), np.zeros((4, counts.shape[1]), f32)
+    scratch[3] = 1
+    _residual_sums(counts, logits, library, theta, theta_rows, zero_logits, scratch, result)
+    return result
+
+
+@_reduction
+def _residual_sums(
+    counts: np.ndarray,
+    logits: np.ndarray,
+    library: np.ndarray,
+    theta: np.ndarray,
+    theta_rows: np.ndarray,
+    zero_logits: np.ndarray,
+    scratch: np.ndarray,
+    result: np.ndarray,
+) -> None:
+    n_genes = counts.shape[1]
+    means, variances, inverse_theta, kept = scratch[0], scratch[1], scratch[2], scratch[3]
+    current = -1
+    for row in range(len(counts)):
+        if len(theta) and theta_rows[row] != current:
+            current = theta_rows[row]
+            for g in range(n_genes):
+                inverse_theta[g] = f32(1) / theta[current, g]
+        if len(zero_logits):
+            _deflate(zero_logits[row], kept)
+        row_logits = logits[row][:n_genes]
+        _exponentiate(row_logits, _largest(row_logits) if len(library) else f32(0), means)
+        _moments(means, library[row] / _total(means) if len(library) else f32(1), inverse_theta, kept, variances)
+        _residual_terms(counts[row], means, variances)
+        result[row, 0], result[row, 1] = _total(means), _total(variances)
 
 
 def quantiles(uniforms: np.ndarray, means: np.ndarray, theta: np.ndarray, theta_rows: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a decoder returns: any torch distribution, or counts that are scored by a fused kernel."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -60,6 +61,11 @@ class General:
         """The expected values."""
         return self.distribution.mean
 
+    @property
+    def variance(self) -> Tensor:
+        """The variances, if the distribution defines them."""
+        return self.distribution.variance
+
     def log_prob(self, values: Tensor) -> Tensor:
         """Score cells × features, and return cells × samples."""
         n_rows = (self.distribution.batch_shape or self.mean.shape)[0]  # scvi-tools leaves some shapes empty
@@ -102,10 +108,22 @@ class Counts:
         """The expected counts, zero inflation included."""
         return self._rate if self._zero_share is None else self._rate * (1 - self._zero_share)
 
+    @property
+    def variance(self) -> Tensor:
+        """The variances, zero inflation included."""
+        spread = 0 if self.theta is None else 1 / torch.atleast_2d(self.theta)
+        if isinstance(spread, Tensor) and self.theta_rows is not None:
+            spread = spread[self.theta_rows.long().ravel()]
+        return self.mean * (1 + self._rate * (spread if self._zero_share is None else spread + self._zero_share))
+
     def log_prob(self, values: Tensor) -> Tensor:
         """Score cells × features, and return cells × samples."""
         if self.inputs.device.type != "cpu":
             return self.log_prob_in_torch(values)
+        return torch.from_numpy(self.by_kernel(kernel.log_likelihood, values)).view(len(values), -1)
+
+    def by_kernel(self, score_tile: Callable[..., np.ndarray], values: Tensor) -> np.ndarray:
+        """Run a kernel of `kernels.counts` on the CPU, a tile at a time, and return its output for each row."""
         counts = array(values)
         theta, theta_rows = self._dispersions
         n_samples = len(self.inputs) // len(counts)
@@ -118,10 +136,9 @@ class Counts:
             # Whole cells where they fit a tile, else parts of one cell's samples.
             tiles = [slice(first, min(first + tile_rows, stop)) for first in range(start, stop, tile_rows)]
             parameters = ((logits[t], library[t], theta, theta_rows[t], zero_logits[t]) for t in tiles)
-            return np.concatenate([kernel.log_likelihood(counts[cells], *tile) for tile in parameters])
+            return np.concatenate([score_tile(counts[cells], *tile) for tile in parameters])
 
-        scores = threads.run(score, threads.spans(len(counts), max(1, tile_rows // n_samples)))
-        return torch.from_numpy(np.concatenate(scores)).view(len(counts), n_samples)
+        return np.concatenate(threads.run(score, threads.spans(len(counts), max(1, tile_rows // n_samples))))
 
     def log_prob_in_torch(self, values: Tensor) -> Tensor:
         """Score as `log_prob` does, by torch operations."""

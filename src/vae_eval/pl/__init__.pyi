@@ -2,8 +2,10 @@ from ._align import align as align
 from ._compare import compare as compare
 from ._gates import gates as gates
 from ._interactions import interactions as interactions
+from ._latent import latent as latent
 from ._mapping import mapping as mapping
 from ._mean_variance import mean_variance as mean_variance
+from ._misfit import misfit as misfit
 from ._mixing import mixing as mixing
 from ._perturbations import perturbations as perturbations
 from ._probe import probe as probe

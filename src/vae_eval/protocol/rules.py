@@ -144,6 +144,20 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "below", 0.2,
         ),
     ),
+    "misfit": (
+        Rule(
+            "even_fit", 1, "informs", "No cell type or batch is explained badly",
+            "The mean misfit of the worst cell type or batch, in standard deviations of the training cells. Its "
+            "interval allows for the number of groups, and must lie wholly beyond the threshold.",
+            "below", 1.5,
+        ),
+        Rule(
+            "misfit_excess", 1, "setting", "The decoder expects a group's residuals",
+            "A group is named only if its residuals also exceed what the decoder expects of those cells, by this many "
+            "standard deviations. Otherwise a type would be named merely for expressing many genes.",
+            "below", 0.5,
+        ),
+    ),
     "probe": (
         Rule(
             "probe", 2, "task", "Tells cell types apart better than PCA",

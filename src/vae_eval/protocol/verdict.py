@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from vae_eval.protocol import misfit
 from vae_eval.protocol.advice import headline
 from vae_eval.protocol.advice.adviser import Advice, Adviser, with_root_causes
 from vae_eval.protocol.advice.run import Run
@@ -79,6 +80,8 @@ def conclude(
         status = "tie" if "tie" in statuses.values() else "pass"
         summary = _predictions_pass(checks) if question else headline.sound(status, checks, fit_for, raised)
         advice = _use_it(status, checks, fit_for, raised, adviser)
+    unsaid = [check.reason for check in checks if check.rule.name == misfit.RULE and check.caveat not in summary]
+    finding = " ".join([finding, *unsaid]).strip()
     outcome = {"status": status, "summary": summary, "next_step": f"{advice.text}\n{advice.code}".strip()}
     tables = {
         "outcome": pd.DataFrame([outcome | {"finding": finding, "code": advice.code}]),

@@ -18,6 +18,8 @@ CAPTIONS = {
     "gates": "Each check, with its 95% interval, against its threshold",
     "compare": "The candidates side by side",
     "scib": "The scIB scores",
+    "latent": "The cells",
+    "misfit": "What the model explains worst",
     "training": "Training curves",
     "mean_variance": "Generated against real cells, gene by gene",
     "probe": "Cell types predicted from the latent and from PCA",
@@ -25,7 +27,14 @@ CAPTIONS = {
     "perturbations": "Each held-out perturbation, beside the baselines",
     "shift": "Predicted against measured shifts",
     "interactions": "Double perturbations against the sum of their singles",
+    "mapping": "The query on its reference",
     "align": "How well the modalities align",
+}
+# The plots that are drawn several times, or panel by panel: each view's caption and arguments.
+_VIEWS: dict[str, dict[str, dict[str, str]]] = {
+    "latent": {f"The latent by {color}": {"color": color} for color in ("label", "batch", "misfit")},
+    "misfit": {f"The {view} that the model explains worst": {"view": view} for view in ("labels", "batches", "genes")},
+    "shift": {CAPTIONS["shift"]: {}, "Control, real and predicted cells": {"view": "cells"}},
 }
 
 
@@ -40,8 +49,7 @@ class Image(NamedTuple):
 
 def images(adata: Data, key: str) -> Iterator[Image]:
     """Draw every plot that the result under `key` has the tables for."""
-    views = [(plot, caption, dict[str, str]()) for plot, caption in CAPTIONS.items()]
-    views.insert(list(CAPTIONS).index("shift") + 1, ("shift", "Control, real and predicted cells", {"view": "cells"}))
+    views = [(plot, *view) for plot, caption in CAPTIONS.items() for view in _VIEWS.get(plot, {caption: {}}).items()]
     for plot, caption, options in views:
         with plt.ioff(), plt.style.context("default"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such labels in the browser's fonts

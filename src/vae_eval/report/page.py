@@ -4,19 +4,21 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jinja2
-import numpy as np
 import pandas as pd
 
 from vae_eval import get
 from vae_eval._on_disk import Data
 from vae_eval.report.figures import images
+from vae_eval.report.ordering import worst_first
 from vae_eval.results import Result, Verdict, display
+from vae_eval.results.screen import first_screen
 
 _MOST_ROWS = 250
 _MOST_COLUMNS = 40
 _TITLES = {
     "training": "Training",
     "intrinsic": "Likelihood and generated cells",
+    "misfit": "Misfit",
     "probe": "Cell types (probe)",
     "cluster": "Clustering",
     "mixing": "Batch mixing",
@@ -24,6 +26,7 @@ _TITLES = {
     "differential": "Differential expression",
     "scib": "scIB metrics",
     "perturb_response": "Perturbation responses",
+    "mapping": "Query on its reference",
     "align": "Alignment of modalities",
     "compare": "Comparison",
 }
@@ -46,6 +49,7 @@ class _Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     numeric: list[bool]
+    order: str
     remark: str
     expanded: bool
 
@@ -67,15 +71,18 @@ def as_html(adata: Data, key: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    drawn = list(images(adata, key))
     named = {result.tool: result, **result.parts}
     return environment.get_template("page.html").render(
         title=_TITLES.get(result.tool, result.tool),
         key=key,
         verdict=result if isinstance(result, Verdict) else None,
+        screen=first_screen(result) if isinstance(result, Verdict) else None,
         finding=result.notes.get("summary"),
         provenance=result.provenance,
         display=display,
-        images=list(images(adata, key)),
+        maps=[image for image in drawn if image.plot == "latent"],
+        images=[image for image in drawn if image.plot != "latent"],
         parts=[_part(name, part) for name, part in named.items() if part.tool != "gates"],
         remarks=[note for _, note in display.notes_section(result).rows] if result.tool == "gates" else [],
         record={"Arguments": list(_flat(result.params)), "Run": list(_flat(result.provenance))},
@@ -87,16 +94,13 @@ def _part(name: str, result: Result) -> _Part:
     return _Part(
         _TITLES.get(name, name),
         display.scores_section(result),
-        list(dict.fromkeys(result.notes.values())),
+        list(dict.fromkeys(note for about, note in result.notes.items() if about != "summary")),
         [table for table in tables if table.rows],
     )
 
 
 def _table(name: str, table: pd.DataFrame) -> _Table:
-    if table.columns.name is None and "held_out" in table:  # these rows decide the verdict, so show them first
-        table = table.sort_values("held_out", ascending=False, kind="stable")
-    if "top_de" in table:  # the genes that respond most, in the conditions that decide
-        table = table.iloc[np.lexsort((-table["true"].abs(), ~table["top_de"], table["baseline"].isna()))]
+    table, order = worst_first(name, table)
     shown = table.iloc[:_MOST_ROWS, :_MOST_COLUMNS]
     remark = ""
     if shown.shape != table.shape:
@@ -109,7 +113,7 @@ def _table(name: str, table: pd.DataFrame) -> _Table:
     if table.columns.name is not None:
         header[0] += f" ↓ {table.columns.name} →"
     rows = [list(map(display.cell_text, row)) for row in shown.itertuples(index=False)]
-    return _Table(name, header, rows, [kind.kind in "iuf" for kind in shown.dtypes], remark, name in _EXPANDED)
+    return _Table(name, header, rows, [kind.kind in "iuf" for kind in shown.dtypes], order, remark, name in _EXPANDED)
 
 
 def _flat(record: Mapping[str, object]) -> Iterator[tuple[str, str]]:

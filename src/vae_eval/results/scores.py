@@ -105,6 +105,13 @@ MOLECULES = by_name(
     _unbounded("latent_advantage", "Lead of the latent's neighbours over those in a PCA of equal size", "higher"),
     _unbounded("pca30_latent_advantage", "Their lead over those in up to 30 components", "higher"),
 )
+MISFIT = by_name(
+    Score("outlier_share", "Share of cells with a misfit above 3", "lower"),
+    _unbounded("worst_label_misfit", "Misfit of the worst cell type", "lower"),
+    _unbounded("worst_batch_misfit", "Misfit of the worst batch", "lower"),
+    _unbounded("held_out_gap", "Misfit taken off the cells that were not trained on", "lower"),
+    Score("depth_correlation", "Rank correlation of misfit with depth", "nearer 0", -1),
+)
 SCIB_BIO = by_name(
     Score("isolated_labels", "Isolated labels"),
     Score("kmeans_nmi", "k-means NMI"),

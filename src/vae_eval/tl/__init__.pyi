@@ -5,6 +5,7 @@ from ._differential import differential as differential
 from ._gates import gates as gates
 from ._intrinsic import intrinsic as intrinsic
 from ._mapping import mapping as mapping
+from ._misfit import misfit as misfit
 from ._mixing import mixing as mixing
 from ._molecules import molecules as molecules
 from ._perturb_response import perturb_response as perturb_response

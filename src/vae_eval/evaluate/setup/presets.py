@@ -36,6 +36,8 @@ class Preset:
         Groups that are compared, decoded cells of all of them together, and pairs of those in each comparison.
     reference_cells
         Cells of a reference that a query is held against.
+    misfit_cells
+        Cells that set the scale of misfit and score the genes. In a verdict, all that get a misfit.
     pca_cells, smoother_pca_cells, cca_cells, null_cells, type_mean_cells
         Cells that each baseline is fitted on.
     """
@@ -72,6 +74,7 @@ class Preset:
     null_cells: int = 10_000
     type_mean_cells: int = 20_000
     reference_cells: int = 30_000
+    misfit_cells: int = 10_000
     resamples: int = 2_000
 
 
@@ -91,6 +94,7 @@ PRESETS = {
         cca_cells=1_000,
         differential_draws=500,
         differential_pairs=500,
+        misfit_cells=200,
         resamples=200,
     ),
     "default": Preset(
@@ -106,6 +110,7 @@ PRESETS = {
         molecule_cells=1_000,
         smoother_pca_cells=10_000,
         denoising_draws=10,
+        misfit_cells=600,
     ),
     "full": Preset("full", likelihood_cells=_ALL, importance_samples=1_000, generated_cells=10_000, null_cells=50_000),
 }

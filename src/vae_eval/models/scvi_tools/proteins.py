@@ -50,6 +50,14 @@ class Proteins:
         """The expected counts."""
         return self._masked(self.mixture.mean)
 
+    @property
+    def variance(self) -> Tensor:
+        """The variances: within background and foreground, and between them."""
+        mixture = self.mixture
+        share, low, high = mixture.mixture_logits.sigmoid(), mixture.mu1, mixture.mu2
+        within = mixture.mean + (share * low**2 + (1 - share) * high**2) / mixture.theta1
+        return self._masked(within + share * (1 - share) * (high - low) ** 2)
+
     def log_prob(self, values: Tensor) -> Tensor:
         """Score cells × proteins, and return cells × samples."""
         rows = values.repeat_interleave(len(self.mixture.mu1) // len(values), dim=0)
