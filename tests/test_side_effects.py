@@ -176,6 +176,8 @@ def counting_calls(interrupt_at=None):
 
     def watch(frame, event, _):
         if event == "call" and frame.f_code.co_filename.startswith(PACKAGE) and not frame.f_code.co_flags & 0x20:
+            if frame.f_code.co_name == "__exit__":  # stopped before its first line, it would keep its lock
+                return
             count[0] += 1
             if count[0] == interrupt_at:
                 raise KeyboardInterrupt
