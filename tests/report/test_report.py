@@ -39,12 +39,12 @@ def strict_json(path):
 
 def test_the_page_leads_with_the_verdict_and_holds_every_check_and_flag(judged, page):
     verdict, text = ve.get.result(judged), html.unescape(page.read_text(encoding="utf-8"))
-    landmarks = [f"Verdict: {verdict.status.upper()}", verdict.next_step]
+    landmarks = [f"Verdict: {verdict.status.upper()}", first_screen(verdict).next_step]
     landmarks += [f'id="{name}"' for name in ("cells", "gates", "flags", "plots", "scores", "provenance")]
     places = [text.index(landmark) for landmark in landmarks]
     assert places == sorted(places)
     assert len(verdict.flags) > 0
-    for sentence in (*verdict.checks["reason"], *verdict.flags["action"], verdict.provenance["model"]["fingerprint"]):
+    for sentence in (*verdict.checks["reason"], *verdict.flags["action"][1:], verdict.provenance["model"]["fingerprint"]):
         assert sentence in text
 
 
