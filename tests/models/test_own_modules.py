@@ -289,6 +289,17 @@ def test_a_mask_of_unmeasured_values_is_not_ignored(cells, fit):
     assert "one matrix" in ve.tl.intrinsic(cells, model).notes["nll_test"]
 
 
+@pytest.mark.parametrize("kind", ["latent_posterior_parameters", "latent_posterior_parameters_with_counts"])
+def test_a_minified_model_gets_every_check_on_counts(kind, cells, fit):
+    model = fit(cells.copy(), model_of(WidePrior), epochs=1)
+    expected, obsm = ve.tl.intrinsic(cells, model).scores, model.adata.obsm
+    obsm["X_latent_qzm"], obsm["X_latent_qzv"] = model.get_latent_representation(return_dist=True)
+    model.minify_adata(kind)
+    assert ve.tl.intrinsic(cells, model).scores["iwae"] == expected["iwae"]
+    assert model.module.minified_data_type == kind
+    assert np.isfinite(ve.tl.intrinsic(model.adata, model).scores["iwae"]) == kind.endswith("counts")
+
+
 def test_backed_and_reloaded(cells, fit, reload, tmp_path):
     model = fit(cells, model_of(OwnEncoder), epochs=1)
     expected = ve.tl.intrinsic(cells, model).scores

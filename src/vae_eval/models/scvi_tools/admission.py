@@ -99,7 +99,7 @@ def _try_encoder(model: Any, cells: AnnData, family: type[AnyModule]) -> tuple[A
             pairs = (own.posterior.mean, other.posterior.mean), *zip(own[2:4], other[2:4], strict=True)
             return not all(torch.allclose(a, b, rtol=_ROUNDING / 10, equal_nan=True) for a, b in pairs)
 
-        reads = list(filter(matters, adapter.other_columns))
+        reads = [field for field in adapter.other_columns if field in loaded and matters(field)]
     adapter = family(model, reads)
     adapter.may_read_labels = adapter.has_other_fields
     # In two halves, which shows up a module that mixes cells, or that decodes what it last encoded.

@@ -19,6 +19,7 @@ from vae_eval.data.storage.readers import in_memory
 from vae_eval.data.storage.subset import load_cells, load_mudata_cells
 from vae_eval.models.interface import Batch, Capability, Modality
 from vae_eval.models.likelihood import Likelihood
+from vae_eval.models.saved import MINIFIED
 from vae_eval.models.scvi_tools.base import ScviTools, restoring
 
 _REMEDY = "Pass its latent as use_rep, or describe it with ve.models.wrap."
@@ -129,7 +130,7 @@ def copy_of(data: Data, rows: np.ndarray, modalities: Sequence[Modality]) -> Dat
         cells = data[rows].copy()
     else:
         cells = load_mudata_cells(data, rows)
-    for key in ("_scvi_uuid", "_scvi_manager_uuid"):
+    for key in ("_scvi_uuid", "_scvi_manager_uuid", MINIFIED):
         cells.uns.pop(key, None)
     return cells
 
@@ -144,6 +145,8 @@ def isolated(model: Any) -> Iterator[Any]:
     with restoring(twin.module, type(twin)._setup_adata_manager_store, type(twin)._per_instance_manager_store):
         try:
             logger.setLevel(logging.WARNING)
+            if getattr(twin.module, "minified_data_type", None):  # so that it encodes the counts
+                twin.module.minified_data_type = twin._adata = twin._adata_manager = None
             yield twin
         finally:
             logger.setLevel(level)
