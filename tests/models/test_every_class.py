@@ -150,6 +150,14 @@ def build(name):
     return data, fitted(family(data, **options), **training)
 
 
+def own_loss(generated, loss):
+    """Return the module's negative ELBO per cell, less the penalties that MultiVI and totalVI list as KL terms."""
+    penalty = loss.kl_local.get("kl_divergence_paired", torch.zeros(())).sum()
+    if "per_batch_efficiency" in generated:
+        penalty = -torch.distributions.LogNormal(0, 1).log_prob(generated["per_batch_efficiency"]).sum()
+    return float(loss.reconstruction_loss_sum + loss.kl_local_sum - penalty) / N
+
+
 def test_no_class_is_new():
     assert sorted(INSTALLED) == sorted([*FULL, *LATENT, *REFUSED])
 
@@ -165,13 +173,7 @@ def test_full_checks_agree_with_its_own_elbo(name):
     ours = [(sum(each.nll.values()) + each.kl).mean() for each in scores]
     tensors = next(iter(model._make_data_loader(model.adata, batch_size=N)))
     with torch.no_grad():
-        losses = [model.module(tensors)[-1] for _ in range(10)]
-    # MultiVI lists its penalty for unaligned modalities among the KL terms.
-    theirs = [
-        float(loss.reconstruction_loss_sum + loss.kl_local_sum - sum(loss.kl_local.get("kl_divergence_paired", [0])))
-        / N
-        for loss in losses
-    ]
+        theirs = [own_loss(*model.module(tensors)[1:]) for _ in range(10)]
     error = np.hypot(sem(ours), sem(theirs))
     assert abs(np.mean(ours) - np.mean(theirs)) < 5 * error < 0.1 * abs(np.mean(theirs))
 
