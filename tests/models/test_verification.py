@@ -23,7 +23,7 @@ def fitted(adata, epochs, n_hidden=128, **options):
 def overfitted(tmp_path_factory):
     """Cells, and a way to load a model that has memorised 280 of them."""
     adata, folder = ve.datasets.simulate_counts(400, 150, n_types=3, depth=400), tmp_path_factory.mktemp("model")
-    fitted(adata.copy(), 150).save(folder, overwrite=True)
+    fitted(adata.copy(), 200).save(folder, overwrite=True)
     return adata, lambda cells: SCVI.load(str(folder), cells.copy(), accelerator="cpu")
 
 
