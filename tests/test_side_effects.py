@@ -35,6 +35,7 @@ TOOLS = {
     "misfit": ve.tl.misfit,
     "compare": lambda data, model: ve.tl.compare(data, {"model": model, "stored": "X_true"}, label_key="cell_type"),
     "perturb_response": lambda data, model: ve.tl.perturb_response(data, model, **SCREEN),
+    "mapping": lambda data, model: ve.tl.mapping(data, model, query_key="batch", query="batch_1"),
     "align": ve.tl.align,
 }
 CALLS = [
@@ -199,8 +200,8 @@ def test_only_the_result_is_written_and_only_on_success(subject, tool):
     before = state(*subject)
     TOOLS[tool](data, model)
     assert list(data.uns.pop("vae_eval")) == [tool]
-    if tool == "mixing":  # documented columns
-        data.obs = data.obs.loc[:, ~data.obs.columns.str.startswith("mixing_")]
+    if tool in ("mixing", "mapping"):  # documented columns
+        data.obs = data.obs.loc[:, ~data.obs.columns.str.startswith(f"{tool}_")]
     if tool == "misfit":
         del data.obs["misfit"]
     assert changes(before, subject) == []

@@ -83,7 +83,9 @@ def well_separated(atlas):
     components = PCA(30, random_state=0).fit_transform(log_values(reference))
     predicted = cross_val_predict(KNeighborsClassifier(15), components, labels, cv=KFold(10))
     types = np.unique(labels)
-    precision, recall, *_ = precision_recall_fscore_support(labels, predicted, labels=types, zero_division=0)
+    precision, recall, *_ = precision_recall_fscore_support(
+        labels, predicted, labels=types, average=None, zero_division=0
+    )
     in_query = pd.crosstab(adata.obs["cell_type"], adata.obs["role"]).drop(columns="reference").max(axis=1)
     return [str(name) for name in types[np.minimum(precision, recall) >= 0.9] if in_query[name] >= FEWEST_CELLS]
 

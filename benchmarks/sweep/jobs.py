@@ -48,6 +48,10 @@ def _gates(adata, model):
     return verdict
 
 
+def _mapping(adata):
+    return ve.tl.mapping(adata, query_key="batch", query="batch_0", use_rep="latent")
+
+
 def _command_line(data, model):
     from vae_eval.cli import main
 
@@ -97,6 +101,7 @@ JOBS = {
     "tl.probe": Job(_counts, _of_latent("probe"), ("genes", "dims", "types")),
     "tl.cluster": Job(_counts, _of_latent("cluster"), ("genes", "dims", "types")),
     "tl.mixing": Job(_counts, _of_latent("mixing"), ("genes", *_LATENT)),
+    "tl.mapping": Job(_counts, _mapping, ("genes", *_LATENT)),
     "tl.scib": Job(_alone(inputs.integrated), scib.ours, _LATENT),
     "tl.perturb_response": Job(inputs.screens, perturbation.judge, _SCREEN),
     "tl.align": Job(_paired, lambda mdata: alignment.ours(mdata, False), ("dims", "types")),
@@ -127,6 +132,7 @@ JOBS = {
     "pl.mixing": _reading("tl.gates", _plot("mixing"), "types", "batches"),
     "pl.latent": _reading("tl.gates", _plot("latent"), "dims"),
     "pl.misfit": _reading("tl.misfit", _plot("misfit"), "genes", "types"),
+    "pl.mapping": _reading("tl.mapping", _plot("mapping"), "types"),
     "pl.perturbations": _reading("tl.perturb_response", _plot("perturbations"), "perturbations"),
     "pl.shift": _reading("tl.perturb_response", _plot("shift"), *_SCREEN),
     "pl.interactions": _reading("tl.perturb_response", _plot("interactions"), "perturbations"),

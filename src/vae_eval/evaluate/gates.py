@@ -57,7 +57,8 @@ def gates(setup: Setup, judge: Judge, *, stop_early: bool) -> Verdict:
     for name, part in parts.items():
         result.estimates |= {f"{name}.{score}": estimate for score, estimate in part.estimates.items()}
         result.notes |= {f"{name}.{key}": note for key, note in part.notes.items()}
-    run = describe_run(setup, parts)
+    # A query's settings are those of its reference, so no advice follows from them.
+    run = describe_run(setup, parts) if setup.inputs.model.query_batches is None else None
     return conclude(result, checks, withheld=_SMOKE if setup.preset.name == "smoke" else "", run=run)
 
 

@@ -17,9 +17,10 @@ _OTHER_REFERENCE = (
     "make one model of reference and query together."
 )
 # A query's training moves only the weights of its new batches, and so can neither cause these faults nor mend them.
-_BEYOND_TRAINING = frozenset(
-    {"undertrained", "overfitting", "dispersion_mismatch", "prior_mismatch", "mode_collapse", "uninformative_latent"}
-)
+_BEYOND_TRAINING = (
+    "undertrained", "overfitting", "dispersion_mismatch", "prior_mismatch", "mode_collapse", "uninformative_latent",
+    "batch_effect",
+)  # fmt: skip
 
 
 def checks(judge: Judge, result: Result) -> list[Check]:

@@ -35,6 +35,8 @@ _EXPANDED = (
     "table",
     "scib",
     "stability",
+    "populations",
+    "per_sample",
     "per_class",
     "per_batch",
     "per_label",

@@ -15,7 +15,7 @@ _EXPECTED_CELLS = 10
 _SIGN_OF_PADDING = 3
 _MARKER_CELLS = 200
 _MARKERS = 3
-_LEAST_DIFFERENCE = 0.25
+_LEAST_LEAD = 0.25
 
 
 class Genes:
@@ -63,15 +63,16 @@ class Genes:
         # An atlas that is shipped without its counts has only zeros here.
         return (reference, query) if all(np.ptp(side, axis=0).any() for side in (reference, query)) else None
 
-    def markers(self, population: np.ndarray, matches: np.ndarray) -> str:
-        """Name the genes whose log values are highest in these rows, compared with the rows of their matches."""
-        groups = population[:_MARKER_CELLS], matches[:_MARKER_CELLS]
-        rows, places = np.unique(np.concatenate(groups), return_inverse=True)
-        contrast = np.bincount(places, np.repeat([1, -1], len(groups[0]))) / len(groups[0])
-        matrix = self._matrices[0]
+    def markers(self, population: np.ndarray, *others: np.ndarray) -> str:
+        """Name the genes that are high in the rows of a population, and low in each of the other groups of rows."""
+        groups = [rows[:_MARKER_CELLS] for rows in (population, *others) if len(rows)]
+        rows, matrix = np.unique(np.concatenate(groups)), self._matrices[0]
         values = fit_normalisation(matrix, rows, choose_genes=False, expect_counts=False)[1]
-        differences = pd.Series(contrast @ values, matrix.features.astype(str)).sort_index().round(5)
-        return ", ".join(differences[differences > _LEAST_DIFFERENCE].nlargest(_MARKERS).index)
+        own, *theirs = (values[np.searchsorted(rows, group)].mean(axis=0) for group in groups)
+        lead = own - np.max(theirs, axis=0)
+        # By its lead alone, a gene that every cell has plenty of would come before a specific one.
+        merit = pd.Series(lead**3 / (own**2 + _LEAST_LEAD), matrix.features.astype(str))[lead > _LEAST_LEAD]
+        return ", ".join(merit.sort_index().round(5).nlargest(_MARKERS).index)
 
     def _decoded_shares(self, place: int) -> np.ndarray:
         from vae_eval.models.likelihood import array  # imports torch

@@ -9,6 +9,7 @@ from vae_eval.evaluate.mapping.genes import Genes
 from vae_eval.kernels.neighbors import nearest
 from vae_eval.metrics.labels.communities import leiden
 from vae_eval.metrics.linalg.graph import fuzzy_graph
+from vae_eval.metrics.mapping.matching import MATCHED
 from vae_eval.metrics.mapping.novelty import Novelty
 from vae_eval.metrics.stats.intervals import of_share
 
@@ -36,7 +37,8 @@ def unexplained(
         if is_large or n_clear >= max(FEWEST_CELLS, _CLEAR_SHARE * len(members)):
             markers = ""
             if found.expressed is not None and len(rows) < _MOST_WITH_MARKERS:
-                markers = genes.markers(cells.query[members], cells.reference[match.neighbors.indices[members, 0]])
+                matches = cells.reference[match.neighbors.indices[members, :MATCHED].ravel()]
+                markers = genes.markers(cells.query[members], matches, cells.query[found.score <= 1])
             described = _commonest(own, members), _commonest(transferred, members), markers
             novelty = float(np.median(found.score[members]))
             rows.append((len(members), share, novelty, *described, _commonest(cells.samples, members)))

@@ -16,13 +16,13 @@ from vae_eval.metrics.stats.groups import ratio
 FEWEST_QUERY_CELLS = 20
 
 # Neighbours in a larger query share more of their noise, so pooling cancels less. Evidence is therefore pooled among
-# a fixed number of cells, and a population too rare for that has to lie further out, and a single cell further still.
-_LEVELS = ((1_000, 1.0), (30_000, 2.0))
-_ALONE = 7.0
+# a limited number of cells. A population too rare for that has to lie further out, and a single cell further still.
+_COARSE_CELLS, _FINE_CELLS = 1_000, 30_000
+_FINE, _ALONE = 2.0, 7.0
 
 _GAP = 0.52
 _ROUND_TRIP = 0.8
-_SHIFTS_ALLOWED = 2.0
+_SHIFTS_ALLOWED = 2.5
 _LEAST_COVERAGE = 0.4
 _EMBEDDING_GAP = 1.1
 _CROWDED_GAP = 0.45
@@ -56,7 +56,7 @@ def novelty(
 ) -> Novelty:
     """Score query cells that come in a random order. Each view is a pair: the reference, and the query."""
     embedded = _match(*embedding)
-    pools = _pools(embedded.points)
+    pools = _pools(embedded)
     excess = pools[0][0].excess(embedded)
     gaps = [pool.gap(embedded) / factor for pool, factor in pools]
     score = np.max([*gaps, _alone(embedded)], axis=0) / _EMBEDDING_GAP
@@ -69,7 +69,7 @@ def novelty(
     shifted = Match(plain.reference, plain.points - shifts[samples])
     sizes = lengths(shifts)
     score = np.maximum(score, np.minimum(_alone(plain), _alone(shifted)) / _GAP)
-    pools = _pools(shifted.points)
+    pools = _pools(shifted)
     for pool, factor in pools:
         gap, scatter = pool.gap(shifted) / _GAP, pool.mean(shifted.scatter)
         # A batch effect differs between cell types in proportion to its size.
@@ -89,9 +89,11 @@ def _match(reference: np.ndarray, query: np.ndarray) -> Match:
     return Match(Reference((reference - centre).astype(np.float32)), (query - centre).astype(np.float32))
 
 
-def _pools(points: np.ndarray) -> list[tuple[Pool, float]]:
-    levels = _LEVELS if len(points) > _LEVELS[0][0] else _LEVELS[:1]
-    return [(Pool(points, n_anchors), factor) for n_anchors, factor in levels]
+def _pools(match: Match) -> list[tuple[Pool, float]]:
+    """Return the pools, each with the factor by which it asks for more."""
+    n_coarse = min(_COARSE_CELLS, len(match.reference.points))
+    fine = [(Pool(match.points, _FINE_CELLS), _FINE)] if len(match.points) > n_coarse else []
+    return [(Pool(match.points, n_coarse), 1.0), *fine]
 
 
 def _alone(match: Match) -> np.ndarray:

@@ -23,7 +23,7 @@ class Scanvi(Scvi):
         super().__init__(model)
         if self.module.latent_distribution == "ln":
             self.limits = {"prior": "With a logistic-normal latent, SCANVI's loss defines no valid prior."}
-        elif self.module.labels_groups is None:  # the classifier then reads the latent representation alone
+        else:  # the classifier then reads the latent representation alone
             self.classes = pd.Index(self._state("labels")["categorical_mapping"][: self.module.n_labels])
 
     def classify(self, latent: np.ndarray) -> np.ndarray:
