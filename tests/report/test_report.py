@@ -44,7 +44,11 @@ def test_the_page_leads_with_the_verdict_and_holds_every_check_and_flag(judged, 
     places = [text.index(landmark) for landmark in landmarks]
     assert places == sorted(places)
     assert len(verdict.flags) > 0
-    for sentence in (*verdict.checks["reason"], *verdict.flags["action"][1:], verdict.provenance["model"]["fingerprint"]):
+    for sentence in (
+        *verdict.checks["reason"],
+        *verdict.flags["action"][1:],
+        verdict.provenance["model"]["fingerprint"],
+    ):
         assert sentence in text
 
 
