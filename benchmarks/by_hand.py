@@ -95,9 +95,12 @@ def components_of(values, n_fitted, n_dims, *, scaled=True):
     if scaled:
         dense = values.toarray()
         tables.append(StandardScaler(copy=False).fit(dense[:n_fitted]).transform(dense).clip(max=10, out=dense))
-    # The fastest solver for each: ARPACK keeps the zeros, and dense values go by their covariance matrix.
-    solvers = ["arpack", "covariance_eigh"]
-    return [PCA(n_dims, svd_solver=s).fit(x[:n_fitted]).transform(x) for x, s in zip(tables, solvers, strict=False)]
+    pca = PCA(
+        n_dims, svd_solver="covariance_eigh" if min(n_fitted, values.shape[0]) > 3 * values.shape[1] else "arpack"
+    )
+    if pca.svd_solver != "arpack":  # each is the faster solver there, and this one is fastest on dense values
+        tables[0] = values.toarray()
+    return [pca.fit(table[:n_fitted]).transform(table) for table in tables]
 
 
 def pcas(adata, n_dims):

@@ -76,11 +76,12 @@ def compact_order(points: np.ndarray) -> np.ndarray:
     def divide(span: slice) -> None:
         ends = np.empty((4, points.shape[1]), np.float32)
         arrays = order[span], heights[span], heights[span].view(np.int32), keys[span], ends
-        if span.stop - span.start <= _ORDERED_BY_ONE_THREAD:
-            _divide(points, *arrays, np.empty(_ORDERED_BY_ONE_THREAD // PANEL, np.int64))
+        size, stops = span.stop - span.start, np.empty(_ORDERED_BY_ONE_THREAD // PANEL, np.int64)
+        if size <= _ORDERED_BY_ONE_THREAD:
+            _divide(points, *arrays, stops, PANEL)
         else:
-            cut = span.start + _halve(points, *arrays)
-            threads.run(divide, [slice(span.start, cut), slice(cut, span.stop)])
+            _divide(points, *arrays, stops, size - 1)
+            threads.run(divide, [slice(span.start, span.start + stops[1]), slice(span.start + stops[1], span.stop)])
 
     divide(slice(0, len(points)))
     return order
@@ -144,7 +145,7 @@ class _Panels:
             self.radii[span] = np.sqrt(reach.max(axis=1, where=np.isfinite(reach), initial=0))
 
 
-@kernel()
+@kernel(fastmath={"reassoc", "contract"})
 def _divide(
     points: np.ndarray,
     order: np.ndarray,
@@ -153,18 +154,19 @@ def _divide(
     keys: np.ndarray,
     ends: np.ndarray,
     stops: np.ndarray,
+    size: int,
 ) -> None:
-    """Halve points down to single panels. `stops` is room for the ends of the parts that are still to come."""
+    """Halve points into parts of at most `size`. `stops` is room for the ends of the parts that are still to come."""
     start, depth, stops[0] = 0, 0, len(order)
     while depth >= 0:
-        if stops[depth] - start > PANEL:
+        if stops[depth] - start > size:
             stops[depth + 1] = start + _halve(points, order[start : stops[depth]], heights, bits, keys, ends)
             depth += 1
         else:
             start, depth = stops[depth], depth - 1
 
 
-@kernel(fastmath={"reassoc", "contract"})
+@kernel(inline="always")
 def _halve(
     points: np.ndarray, order: np.ndarray, heights: np.ndarray, bits: np.ndarray, keys: np.ndarray, ends: np.ndarray
 ) -> int:

@@ -1,6 +1,9 @@
 """Matrix products that skip the zeros of their left factor, as in counts or a layer of rectified units."""
 
+import ctypes
+
 import numpy as np
+from numba.extending import get_cython_function_address
 from scipy import sparse
 
 from vae_eval._compiling import kernel
@@ -12,6 +15,11 @@ _CHUNK = 112  # rows of the right factor, such that a panel of them stays in the
 _MAX_THREADS = 8  # each sorts every chunk for itself
 _COLUMNS = 32  # of a dense right factor, at a time
 _TASK_ROWS = 2_048
+
+# SciPy's wrapper of it keeps the GIL.
+_SSYMV = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 10)(
+    get_cython_function_address("scipy.linalg.cython_blas", "ssymv")
+)
 
 _add_row = row_adder(_COLUMNS)
 _add_panel_row = row_adder(PANEL)
@@ -148,19 +156,11 @@ def _add_gram(
 
 def times_symmetric(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
     """Multiply a vector by a symmetric float32 matrix. Reading it takes most of the time, so only half is read."""
+    matrix, vector = np.ascontiguousarray(matrix, np.float32), np.ascontiguousarray(vector.ravel(), np.float32)
     out = np.zeros(len(matrix), np.float32)
-    _times_symmetric(matrix, np.ascontiguousarray(vector.ravel(), np.float32), out)
+    n, step, one = map(ctypes.byref, (ctypes.c_int64(len(out)), ctypes.c_int64(1), ctypes.c_float(1)))
+    _SSYMV(b"U", n, one, matrix.ctypes.data, n, vector.ctypes.data, step, one, out.ctypes.data, step)
     return out
-
-
-@kernel(fastmath={"reassoc", "contract"})
-def _times_symmetric(matrix: np.ndarray, vector: np.ndarray, out: np.ndarray) -> None:
-    for i in range(len(matrix)):
-        row, factor, total = matrix[i], vector[i], np.float32(0)
-        for j in range(i):
-            total += row[j] * vector[j]
-            out[j] += row[j] * factor
-        out[i] += total + row[i] * factor
 
 
 def column_sums(indices: np.ndarray, data: np.ndarray, n_columns: int) -> np.ndarray:

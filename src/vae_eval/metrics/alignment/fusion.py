@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy import linalg
-from scipy.spatial.distance import cdist
 
+from vae_eval.kernels.neighbors import nearest
 from vae_eval.metrics.alignment.matching import Metric, coordinates, partner_ranks
 
 _CELLS, _FEWEST_CELLS, _CELLS_PER_COMPONENT = 2_000, 20, 5
@@ -32,9 +32,13 @@ def sign_of_fusion(
     The cells are in a random order. `components` are principal components of each modality's values in these cells.
     """
     first, second = coordinates(first[:_CELLS], second[:_CELLS], metric)
-    if len(first) < _FEWEST_CELLS or partner_ranks(first, second)[0].foscttm.mean() > _MATCHED:
+    if len(first) < _FEWEST_CELLS:
         return ""
-    first, second = first.astype(np.float64), second.astype(np.float64)
+    sign = _sign(first.astype(np.float64), second.astype(np.float64), components)
+    return sign if sign and partner_ranks(first, second)[0].foscttm.mean() <= _MATCHED else ""
+
+
+def _sign(first: np.ndarray, second: np.ndarray, components: Sequence[np.ndarray] | None) -> str:
     difference = _residual(first - second, first + second)  # a copy may also be shifted or stretched
     # Values of no more dimensions than the embedding may be the embedding itself.
     if components is not None and max(table.shape[1] for table in components) > first.shape[1]:
@@ -47,9 +51,13 @@ def sign_of_fusion(
         if mutual > _MUTUAL or (ample and any(_knows_foreign_values(*side) for side in sides)):
             return "an embedding knows more of the other modality than its own modality's values do"
     gap = min(np.median(np.linalg.norm(each, axis=1)) for each in (difference, first - second))
-    k = max(1, int(_NEIGHBOURS * len(first)))
-    reach = np.median(np.partition(cdist(first, first), k)[:, k])
-    if gap < reach * (_CLOSE_WITHOUT_VALUES if components is None else _CLOSE):
+    close = _CLOSE_WITHOUT_VALUES if components is None else _CLOSE
+    # Most cells lie within this of their mean, and so have their neighbours within twice as much.
+    radius = np.quantile(np.linalg.norm(first - first.mean(axis=0), axis=1), 0.6)
+    if gap >= 2 * radius * close:
+        return ""
+    reach = np.median(nearest(first, max(1, int(_NEIGHBOURS * len(first)))).distances[:, -1])
+    if gap < reach * close:
         return f"cells lie on their partner, at {gap / reach:.1%} of the distance to their neighbours"
     return ""
 

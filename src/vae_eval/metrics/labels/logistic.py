@@ -4,12 +4,14 @@ The solver is L-BFGS that starts from an estimate of the true Hessian in place o
 classes make the plain method take hundreds of steps, and this one a few dozen.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg
 
+from vae_eval._compiling import kernel
 from vae_eval.kernels.threads import spans
 
 Solve = Callable[[np.ndarray], np.ndarray]
@@ -21,6 +23,7 @@ _MAX_FULL_HESSIAN = 1_200
 _MAX_BLOCK_HESSIAN_VALUES = 2**24
 _HESSIAN_CELLS = 3_000
 _TILE_VALUES = 2**16
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(11, -1, -1))
 
 
 @dataclass(frozen=True)
@@ -105,10 +108,8 @@ class _Loss:
         hessian = -(products.T @ products)
         blocks = (products.T @ inputs).reshape(n_classes, width, width) + ridge
         hessian.reshape(n_classes, width, n_classes, width)[np.arange(n_classes), :, np.arange(n_classes)] += blocks
-        root = linalg.cholesky(hessian, check_finite=False)
-        return lambda gradient: _centred(
-            linalg.cho_solve((root, False), gradient.ravel(), check_finite=False).reshape(gradient.shape)
-        )
+        root, solve = np.linalg.cholesky(hessian).T, linalg.blas.dtrsv
+        return lambda gradient: _centred(solve(root, solve(root, gradient.ravel(), trans=1)).reshape(gradient.shape))
 
     def _hessian_sample(self, weights: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
         """Importance-sample cells for the Hessian. Return their rescaled inputs and their probabilities."""
@@ -142,15 +143,28 @@ def _softmax(logits: np.ndarray) -> tuple[np.ndarray, float]:
     """Turn classes × cells into probabilities in place, and sum the cells' log normalisers."""
     largest = logits.max(axis=0)
     logits -= largest
-    np.exp(np.maximum(logits, -100, out=logits), out=logits)  # subnormal numbers would slow every later product
+    _exponentiate(logits.reshape(-1, copy=False))
     totals = logits.sum(axis=0)
     logits *= 1 / totals
     return logits, largest.sum() + np.log(totals).sum()
 
 
+@kernel(fastmath={"contract"})
+def _exponentiate(values: np.ndarray) -> None:
+    """Replace values of 0 or less by their exponentials. Without AVX-512, NumPy takes them one at a time."""
+    for i in range(len(values)):
+        x = -100.0 if values[i] < -100 else values[i]  # subnormal numbers would slow every later product
+        shifted = x * (1 / math.log(2)) + 1.5 * 2**52  # rounds to a whole number, held in the low bits
+        r = x - (shifted - 1.5 * 2**52) * math.log(2)
+        series = 0.0
+        for coefficient in _TAYLOR:
+            series = series * r + coefficient
+        values[i] = series * np.int64((np.float64(shifted).view(np.int64) + 1023) << 52).view(np.float64)
+
+
 def _centred(step: np.ndarray) -> np.ndarray:
     """Remove what is common to all classes, which changes no probability."""
-    return step - step.mean(axis=0)
+    return step - step.sum(axis=0) / len(step)
 
 
 def _minimise(loss: _Loss, weights: np.ndarray, solve: Solve | None) -> tuple[np.ndarray, Solve]:
