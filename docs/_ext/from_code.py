@@ -44,6 +44,8 @@ class RedFlags(SphinxDirective):
         for name, flag in FLAGS.items():
             lines += [f"(flag-{name.replace('_', '-')})=", f"`{name}`", f": {_prose(flag.cause)}", ""]
             lines += [f"  **Do:** {_prose(flag.action)}", ""]
+            if flag.otherwise:
+                lines += [f"  **Where that was done:** {_prose(flag.otherwise)}", ""]
             if checks := [f"`{rule.name}`" for rule in RULES.values() if rule.flag == name]:
                 lines += [f"  Usually raised by {', '.join(checks)}.", ""]
             if flag.explains:

@@ -89,7 +89,7 @@ FLAGS = {
     ),
     "uninformative_latent": Flag(
         "The latent holds too little of the differences between cells.",
-        "Use PCA for the embedding. To keep the model, train it for longer or lower its KL weight.",
+        "Use PCA for the embedding. To keep the model, check its KL weight, and that no covariate encodes the types.",
         "The latent's size, the covariates and the training are in order, so no setting is likely to help. Use PCA "
         "for the embedding.",
     ),

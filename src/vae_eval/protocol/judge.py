@@ -14,8 +14,7 @@ from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
 HOLD_OUT_MORE = "Hold out more cells (ve.pp.split with a larger test_size)"
-
-_FEW_DIMENSIONS = 10
+USUAL_DIMENSIONS = 10
 
 
 @dataclass(frozen=True)
@@ -128,13 +127,6 @@ class Judge:
 def dimensions(n_dims: int) -> str:
     """Write the size of a latent."""
     return f"{n_dims} dimension{'s' * (n_dims > 1)}"
-
-
-def more_dimensions(n_dims: int) -> str:
-    """Advise on a latent that loses much of what PCA holds, if its size is the likely cause."""
-    return (
-        f"Give the model more latent dimensions: 10 or more, in place of {n_dims}." if n_dims < _FEW_DIMENSIONS else ""
-    )
 
 
 def lowered(sentence: str) -> str:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from vae_eval.data.names import listing
 from vae_eval.protocol.integration import mixes_better_than_pca
-from vae_eval.protocol.judge import Check, Judge, dimensions, more_dimensions
+from vae_eval.protocol.judge import HOLD_OUT_MORE, USUAL_DIMENSIONS, Check, Judge, dimensions
 from vae_eval.results import Estimate, Result
 from vae_eval.results.objects import Status
 
-_MORE_CELLS = "Hold out more cells (ve.pp.split with a larger test_size) and train again, or pass label_key."
+_MORE_CELLS = f"{HOLD_OUT_MORE} and train again, or pass label_key."
 _WORDS = {"better": "better than", "same": "about as well as", "worse": "worse than"}
 _FAIR_SHARE = 0.5
 _TOO_FEW = "Too few cells are held out to show whether"
@@ -77,12 +77,11 @@ def _usual(judge: Judge, result: Result) -> list[Check]:
         f"With {dimensions(n_dims)}, the latent {finding} of what up to 30 components predict of withheld molecules: "
         f"{_lead(lead)}."
     )
-    check = replace(
-        judge.decide("usual_neighbours", status, reason, lead, reference=0.0), action=more_dimensions(n_dims)
-    )
+    check = judge.decide("usual_neighbours", status, reason, lead, reference=0.0)
     if not judge.behind("usual_neighbours", lead):
         return [check]
-    return [replace(check, baseline="worse", fitness="limited", flag=check.rule.flag if check.action else check.flag)]
+    flag = check.rule.flag if n_dims < USUAL_DIMENSIONS else check.flag
+    return [replace(check, baseline="worse", fitness="limited", flag=flag)]
 
 
 def _with_cause(check: Check, result: Result, mixes_better: bool) -> Check:
@@ -154,7 +153,7 @@ def _worse_in(judge: Judge, result: Result, score: str) -> str:
         if (table := result.tables.get(f"per_{axis}")) is not None and len(table) > 1:
             worse = table[table[f"{score}_high"] < judge.thresholds["neighbours_margin"]].sort_values(score)
             if len(worse):
-                return prefix + listing(worse.index)
+                return prefix + listing(worse.index, 3)
     return ""
 
 

@@ -86,7 +86,8 @@ class Adviser:
             borderline = "The model lies so near the threshold that no setting is likely to settle it."
             return self._retrain("" if found else borderline, found)
         if check.rule.gate == 1 and (check.rule.name == "held_out_cells" or not run.n_test) and run.recipe is not None:
-            found.append(Fix("One call of train() leaves cells that are known to be held out.", "", {}))
+            fresh = Fix("Otherwise start afresh, and call train() only once.", "", {})
+            found = [fresh, *found, *self._fixes("")]
         return self._retrain(remedy, found)
 
     def _fixes(self, flag: str) -> list[Fix]:
@@ -131,7 +132,7 @@ class Adviser:
 
 
 def _has_its_own_advice(check: Check) -> bool:
-    return check.rule.use in _TASKS_OF_THEIR_OWN or (bool(check.action) and check.flag == "dispersion_mismatch")
+    return check.rule.use in _TASKS_OF_THEIR_OWN or bool(check.action)
 
 
 def _case(run: Run, checks: Sequence[Check], flag: str = "") -> Case:

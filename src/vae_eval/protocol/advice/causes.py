@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from vae_eval.data.names import listing
 from vae_eval.protocol.advice.run import Run
-from vae_eval.protocol.judge import Check, dimensions
+from vae_eval.protocol.judge import USUAL_DIMENSIONS, Check, dimensions
 
-USUAL_DIMENSIONS = 10
 TINY_LATENT = 3
 HEAVY_KL = 1.5
 
@@ -17,6 +16,7 @@ _SHORT = 2 / 3  # of a sound run
 _HOLDS_TYPES = 0.9
 _FOLLOWS_TYPES = 0.25
 _ROOM_TO_TRAIN = 0.7  # of the gain on training cells, kept on held-out ones
+_FEW_CELLS = 1000
 _MANY_EPOCHS = 200
 _DROPOUT = 0.3
 
@@ -83,7 +83,7 @@ def _light_kl(case: Case) -> Fix | None:
 
 def _short(case: Case) -> Fix | None:
     run = case.run
-    if _overfits(case):
+    if _overfits(case) or _few_cells(case):
         return None
     if case.status("loss_settled") == "fail":
         return _longer(f"Training was too short: {_epochs(run)}.", max(2 * run.epochs, run.sound_epochs()))
@@ -186,7 +186,7 @@ def _scarce_types(case: Case) -> Fix | None:
 
 def _few_cells(case: Case) -> Fix | None:
     run = case.run
-    if not (_overfits(case) and 0 < run.n_train < run.n_cells / 2):
+    if not (0 < run.n_train < run.n_cells / 2 and (_overfits(case) or run.n_train < _FEW_CELLS)):
         return None
     changes = {"test_size": 0.2, "epochs": run.sound_epochs(round(0.8 * run.n_cells))}
     return Fix(f"It was trained on only {run.n_train:,} of {run.n_cells:,} cells.", "more of the cells", changes)
@@ -215,7 +215,9 @@ def _epochs(run: Run) -> str:
 
 
 # These spoil a model in many ways, and are mended whichever flag they raised.
-_GENERAL = (heavy_kl, _types_as_covariates, _small_latent, _missing_batch, _light_kl, unfinished_warm_up, _short)
+_GENERAL = (
+    heavy_kl, _types_as_covariates, _small_latent, _few_cells, _missing_batch, _light_kl, unfinished_warm_up, _short
+)  # fmt: skip
 # By flag: its usual causes, and the last resorts, of which the first that applies is advised if nothing else does.
 _CAUSES: dict[str, tuple[Sequence[Cause], Sequence[Cause]]] = {
     "leakage": ((_leaked,), ()),
@@ -227,7 +229,7 @@ _CAUSES: dict[str, tuple[Sequence[Cause], Sequence[Cause]]] = {
     "mode_collapse": ((_scarce_types,), ()),
     "overcorrection": ((), (_covariates_follow_types,)),
     "batch_effect": ((), ()),
-    "uninformative_latent": ((_few_cells, _scarce_types), (_covariates_follow_types, _room_to_train)),
+    "uninformative_latent": ((_scarce_types,), (_covariates_follow_types, _room_to_train)),
     "": ((), ()),
 }
 
