@@ -57,6 +57,7 @@ def advised(*failed, epochs=400, kl_weight=1.0, n_latent=10, **facts):
         (["neighbours"], {"epochs": 23}, "uninformative_latent", "max_epochs=100"),
         (["generated_cells"], {"kl_weight": 0.0}, "prior_mismatch", '"max_kl_weight": 1}'),
         (["generalisation"], {"n_train": 150}, "overfitting", "train_size=0.8"),
+        (["generated_cells"], {"n_train": 150}, "prior_mismatch", "max_epochs=100, train_size=0.8"),
         (["generalisation"], {}, "overfitting", "dropout_rate=0.3"),
         (["labels_not_removed"], {"predicts_labels": {"donor": 1.0}}, "overcorrection", "setup_anndata(adata)"),
         (["no_leakage"], {"split_key": "fold"}, "leakage", 'adata[adata.obs["fold"] == "train"]'),

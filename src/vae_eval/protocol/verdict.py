@@ -111,7 +111,7 @@ def _use_it(status: str, checks: Sequence[Check], fit_for: pd.DataFrame, flags: 
     lead = " ".join(dict.fromkeys([lead, *provisos]))
     advice = adviser.next_step(flags, lead=lead, limited=limited, usable=True)
     if limited and advice.text == lead and adviser.knows_the_run:
-        return Advice(f"{lead} Its settings are sound, so training again is unlikely to lift the limits.")
+        return Advice(f"{lead} No change of its settings is known to lift these limits.")
     return advice
 
 

@@ -124,6 +124,14 @@ def _poisson(case: Case) -> Fix | None:
     return Fix(finding, "a negative binomial decoder", {"gene_likelihood": "nb"})
 
 
+def _zero_inflation(case: Case) -> Fix | None:
+    recipe, check = case.run.recipe, case.checks.get("fold_changes")
+    if recipe is None or recipe.value("gene_likelihood") != "zinb" or check is None or check.baseline != "worse":
+        return None
+    finding = "A zero-inflated decoder can put differences into its dropouts, which fold changes leave out."
+    return Fix(finding, "a negative binomial decoder", {"gene_likelihood": "nb"})
+
+
 def _dispersion_by_gene(case: Case) -> Fix | None:
     recipe = case.run.recipe
     if recipe is None or recipe.value("dispersion") != "gene" or not recipe.value("batch_key"):
@@ -230,7 +238,7 @@ _CAUSES: dict[str, tuple[Sequence[Cause], Sequence[Cause]]] = {
     "overcorrection": ((), (_covariates_follow_types,)),
     "batch_effect": ((), ()),
     "uninformative_latent": ((_scarce_types,), (_covariates_follow_types, _room_to_train)),
-    "": ((), ()),
+    "": ((_zero_inflation,), ()),
 }
 
 
