@@ -132,8 +132,8 @@ def _generated(judge: Judge, result: Result) -> list[Check]:
         ),
         judge.score(
             "generated_variety", result, "relative_recall",
-            f"{score['recall']:.0%} of real cells lie among generated ones; among other real cells, "
-            f"{score['floor_recall']:.0%} do.",
+            f"Generated cells cover {score['recall']:.0%} of the real ones, where other real cells cover "
+            f"{score['floor_recall']:.0%}.",
             reference=1,
         ),
         judge.score(
