@@ -1,9 +1,10 @@
 """How often `tl.compare` calls seeds of one setting different, and whether it tells Poisson from negative binomial.
 
     python -m benchmarks.replicates [--small]
+    python -m benchmarks.replicates --settings  # the manual's choice of latent size and likelihood
 
 The seeds differ in their weights and in their held-out cells. Each run is scored once, and the runs are then grouped
-in every way into two candidates. The allowances for single runs were chosen on Kang alone.
+in every way into two candidates. The allowances for single runs are about the largest differences on Kang.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import scvi
 import vae_eval as ve
 from benchmarks import real_data
 from benchmarks.zoo import training
-from benchmarks.zoo.recipes import DATASETS, RECIPES
+from benchmarks.zoo.recipes import DATASETS, RECIPES, Recipe
 from vae_eval._call import one_call
 from vae_eval.evaluate.comparison.candidates import Candidate
 from vae_eval.evaluate.comparison.choice import Choice, check_structure
@@ -30,7 +31,11 @@ from vae_eval.evaluate.comparison.runs import resolve_runs
 from vae_eval.evaluate.perturbation.inputs.reading import Options
 from vae_eval.evaluate.setup.arguments import resolve
 
-SEEDS = {"kang2018_ifnb": {"nb": 8, "poisson": 3}, "teaseq_pbmc_rna_protein": {"nb": 6}}
+SEEDS = {
+    "kang2018_ifnb": {"nb": 8, "poisson": 3},
+    "teaseq_pbmc_rna_protein": {"nb": 6},
+    "cellbench_lung_lines": {"nb": 6},
+}
 SIZES = ((1, 1), (2, 1), (2, 2), (3, 2), (3, 3))
 
 
@@ -91,11 +96,21 @@ def rates(runs, scores):
     return table.mean().round(3).assign(n=table.size())
 
 
+def settings():
+    """Print the comparison of four settings on Kang, with three small models of each."""
+    dataset, candidates = next(d for d in DATASETS if d.name == "kang2018_ifnb"), {}
+    for n_latent, likelihood in ((2, "nb"), (10, "nb"), (30, "nb"), (10, "poisson")):
+        name, model = (
+            f"{likelihood}{n_latent}".removesuffix("10"),
+            {"n_latent": n_latent, "gene_likelihood": likelihood},
+        )
+        recipes = [Recipe(f"{name}_seed{seed}", model=model, seed=seed) for seed in range(3)]
+        candidates[f"{likelihood}, {n_latent}"] = [small_model(dataset, recipe)[1] for recipe in recipes]
+    print(ve.tl.compare(small_data(dataset), candidates, label_key=dataset.label, batch_key=dataset.batch))
+
+
 def main(small):
     """Print the rates, and the standard deviation of each score between the seeds."""
-    ve.settings.progress = False
-    warnings.simplefilter("ignore")
-    logging.getLogger("scvi").setLevel(logging.ERROR)
     for name in SEEDS:
         runs, scores = scored_runs(name, small_model if small else training.load)
         spread = pd.DataFrame([run.result.scores[scores] for run in runs["nb"]]).agg(["mean", "std"]).T
@@ -105,4 +120,9 @@ def main(small):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--small", action="store_true", help="train small models, in place of the zoo's")
-    main(parser.parse_args().small)
+    parser.add_argument("--settings", action="store_true", help="compare settings of small models instead")
+    arguments = parser.parse_args()
+    ve.settings.progress = False
+    warnings.simplefilter("ignore")
+    logging.getLogger("scvi").setLevel(logging.ERROR)
+    settings() if arguments.settings else main(arguments.small)

@@ -68,6 +68,13 @@ def test_without_labels_mixing_wins_only_with_the_structure(batches, layer, with
     assert repr(result).splitlines()[1] == "  -  'mixed' is best: use it."
 
 
+def test_with_labels_they_decide_whether_mixing_counts(batches):
+    types = np.eye(4)[batches.obs["cell_type"].cat.codes]
+    batches.obsm["types"] = types + 0.05 * batches.obsm["noise"][:, :4]
+    result = ve.tl.compare(batches, {key: key for key in ("noise", "apart", "types")})
+    assert result.per_score.loc["within_label_mixing", "standing"].tolist() == ["not comparable", "worse", "best"]
+
+
 def test_having_seen_every_molecule_is_no_advantage():
     """In cells of one kind, neighbours by the counts themselves share only noise."""
     rng = np.random.default_rng(0)

@@ -1,5 +1,7 @@
 """`pl.compare`."""
 
+import textwrap
+
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -111,7 +113,7 @@ def _panel(ax: Axes, result: Result, score: str) -> Axes:
         ax.text(0.02, row, "n/a", transform=ax.get_yaxis_transform(), va="center", color=_style.REFERENCE, fontsize=8)
     ax.set_yticks(rows, [_style.short(name) for name in table.index])
     ax.set_ylim(len(table) - 0.5, -0.5)
-    ax.set_xlabel(_style.axis_label(record), fontsize=9)
+    ax.set_xlabel(_style.axis_label(record._replace(title=textwrap.fill(record.title, 32))), fontsize=9)
     ax.xaxis.set_major_locator(MaxNLocator(4))
     ax.ticklabel_format(axis="x", useOffset=False)
     ax.grid(axis="y", linewidth=0.4, alpha=0.4)

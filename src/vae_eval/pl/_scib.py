@@ -16,7 +16,7 @@ from vae_eval.results.scores import SCIB, SCIB_BATCH, SCIB_BIO, SCIB_BIO_WEIGHT
 _AGGREGATES = ("batch_correction", "bio_conservation", "total")
 _BAR = 1.45  # the width of an aggregate's column; a metric's is 1
 _GAP = 0.35
-_INCHES = 0.72, 0.46  # of a metric's cell
+_INCHES = 0.76, 0.46  # of a metric's cell
 _HEADER = 1.9  # rows
 _SMALLEST_SPREAD = 0.02  # so that colours do not magnify the third decimal
 

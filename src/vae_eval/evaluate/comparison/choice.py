@@ -19,7 +19,8 @@ _WEIGHTS = {"batch mixing": 0.5}
 def check_structure(candidates: list[Candidate]) -> dict[Candidate, str]:
     """Take out of the ranking by mixing whatever is not shown to keep structure, since noise mixes perfectly.
 
-    Returns the candidates that are shown to have lost it, each with the evidence.
+    Labels show that where they rank a candidate, and else what was withheld. Returns the candidates that are shown
+    to have lost structure, each with the evidence.
     """
     lost: dict[Candidate, str] = {}
     for score, margin in _LOSSES.items():
@@ -27,10 +28,11 @@ def check_structure(candidates: list[Candidate]) -> dict[Candidate, str]:
         fair = [c for c in candidates if c.is_ranked(score) and "labels_seen" not in c.result.notes]
         standards = {repr(c.name): c.value(score) for c in fair}
         pcas = [c.value(f"pca_{score}") for c in fair if c.is_ranked(f"pca_{score}")]
-        standards["PCA"] = 1.0 if score == "structure_kept" else max(pcas, default=-math.inf)
+        standards["the best PCA"] = 1.0 if score == "structure_kept" else max(pcas, default=-math.inf)
         name, best = max(standards.items(), key=lambda item: item[1])
         for candidate in candidates:
-            if candidate.is_ranked(score) and candidate.over_cells[score].high < best - margin:
+            judged = candidate.is_ranked(score) and not (score == "structure_kept" and candidate.is_ranked("macro_f1"))
+            if judged and candidate.over_cells[score].high < best - margin:
                 lost.setdefault(candidate, f"{score} {number(candidate.value(score))} against {number(best)} of {name}")
     mixing = ASPECTS["batch mixing"]
     for candidate in candidates:
@@ -158,11 +160,11 @@ class Choice:
             ]
 
         ahead = [*against(self._leads(candidate, chosen)), *dict.fromkeys(self._own_leads(candidate, chosen))]
-        parts = [f"it leads in {' and '.join(ahead)}"] if ahead else []
+        parts = [f"it leads in {_joined(ahead)}"] if ahead else []
         if candidate in self._lost:
             parts.append(f"it loses structure ({self._lost[candidate]})")
         elif behind := against(self._leads(chosen, candidate)):
-            parts.append(f"it trails in {' and '.join(behind)}")
+            parts.append(f"it trails in {_joined(behind)}")
         return ", but ".join(parts)
 
 
@@ -173,6 +175,10 @@ _BY_RIVALS = {
     Standing.UNTESTED: Standing.NARROWLY_BEST,
     Standing.WORSE: Standing.BEST,
 }
+
+
+def _joined(phrases: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(phrases[:-1]), phrases[-1])))
 
 
 def _two(value: float, other: float) -> str:

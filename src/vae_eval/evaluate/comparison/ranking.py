@@ -37,7 +37,7 @@ _SEED_ALLOWANCES = {
     "decoder_advantage": 0.1,
 }
 _SEED_ALLOWANCE = 0.05
-_SEED_SHARES = {"iwae": 0.005, "elbo": 0.005, "nll_test": 0.005, "weighted_mse": 0.05, "energy_distance": 0.05}
+_SEED_SHARES = {"iwae": 0.015, "elbo": 0.02, "nll_test": 0.02, "weighted_mse": 0.05, "energy_distance": 0.05}
 _TIED = "cannot be told apart"
 _CHANCE = "may be the seed's, or chance"
 
