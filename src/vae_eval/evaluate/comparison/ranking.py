@@ -34,7 +34,7 @@ _SEED_ALLOWANCES = {
     "structure_kept": 0.03,
     "within_label_mixing": 0.08,
     "kbet_rejection": 0.1,
-    "decoder_advantage": 0.1,
+    "decoder_advantage": 0.2,
 }
 _SEED_ALLOWANCE = 0.05
 _SEED_SHARES = {"iwae": 0.015, "elbo": 0.02, "nll_test": 0.02, "weighted_mse": 0.05, "energy_distance": 0.05}
