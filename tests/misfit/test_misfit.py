@@ -9,7 +9,9 @@ from scipy import sparse, stats
 from sklearn.metrics import roc_auc_score
 
 import vae_eval as ve
+from vae_eval.evaluate.setup.arguments import resolve
 from vae_eval.metrics.misfit.layout import tsne
+from vae_eval.protocol.misfit import summary
 
 
 def with_counts(adata, counts):
@@ -178,3 +180,22 @@ def test_plots_draw_the_stored_values(cells, oracle):
     np.testing.assert_allclose(ve.pl.latent(bare).collections[0].get_array(), np.sort(result.cells["misfit"]))
     with pytest.raises(ValueError, match="view must be"):
         ve.pl.misfit(bare, view="types")
+
+
+@pytest.mark.parametrize("options", [{}, {"encode_covariates": True, "n_layers": 2, "deeply_inject_covariates": True}])
+def test_the_encoder_that_skips_zeros_gives_the_librarys_latent(cells, options):
+    cells.obs["age"] = np.linspace(0, 1, cells.n_obs)
+    scvi.model.SCVI.setup_anndata(cells, batch_key="batch", continuous_covariate_keys=["age"])
+    model = scvi.model.SCVI(cells, **options)
+    model.train(max_epochs=1, accelerator="cpu", enable_progress_bar=False)
+    setup = resolve(cells, model)
+    np.testing.assert_allclose(setup.embedding.values, model.get_latent_representation()[setup.cells], atol=1e-4)
+    assert vars(setup.model)["_past_the_genes"] is not None
+
+
+def test_a_type_that_only_expresses_many_genes_is_not_named():
+    def finding(excess_low):
+        row = {"misfit": 3.0, "misfit_low": 2.5, "misfit_high": 3.5, "excess_low": excess_low}
+        return summary(ve.results.Result("misfit", tables={"per_label": pd.DataFrame([row], ["rich"])}))
+
+    assert "'rich'" in finding(2.0) and "'rich'" not in finding(0.1)

@@ -91,6 +91,25 @@ def _times_dense(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, righ
         _add_row(indices, data, indptr[row], indptr[row + 1], right, out, row * _COLUMNS)
 
 
+def compressed(block: np.ndarray) -> sparse.csr_array:
+    """Return a dense float32 block as CSR, many times faster than SciPy does."""
+    indptr, indices = np.zeros(len(block) + 1, np.int32), np.empty(block.size + 1, np.int32)
+    data = np.empty(block.size + 1, np.float32)
+    _compress(block, indptr, indices, data)
+    return sparse.csr_array((data[: indptr[-1]], indices[: indptr[-1]], indptr), block.shape)
+
+
+@kernel()
+def _compress(block: np.ndarray, indptr: np.ndarray, indices: np.ndarray, data: np.ndarray) -> None:
+    n = np.uint64(0)
+    for row in range(len(block)):
+        for column in range(block.shape[1]):  # without a branch, which could not be predicted
+            value = block[row, column]
+            indices[n], data[n] = column, value
+            n += np.uint64(value != 0)
+        indptr[row + 1] = n
+
+
 def gram(block: sparse.csr_array) -> np.ndarray:
     """Return `block.T @ block` of a CSR block, dense and in single precision."""
     n_columns, arrays = block.shape[1], _arrays(block)

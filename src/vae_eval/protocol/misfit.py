@@ -22,8 +22,7 @@ def checks(judge: Judge, result: Result) -> list[Check]:
     if not groups:
         return [judge.skip(RULE, result.notes.get("outlier_share", "Misfit by group needs label_key or batch_key."))]
     # A type with diverse transcripts is far from any reconstruction, but then the decoder says so.
-    least_excess = judge.thresholds["misfit_excess"]
-    suspects = [group for group in groups if group[1].excess_low > least_excess]
+    suspects = [group for group in groups if group[1].excess_low > judge.thresholds[RULE]]
     noun, worst = max(suspects or groups, key=lambda group: group[1].misfit_low)
     estimate = Estimate(worst.misfit, worst.misfit_low, worst.misfit_high)
     if not suspects or judge.side(RULE, estimate) != "fail":

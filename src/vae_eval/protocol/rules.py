@@ -147,15 +147,10 @@ TABLE: dict[str, tuple[Rule, ...]] = {
     "misfit": (
         Rule(
             "even_fit", 1, "informs", "No cell type or batch is explained badly",
-            "The mean misfit of the worst cell type or batch, in standard deviations of the training cells. Its "
-            "interval allows for the number of groups, and must lie wholly beyond the threshold.",
-            "below", 1.5,
-        ),
-        Rule(
-            "misfit_excess", 1, "setting", "The decoder expects a group's residuals",
-            "A group is named only if its residuals also exceed what the decoder expects of those cells, by this many "
-            "standard deviations. Otherwise a type would be named merely for expressing many genes.",
-            "below", 0.5,
+            "The mean misfit of the worst cell type or batch, in standard deviations of the training cells. Its whole "
+            "interval must lie beyond the threshold, and so must that of its excess over what the decoder expects, or "
+            "a type would be named merely for expressing many genes. Types left out of training reach 1 to 2.5.",
+            "below", 1.0,
         ),
     ),
     "probe": (

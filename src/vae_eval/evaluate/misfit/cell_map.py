@@ -13,7 +13,7 @@ from vae_eval.metrics.misfit.layout import neighbours_kept, principal_axes
 
 _MOST_DIMENSIONS = 20
 _SAME_LATENT = 0.01  # of the latent's spread
-_LEAST_KEPT = 0.5
+_LEAST_KEPT = 0.4  # UMAPs of the latent kept 0.44 to 0.57, and those of PCA or of another run 0.21 to 0.36
 
 
 def cell_map(setup: Setup, rows: np.ndarray, latent: np.ndarray, misfit: np.ndarray) -> tuple[pd.DataFrame, str | None]:

@@ -38,13 +38,13 @@ class Scored:
     @classmethod
     def of(cls, inputs: Inputs, rows: np.ndarray) -> Scored:
         """Run these cells through the model."""
-        latent, sums = by_cell(inputs, rows)
+        latent, sums, least = by_cell(inputs, rows)
         require_finite(latent, "latent values")
         depths, residuals = {}, {}
         for name, both in sums.items():
             present = inputs.present(name)[rows]
             require_finite(np.where(present[:, None], both, 0), "reconstructions")
-            depths[name] = _depths(inputs, name, rows)
+            depths[name] = _depths(inputs, name, rows, least.get(name))
             observed, expected = np.log(np.where(present[:, None], np.maximum(both, 1e-12), np.nan)).T
             residuals[name] = np.column_stack([observed, observed - expected])
         return cls(latent, depths, residuals)
@@ -102,16 +102,15 @@ def _unseen(setup: Setup) -> np.ndarray:
     return ~setup.claimed.train if record is None else record[1] | setup.claimed.test
 
 
-def _depths(inputs: Inputs, name: str, rows: np.ndarray) -> np.ndarray:
+def _depths(inputs: Inputs, name: str, rows: np.ndarray, least: np.ndarray | None) -> np.ndarray:
     """Return the log of the total counts, or what tells most of it in other values."""
-    stats, scale = inputs.stats[name], inputs.scale(name)
-    totals = stats.totals[rows]
-    if scale == "signed":
+    totals = inputs.stats[name].totals[rows]
+    if inputs.stats[name].lowest < 0:
         return totals
-    # Normalising makes the fewest molecules into the largest values.
-    return (
-        -np.log1p(totals / np.maximum(stats.detected[rows], 1)) if scale in ("log", "normalised") else np.log1p(totals)
-    )
+    # In normalised values the smallest stands for one molecule, and so shrinks with depth. In others it is constant.
+    if least is not None and (finite := np.isfinite(least)).any() and np.mean(least[finite] == least.min()) < 0.5:
+        return -np.log(np.where(finite, least, least[finite].max()))
+    return np.log1p(totals)
 
 
 def _reference(setup: Setup, rows: np.ndarray, scored: Scored) -> tuple[Scored, np.ndarray, np.ndarray, str]:

@@ -6,6 +6,7 @@ from vae_eval._compiling import compiled
 from vae_eval.kernels.neighbors import nearest
 
 _NEIGHBOURS = 15
+_CHECKED = 750
 _EXAGGERATED_STEPS, _STEPS = 100, 300
 _EXAGGERATION = 12.0
 _LATE_EXAGGERATION = 1.5  # which leaves gaps between clusters, as in a UMAP
@@ -32,10 +33,14 @@ def tsne(points: np.ndarray) -> np.ndarray:
 
 
 def neighbours_kept(points: np.ndarray, layout: np.ndarray) -> float:
-    """Return the share of each point's 5 nearest neighbours that are among its 15 nearest in a layout."""
+    """Return the share of each point's 5 nearest neighbours that are among the nearest 2% in a layout.
+
+    The share falls with the number of points, so only the first 750 are taken.
+    """
+    points, layout = points[:_CHECKED], layout[:_CHECKED]
     if len(points) <= 2 * _NEIGHBOURS:
         return 0.0
-    near, shown = nearest(points, _NEIGHBOURS // 3).indices, nearest(layout, _NEIGHBOURS).indices
+    near, shown = nearest(points, 5).indices, nearest(layout, max(5, len(points) // 50)).indices
     return float((near[:, :, None] == shown[:, None]).any(axis=2).mean())
 
 

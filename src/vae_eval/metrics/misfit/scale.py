@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vae_eval.kernels.neighbors import nearest_others
+from vae_eval.metrics.intrinsic.gap import are_exchangeable
 
 FEWEST_CELLS = 30
 
@@ -83,7 +84,8 @@ def among_training_cells(latent: np.ndarray, trained: np.ndarray, groupings: Seq
     The rest are of a kind that training lacked, and their misfit must not pass for the cost of being unseen.
     """
     kept, least = ~trained, trained.mean() / 2
-    if kept.any():
+    # Memorised cells lie apart from all others, so neighbours are asked only if the split follows the latent.
+    if kept.any() and not are_exchangeable(kept, latent):
         neighbours = nearest_others(latent, _NEIGHBOURS, np.flatnonzero(kept)).indices
         kept[~trained] = trained[neighbours].mean(axis=1) >= least
     for codes in groupings:

@@ -19,10 +19,14 @@ _REACH = 5.0  # standard deviations, and as many counts, beyond which one cell's
 
 
 class CellResiduals(NamedTuple):
-    """Each cell's latent and, by modality, the sums of its observed and expected `terms` (cells × 2)."""
+    """Each cell's latent and, by modality, the sums of its observed and expected `terms` (cells × 2).
+
+    For the modalities of continuous values, `least` has each cell's smallest positive value, or infinity.
+    """
 
     latent: np.ndarray
     sums: dict[str, np.ndarray]
+    least: dict[str, np.ndarray]
 
 
 def by_cell(inputs: Inputs, rows: np.ndarray) -> CellResiduals:
@@ -31,7 +35,8 @@ def by_cell(inputs: Inputs, rows: np.ndarray) -> CellResiduals:
     parts = each_batch(_cell_batch, inputs, rows[order], passes.batch_size(inputs), description="Scoring cells")
     back = np.argsort(order)
     sums = {name: np.concatenate([part.sums[name] for part in parts])[back] for name in parts[0].sums}
-    return CellResiduals(np.concatenate([part.latent for part in parts])[back], sums)
+    least = {name: np.concatenate([part.least[name] for part in parts])[back] for name in parts[0].least}
+    return CellResiduals(np.concatenate([part.latent for part in parts])[back], sums, least)
 
 
 def by_gene(
@@ -67,10 +72,16 @@ def _cell_batch(model: Adapter, batch: Batch) -> CellResiduals:
     posterior = model.encode(batch)
     latent = array(model.embed(posterior))
     if "likelihood" in model.limits:
-        return CellResiduals(latent, {})
+        return CellResiduals(latent, {}, {})
     means = {name: q.mean for name, q in posterior.items()}
     means |= {name: q.mean for name, (q, _) in model.dependent_latents(means, batch).items()}
-    return CellResiduals(latent, {name: _sums(p, batch.values[name]) for name, p in model.decode(means, batch).items()})
+    sums, least = {}, {}
+    for name, likelihood in model.decode(means, batch).items():
+        values = batch.values[name]
+        sums[name] = _sums(likelihood, values)
+        if likelihood.kind == "continuous":
+            least[name] = array(values.where(values > 0, torch.inf).amin(dim=1))
+    return CellResiduals(latent, sums, least)
 
 
 def _sums(likelihood: Likelihood, values: Tensor) -> np.ndarray:

@@ -1,16 +1,22 @@
 """scVI, whose last layers are left to the fused kernel, and CondSCVI, whose prior only its loss knows."""
 
+import copy
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from scvi.nn import DecoderSCVI
+from scvi.nn import DecoderSCVI, Encoder
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent, MixtureSameFamily, Normal
 
+from vae_eval.kernels.products import compressed, times_dense
 from vae_eval.models.interface import Batch
-from vae_eval.models.likelihood import Counts, Likelihood
+from vae_eval.models.likelihood import Counts, Likelihood, array
 from vae_eval.models.scvi_tools.any_module import AnyModule, posteriors
+
+_CPU_FLOATS = {"device": torch.device("cpu"), "dtype": torch.float32}
 
 
 class Scvi(AnyModule):
@@ -30,7 +36,38 @@ class Scvi(AnyModule):
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
         """Return the posterior of z, and of the log library size where that is latent."""
-        return posteriors(self.infer(batch))
+        if torch.is_grad_enabled() or self._past_the_genes is None:
+            return posteriors(self.infer(batch))
+        module, weights = self._past_the_genes
+        logs = compressed(array(batch.values["X"]))
+        np.log(logs.data + 1, out=logs.data)  # vectorised, as log1p is not
+        tensors = {**self.tensors(batch), "X": torch.from_numpy(np.ascontiguousarray(times_dense(logs, weights)))}
+        return posteriors(module.inference(**module._get_inference_input(tensors, **self._input_options)))
+
+    @functools.cached_property
+    def _past_the_genes(self) -> tuple[Any, np.ndarray] | None:
+        """Split off the encoder's weights on the genes, whose product can skip the zeros of the counts.
+
+        Returns them with a twin of the module that takes this product in place of the counts, and shares all else.
+        """
+        module, n_genes = self.module, len(self.modalities[0].features)
+        plain = self._is_core and self.thread_safe and module.log_variational and module.use_observed_lib_size
+        if not plain or type(module.z_encoder) is not Encoder or module.gene_likelihood == "normal":
+            return None
+        path = [module, module.z_encoder, module.z_encoder.encoder]
+        path += [path[-1].fc_layers, path[-1].fc_layers[0], first := path[-1].fc_layers[0][0]]
+        hooked = any(part._forward_hooks or part._forward_pre_hooks for part in path)
+        if hooked or type(first) is not torch.nn.Linear or self.placement != _CPU_FLOATS:
+            return None
+        twin: Any = copy.copy(first)
+        weight = torch.cat([torch.eye(first.out_features), first.weight[:, n_genes:]], dim=1)
+        twin._parameters = {**first._parameters, "weight": weight}
+        for parent, child in zip(path[-2::-1], path[::-1], strict=False):
+            children = {name: twin if part is child else part for name, part in parent._modules.items()}
+            twin = copy.copy(parent)
+            twin._modules = children
+        twin.log_variational = False
+        return twin, array(first.weight[:, :n_genes].T)
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
         """Return the usual prior, without running the decoder for it."""
