@@ -56,7 +56,7 @@ def _log1p(x: np.float32) -> np.float32:
 def _rough_log1p(x: np.float32) -> np.float32:
     # To four digits, in half the time: 1 + x = 2^n (1 + f), and a polynomial fitted to log(1 + f) / f. NaN is lost.
     bits = f32(f32(1) + x).view(np.int32)
-    f = np.int32((bits & 0x7FFFFF) | 0x3F800000).view(f32) - f32(1)
+    f = x if bits >> 23 == 127 else np.int32((bits & 0x7FFFFF) | 0x3F800000).view(f32) - f32(1)
     tail = f32(0.3065784) + f * (f32(-0.1578550) + f * f32(0.0415556))
     return f32(np.int32(np.int32(bits >> 23) - 127)) * f32(math.log(2)) + f * (
         f32(0.9999456) + f * (f32(-0.4970370) + f * tail)
