@@ -47,7 +47,7 @@ def test_a_query_that_fits_is_known_as_one_also_after_saving(atlas, complete, tm
     query = complete[(complete.obs["role"] == "query") & (complete.obs["cell_type"] != "type_0")].copy()
     both, model = mapped(atlas, query)
     assert ve.tl.gates(both, model, stop_early=False).uses.loc["mapping", "status"] == "fit"
-    assert "mapping_novel" not in both.obs
+    assert "mapping_novel" not in both.obs and len(ve.pl.mapping(both, "gates").axes) == 3
     expected = ve.tl.mapping(both, model, query_key="role", query="query")
     assert expected.status == "pass"
     model.save(tmp_path, overwrite=True)

@@ -28,7 +28,7 @@ FLAGS = {
         ("undertrained", "overfitting", "dispersion_mismatch", "prior_mismatch", "mode_collapse"),
     ),
     "reference_mismatch": Flag(
-        "The reference does not describe these query cells: it lacks their type, their state or their technology.",
+        "The reference does not describe the query's cell types, states or technology.",
         "Take no labels from this reference for the cells that ve.tl.mapping marks as novel. Annotate them by "
         "themselves, or use a reference that has them.",
     ),

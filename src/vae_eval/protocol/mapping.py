@@ -32,7 +32,6 @@ def checks(judge: Judge, result: Result) -> list[Check]:
 def verdict(judge: Judge, result: Result) -> Verdict:
     """Say whether the query can be trusted on the reference, in words about the query and not about a model."""
     judged = _checks(judge, result)
-    result.provenance["thresholds"] = judge.thresholds
     concluded = conclude(result, judged, question="Can the query be trusted on this reference?")
     amiss = [check for check in judged if check.status in ("fail", "inconclusive")]
     amiss.sort(key=lambda check: (check.status != "fail", not check.decides))
@@ -68,6 +67,7 @@ def of_query_model(judge: Judge, judged: Sequence[Check]) -> list[Check]:
 
 
 def _checks(judge: Judge, result: Result) -> list[Check]:
+    result.provenance["thresholds"] = judge.thresholds  # the plot draws one, also from a part of a verdict
     if "populations" not in result.tables:
         return [judge.skip("query_explained", result.notes["novel_share"]), _genes(judge, result)]
     score = result.scores

@@ -57,7 +57,7 @@ def map_cells(setup: Setup, cells: Cells) -> Mapped:
     if found.misplaced is None or not known.any():
         result.undefined(["misplaced_share"], _NO_VALUES if known.any() else "Every query cell is novel.")
     else:
-        result.record("misplaced_share", of_share(found.misplaced[known].mean(), known.sum()))
+        result.record("misplaced_share", of_share(found.misplaced[known].mean(), int(known.sum())))
 
     own = transferred = confidence = None
     if setup.labels is not None and len((voters := setup.labels.take(cells.reference)).names):

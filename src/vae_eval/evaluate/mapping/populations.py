@@ -30,7 +30,7 @@ def unexplained(
 ) -> pd.DataFrame:
     """Cluster the novel cells, and describe the clusters that chance does not explain, the largest first."""
     match = found.expressed or found.embedded
-    rows = []
+    rows: list[tuple] = []
     for members in _clusters(match.points, np.flatnonzero(found.score > 1), rng):
         share, n_clear = len(members) / len(found.score), (found.score[members] > _CLEARLY_NOVEL).sum()
         is_large = share >= _LARGE_SHARE and len(members) >= 2 * FEWEST_CELLS
