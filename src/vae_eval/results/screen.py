@@ -99,7 +99,8 @@ def first_screen(verdict: display.Printable) -> Screen:
     outcome = verdict.tables["outcome"].iloc[0]
     code = outcome.get("code", "")
     next_step = outcome.next_step.removesuffix(code).strip()
-    uses, said = [], {}
+    uses = []
+    said: dict[str, str] = {}
     for use in verdict.tables["uses"].itertuples() if "uses" in verdict.tables else ():
         name, finding = use.Index.replace("_", " "), use.reason.lower().removesuffix(".")
         pointer = "See above." if finding in outcome.summary.lower() else "See below." * (finding in next_step.lower())
