@@ -23,7 +23,7 @@ def test_evaluations_give_the_same_result_in_any_order(adata, model, cap):
         return {task.name: task.evaluate(setup) for task in order if task.applies(setup)}, setup.sizes
 
     expected = run(tasks.TASKS)
-    assert set(expected[0]) == {task.name for task in tasks.TASKS} - {"perturb_response", "align"}
+    assert set(expected[0]) == {task.name for task in tasks.TASKS} - {"mapping", "perturb_response", "align"}
     for order in itertools.permutations(tasks.TASKS[2:5]):
         assert run([*tasks.TASKS[:4:-1], *order, *tasks.TASKS[1::-1]]) == expected
 
