@@ -74,7 +74,8 @@ def test_confident_labels_that_are_wrong_fail(complete):
 
 def test_a_displaced_sample_is_named_from_the_embedding_alone(complete):
     adata = anndata.AnnData(obs=complete.obs, obsm={"latent": complete.obsm["latent"]})
-    assert "no counts" in ve.tl.mapping(adata, **QUERY).summary
+    verdict = ve.tl.mapping(adata, **QUERY)
+    assert verdict.status == "inconclusive" and "no counts" in verdict.summary and "layer=" in verdict.next_step
     adata.obsm["latent"][(adata.obs["batch"] == "batch_3").to_numpy(), -1] += 8
     verdict = ve.tl.mapping(adata, **QUERY)
     assert verdict.status == "fail" and "batch_3" in verdict.summary and "batch_2" not in verdict.summary

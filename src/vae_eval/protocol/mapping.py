@@ -12,6 +12,7 @@ from vae_eval.results import Estimate, Result, Verdict
 
 _MOST_NAMED = 3
 _MORE_CELLS = "Look at verdict.per_label, and leave out the cells that obs['mapping_novel'] marks."
+_GIVE_COUNTS = "Put the counts or log values of reference and query in X, or name their layer with layer=."
 _OTHER_REFERENCE = (
     "See which cells the reference lacks, with ve.tl.mapping on the cells of both. Use a reference that has them, or "
     "make one model of reference and query together."
@@ -41,8 +42,6 @@ def verdict(judge: Judge, result: Result) -> Verdict:
         next_step = "Use the mapping."
         if "per_label" in result.tables:
             next_step = "Use obs['mapping_label'] where obs['mapping_confidence'] is 0.9 or more."
-        if not result.params["expression"]:
-            summary += " There are no counts, so a type that the embedding hides among known ones would be missed."
     else:
         summary = " ".join(check.reason for check in amiss)
         next_step = concluded.next_step
@@ -76,7 +75,10 @@ def _checks(judge: Judge, result: Result) -> list[Check]:
         f"Of the {result.params['n_query']:,} query cells, {score['novel_share']:.1%} are unlike any in the reference.",
         remedy=_MORE_CELLS,
     )  # fmt: skip
-    if explained.status == "pass":
+    if explained.status == "pass" and not result.params["expression"]:
+        reason = f"{explained.reason} But there are no counts, and an embedding often hides a type among known ones."
+        explained = replace(explained, status="inconclusive", reason=reason, remedy=_GIVE_COUNTS)
+    elif explained.status == "pass":
         explained = replace(explained, remedy="", fitness="fit")
     placed = (
         f"The embedding puts {score['misplaced_share']:.0%} of the query's other cells among reference cells that "
