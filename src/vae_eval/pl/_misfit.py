@@ -82,7 +82,7 @@ def _draw(ax: Axes, result: Result, view: str) -> Axes:
     ax.hlines(rows, shown["misfit_low"], shown["misfit_high"], color=_style.MODEL, linewidth=1)
     _style.label_rows(ax, shown["n_cells"], "Label" if view == "labels" else "Batch", len(table))
     ax.set_xlabel("Misfit (SD above typical)")
-    ax.set_xlim(min(-1, ax.get_xlim()[0]), max(3, ax.get_xlim()[1]))  # so that trifles look like trifles
+    ax.set_xlim(min(-1, ax.get_xlim()[0]), max(3.2, ax.get_xlim()[1]))  # so that trifles look like trifles
     return ax
 
 
