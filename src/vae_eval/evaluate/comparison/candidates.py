@@ -60,7 +60,8 @@ class Candidate:
         """Return how the mean score follows the cells or the conditions, where every run was scored in this call."""
         if all(score in run.draws for run in self.distinct):
             _, *parts = zip(*(run.draws[score] for run in self.distinct), strict=True)
-            return Draws(self.over_cells[score], *(np.mean(part, axis=0) for part in parts))
+            bootstrap, jackknife, *numbers = (np.mean(part, axis=0) for part in parts)
+            return Draws(self.over_cells[score], bootstrap, jackknife, *map(float, numbers))
         if not all(score in run.paired for run in self.distinct):
             return None
         scores = [run.paired[score].score for run in self.distinct]

@@ -60,7 +60,7 @@ def align_splits(setups: list[Setup], held_out: list[np.ndarray]) -> Splits:
         return first.sample(np.flatnonzero(cells), cap, Stream.HELD_OUT_CELLS, "held-out cells")
 
     common, some = np.all(held_out, axis=0), np.any(held_out, axis=0)
-    if common.sum() >= min(_ENOUGH_IN_COMMON, some.sum()):
+    if common.sum() >= min(_ENOUGH_IN_COMMON, int(some.sum())):
         rows = draw(common)
         return Splits(rows, [np.ones(len(rows), bool)] * len(setups))
     own = [draw(cells) for cells in held_out]
