@@ -13,10 +13,10 @@ EMBEDDINGS = {"A": "fair", "$b^$ <i>/γδ": "twin", "noise": "noise"}
 
 
 def test_scores_are_those_of_the_single_tools_and_the_pca_is_fitted_once(adata, monkeypatch):
-    fits, fit_pca = [], baseline.fit_pca
-    monkeypatch.setattr(baseline, "fit_pca", lambda *args, **options: fits.append(1) or fit_pca(*args, **options))
+    fits, fit_pca = [], baseline.fit_pcas
+    monkeypatch.setattr(baseline, "fit_pcas", lambda *args, **options: fits.append(1) or fit_pca(*args, **options))
     table = ve.tl.compare(adata, EMBEDDINGS).table
-    assert list(table.index) == list(EMBEDDINGS) and len(fits) == 2
+    assert list(table.index) == list(EMBEDDINGS) and len(fits) == 1
     for tool in (ve.tl.probe, ve.tl.cluster, ve.tl.mixing):
         scores = tool(adata, use_rep="fair").scores
         shared = table.columns.intersection(scores.index)
