@@ -1,8 +1,8 @@
 """The default protocol's main numbers as a user gathers them with scvi-tools, scikit-learn and scanpy.
 
-The sample sizes are those of the default preset. Left out are the intervals, the model with no latent, dispersion,
-the verification of held-out cells, the false call rate, shuffled batches and the checks, and Leiden runs at five
-resolutions. So this is still less work than `tl.gates` does.
+The sample sizes are those of the default preset. Left out are the intervals, misfit, the verification of held-out
+cells, the false call rate, shuffled batches and the checks, and Leiden runs once at five resolutions. So this is still
+less work than `tl.gates` does.
 """
 
 import numpy as np
@@ -20,7 +20,7 @@ from sklearn.preprocessing import StandardScaler, normalize
 
 CELLS, SAMPLES, CLUSTERED = 2000, 100, 5000
 THINNED, SMOOTHED, DRAWS = 1000, 20_000, 10
-USUAL = 30
+USUAL, NULL_CELLS = 30, 10_000
 DECODED, PAIRS = 1500, 1000
 BATCH_SIZE = 1024
 RANKS = np.arange(100)
@@ -61,10 +61,37 @@ def scores(adata, model):
         "intrinsic.active_units": ((latent[test].var(axis=0) > 0.01).sum(), 0),
         "intrinsic.frechet": (distances["generated"]["frechet"], 0.3 * distances["shuffled"]["frechet"]),
         "intrinsic.recall": (distances["generated"]["recall"], 0.15),
+        "intrinsic.nll_null": (null_model(adata, batches, test, model.train_indices[:NULL_CELLS]), sampling),
+        "intrinsic.dispersion": (dispersion(adata, model, test[:THINNED]), 0.1),
         **found,
         **molecules(adata, model, latent, batches, test[:THINNED]),
         **differential(adata, model, groups),
     }
+
+
+def null_model(adata, batches, test, train):
+    """Return the held-out NLL of independent negative binomial genes, fitted per batch by their moments."""
+    total = 0
+    for batch in np.unique(batches[test]):
+        fitted, scored = (adata.X[rows[batches[rows] == batch]].toarray() for rows in (train, test))
+        shares = (fitted.sum(axis=0) + 0.5) / fitted.sum()
+        expected, means = (counts.sum(axis=1, keepdims=True) * shares for counts in (fitted, scored))
+        theta = 1 / (((fitted - expected) ** 2 - expected).sum(axis=0) / (expected**2).sum(axis=0)).clip(1e-3)
+        total -= stats.nbinom.logpmf(scored, theta, theta / (theta + means)).sum()
+    return total / len(test)
+
+
+def dispersion(adata, model, rows):
+    """Compare real and drawn counts' squared errors around the decoder's mean, in the 100 most expressed genes."""
+    real = adata.X[rows].toarray()
+    genes, covariates = np.argsort(-real.sum(axis=0))[:100], model.get_from_registry(adata, "batch")[rows]
+    with torch.no_grad():
+        batch = torch.tensor(covariates, dtype=torch.long)
+        encoded = model.module.inference(torch.tensor(real), batch)
+        decoded = model.module.generative(encoded["z"], encoded["library"], batch)["px"]
+        drawn, mean = decoded.sample().numpy(), decoded.mean.numpy()
+    errors = [np.square(np.sqrt(counts[:, genes]) - np.sqrt(mean[:, genes])).sum(axis=0) for counts in (real, drawn)]
+    return np.median(errors[0] / errors[1])
 
 
 def with_labels(latent, components, labels):
