@@ -1,12 +1,16 @@
 """The posterior predictive checks of scvi-tools' model cards."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
+from vae_eval._progress import track
 from vae_eval.data.labels import Labels
 from vae_eval.evaluate.differential.groups import largest
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
+from vae_eval.kernels import threads
 from vae_eval.kernels.group_sums import PROFILE_TOTAL, GroupSums
 from vae_eval.metrics.differential.criticism import (
     CV_SCORES,
@@ -17,6 +21,7 @@ from vae_eval.metrics.differential.criticism import (
     variation,
 )
 from vae_eval.models import passes
+from vae_eval.models.interface import Batch
 from vae_eval.models.likelihood import array
 from vae_eval.results import Result
 
@@ -25,6 +30,9 @@ ALL_SCORES = (*MARKER_COLUMNS, *(f"{axis}_cv_{score}" for axis in ("cell", "gene
 
 _DRAWS = 5
 _BATCH_CELLS = 512
+
+
+type _Summary = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
 class _Tally:
@@ -36,15 +44,20 @@ class _Tally:
         self.genes = np.zeros((2, n_genes))
         self.logs = GroupSums.zeros(0 if places is None else places.max() + 1, n_genes)
 
-    def add(self, counts: np.ndarray) -> None:
+    def summarise(self, counts: np.ndarray) -> _Summary:
         by_cell, by_gene = moments(np.ascontiguousarray(counts))
         totals = by_cell[0]
-        self.cells.append(variation(totals, by_cell[1], counts.shape[1]))
+        factors = np.float32(PROFILE_TOTAL / np.where(totals > 0, totals, 1)[:, None])
+        logs = None if self.places is None else np.log1p(counts * factors)
+        return variation(totals, by_cell[1], counts.shape[1]), by_gene, logs
+
+    def add(self, summary: _Summary) -> None:
+        by_cell, by_gene, logs = summary
+        self.cells.append(by_cell)
         self.genes += by_gene
         if self.places is not None:
-            factors = np.float32(PROFILE_TOTAL / np.where(totals > 0, totals, 1)[:, None])
-            self.logs.add(np.log1p(counts * factors), self.places[self.n_cells : self.n_cells + len(counts)])
-        self.n_cells += len(counts)
+            self.logs.add(logs, self.places[self.n_cells : self.n_cells + len(by_cell)])
+        self.n_cells += len(by_cell)
 
     def variation(self, axis: str) -> np.ndarray:
         return np.concatenate(self.cells) if axis == "cell" else variation(self.genes[0], self.genes[1], self.n_cells)
@@ -59,15 +72,24 @@ def record_criticism(setup: Setup, result: Result, name: str, usable: np.ndarray
     chosen, places = largest(Labels(groups.codes[rows], groups.names), 2, setup.preset.differential_groups)
     n_genes = len(inputs.matrices[name].features[features])
     real, drawn = _Tally(n_genes, places), [_Tally(n_genes, None if draw else places) for draw in range(_DRAWS)]
-    model, rng = inputs.model, setup.rng(Stream.CRITICISM)
-    for batch in inputs.batches(rows, min(_BATCH_CELLS, passes.batch_size(inputs)), "Drawing counts"):
-        real.add(array(batch.values[name])[:, features])
+    model, size = inputs.model, min(_BATCH_CELLS, passes.batch_size(inputs))
+    streams = setup.rng(Stream.CRITICISM).spawn(-(-len(rows) // size))
+
+    def draw(first: int, number: int, batch: Batch) -> list[_Summary]:
+        summaries, rng = [real.summarise(array(batch.values[name])[:, features])], streams[first + number]
         with model.evaluating():
             model.seed(rng)
             posterior = model.encode(batch)
             for tally in drawn:
                 decoded = passes.decode_sample(model, {latent: q.sample() for latent, q in posterior.items()}, batch)
-                tally.add(decoded[name].sample(rng, features))
+                summaries.append(tally.summarise(decoded[name].sample(rng, features)))
+        return summaries
+
+    # A few batches for each thread at a time, since their summaries are large.
+    for span in track(threads.spans(len(rows), 4 * threads.n_threads() * size), "Drawing counts"):
+        for summaries in inputs.map_batches(partial(draw, span.start // size), rows[span], size):
+            for tally, summary in zip((real, *drawn), summaries, strict=True):
+                tally.add(summary)
 
     if not all(np.isfinite(tally.genes).all() for tally in drawn):
         result.undefined(ALL_SCORES, "The decoder gives NaN or infinite counts for some cells.")

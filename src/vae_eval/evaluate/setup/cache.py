@@ -74,6 +74,7 @@ class Cache:
         inputs = Inputs(self.model, self.data)
         data = self.model.training.data
         stored = inputs if data is self.data else None if data is None else Inputs(self.model, data)
+        inputs.side_by_side(lambda: inputs.stats, lambda: self.name_hashes)  # hashing keeps one thread to itself
         inputs.check(stored)
         prepare(inputs)
         return inputs, stored
