@@ -79,11 +79,12 @@ def _compare(setup: Setup, result: Result, name: str, groups: Labels) -> pd.Data
     logged, matrix = scale in ("log", "signed"), inputs.matrices[name]
     matrix = matrix.select(np.arange(matrix.shape[1])[inputs.without_gaps[name][1]])
     division = divide(setup, places)
-    decoded = decode(setup, name, division, logged=logged)
+    decoded, counted = inputs.side_by_side(
+        lambda: decode(setup, name, division, logged=logged), lambda: count(matrix, division, logged=logged)
+    )
     if not np.isfinite(decoded.sums.values).all():
         result.undefined(_OWN_SCORES, "The decoder gives NaN, infinite or no expression for some cells.")
         return pd.DataFrame()
-    counted = count(matrix, division, logged=logged)
 
     contrasts = Contrasts(division.sizes, len(chosen), logged)
     held_out = division.held_out[: len(chosen)] & (contrasts.rest @ division.held_out >= _HELD_OUT_REST)
