@@ -18,8 +18,8 @@ _ADAPTERS = {
     "LDVAE": "rna:Scvi",
     "VAEC": "rna:CondScvi",
     "PEAKVAE": "peakvi:PeakVI",
-    "MULTIVAE": "multivi:MultiVI",
-    "TOTALVAE": "totalvi:TotalVI",
+    "MULTIVAE": "multimodal.multivi:MultiVI",
+    "TOTALVAE": "multimodal.totalvi:TotalVI",
 }
 # A subclass of VAE that keeps these gets scVI's faster adapter.
 _KEPT = (

@@ -15,7 +15,7 @@ from vae_eval.models.likelihood import Counts, Kind, Likelihood
 from vae_eval.models.multimodal import Multimodal
 from vae_eval.models.scvi_tools.base import ScviTools
 from vae_eval.models.scvi_tools.decoding import Fixed, Regions, decoder_inputs
-from vae_eval.models.scvi_tools.proteins import Proteins, in_panel, with_skip
+from vae_eval.models.scvi_tools.multimodal.proteins import Proteins, in_panel, with_skip
 
 # By registry field: the kind of values, and the suffix of the encoder's outputs.
 _FIELDS: dict[str, tuple[Kind, str]] = {

@@ -15,7 +15,7 @@ from vae_eval.models.likelihood import Counts, Likelihood
 from vae_eval.models.multimodal import Multimodal
 from vae_eval.models.scvi_tools.base import ScviTools
 from vae_eval.models.scvi_tools.decoding import decoder_inputs
-from vae_eval.models.scvi_tools.proteins import Proteins, in_panel, with_skip
+from vae_eval.models.scvi_tools.multimodal.proteins import Proteins, in_panel, with_skip
 
 _LARGEST_LOG_LIBRARY = 15  # the encoder's own cap
 

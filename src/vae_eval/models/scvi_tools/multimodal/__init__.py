@@ -1,0 +1,1 @@
+"""Adapters for the scvi-tools models that read several modalities."""
