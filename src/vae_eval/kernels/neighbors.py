@@ -190,7 +190,7 @@ def _halve(
                 height += (points[row, dim] - ends[0, dim]) * ends[1, dim]
             heights[i] = height
             lowest = height if height < lowest else lowest
-            side = np.int64(height > 0)
+            side = 1 if height > 0 else 0
             below, above = below + 1 - side, above + side
             for dim in range(0 if final else n_dims):
                 ends[2 + side, dim] += points[row, dim]

@@ -177,7 +177,11 @@ def times_symmetric(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
     """Multiply a vector by a symmetric float32 matrix. Reading it takes most of the time, so only half is read."""
     matrix, vector = np.ascontiguousarray(matrix, np.float32), np.ascontiguousarray(vector.ravel(), np.float32)
     out = np.zeros(len(matrix), np.float32)
-    n, step, one = map(ctypes.byref, (ctypes.c_int64(len(out)), ctypes.c_int64(1), ctypes.c_float(1)))
+    n, step, one = (
+        ctypes.byref(ctypes.c_int64(len(out))),
+        ctypes.byref(ctypes.c_int64(1)),
+        ctypes.byref(ctypes.c_float(1)),
+    )
     _SSYMV(b"U", n, one, matrix.ctypes.data, n, vector.ctypes.data, step, one, out.ctypes.data, step)
     return out
 
@@ -199,5 +203,5 @@ def _add_columns(indices: np.ndarray, data: np.ndarray, sums: np.ndarray) -> Non
 
 def _arrays(block: sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return a CSR block in the one set of types that the kernels are compiled for."""
-    indices, data = np.require(block.indices, np.int32, "CW"), np.require(block.data, np.float32, "CW")
+    indices, data = np.require(block.indices, np.int32, ["C", "W"]), np.require(block.data, np.float32, ["C", "W"])
     return block.indptr.astype(np.int64), indices, data
