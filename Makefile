@@ -3,7 +3,7 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
-.PHONY: demo test lint docs constraints
+.PHONY: demo test lint docs outputs constraints
 
 demo: .venv/.with-scvi
 	$(BIN)/vae-eval demo
@@ -19,6 +19,11 @@ lint: .venv/.with-dev
 
 docs: .venv/.with-dev
 	$(BIN)/sphinx-build -W --keep-going docs docs/_build/html
+
+outputs: .venv/.with-dev
+	rm -rf docs/_build
+	$(MAKE) docs
+	$(BIN)/python docs/_ext/kept_outputs.py
 
 constraints: .venv/.with-dev
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

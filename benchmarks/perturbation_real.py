@@ -1,4 +1,4 @@
-"""The figures and verdicts of docs/perturbation.md on public and simulated screens.
+"""The figures and verdicts of docs/validation.md on public and simulated screens.
 
 python -m benchmarks.perturbation_real [norman carpool papalexi kang norman_cells simulated] [--plots FOLDER]
 """

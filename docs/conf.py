@@ -1,4 +1,4 @@
-"""Sphinx settings. The build needs no network, and runs the tutorials."""
+"""Sphinx settings. The build needs no network, and runs the questions and tutorials."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from importlib.metadata import metadata
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent / "_ext"))
-os.environ.pop("MPLBACKEND", None)  # with another backend than their own, the tutorials would show no plots
+os.environ.pop("MPLBACKEND", None)  # with another backend than their own, the pages would show no plots
 
 project = "vae-eval"
 author = metadata(project)["Author"]
@@ -21,6 +21,7 @@ extensions = [
     "sphinx.ext.viewcode",
     "sphinx_copybutton",
     "from_code",
+    "kept_outputs",
 ]
 exclude_patterns = ["_build", "**.ipynb_checkpoints"]
 
@@ -35,9 +36,6 @@ napoleon_use_ivar = True
 myst_enable_extensions = ["amsmath", "colon_fence", "deflist", "dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "auto"
-# One tutorial needs public data that are not bundled, and is shown without its outputs where they are missing.
-_DATA = Path(os.environ.setdefault("VAE_EVAL_DATA", str(Path(__file__).parents[2] / "shared" / "data")))
-nb_execution_excludepatterns = [] if (_DATA / "kang2018_ifnb.h5ad").exists() else ["kang.md"]
 nb_execution_in_temp = True
 nb_execution_raise_on_error = True
 nb_execution_show_tb = True
