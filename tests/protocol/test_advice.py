@@ -85,6 +85,46 @@ def test_an_unfinished_warm_up_is_named_even_in_a_pass():
     assert (advised().code, advised().next_step) == ("", "Use it.")
 
 
+@pytest.mark.parametrize(
+    ("facts", "line"),
+    [
+        ({"split_key": "fold", "train_values": ["Training"]}, 'cells = adata[adata.obs["fold"] == "Training"].copy()'),
+        ({"split_key": "fold", "train_values": ["a", "A"]}, 'adata.obs["fold"].isin(["a", "A"])'),
+        ({"has_other_genes": True, "on_disk": True}, "cells = adata[:, model.adata.var_names].to_memory()"),
+        ({"pretrained": True}, "max_epochs=100"),
+    ],
+)
+def test_the_code_suits_the_data_and_the_model(facts, line):
+    verdict = advised("batch_mixing", epochs=20, has_batch=False, **facts)
+    assert line in verdict.code
+    assert ("Training was short" in verdict.next_step) == ("pretrained" not in facts)
+
+
+def test_a_short_run_is_not_told_to_train_for_less():
+    check = replace(JUDGE.decide("dispersion", "fail", "It is so."), action="Train for fewer epochs.")
+    runs = [Run(Result("training", {"epochs": n}), RECIPE, n_train=9000, n_cells=10_000) for n in (2, 400)]
+    short, long = (conclude(Result("gates"), [check], run=run).next_step for run in runs)
+    assert "max_epochs=100" in short and "fewer" not in short and long == check.action
+
+
+def test_unverified_cells_are_explained_only_if_the_model_may_be_worth_keeping():
+    check = JUDGE.decide("held_out_cells", "inconclusive", "They are not verified.", remedy="Vouch for them.")
+    runs = [Run(Result("training", {"epochs": 400}), RECIPE, n_train=n, n_cells=10_000) for n in (150, 9000)]
+    few, many = (conclude(Result("gates"), [check], run=run).next_step for run in runs)
+    assert few.startswith("It was trained on only 150") and "Vouch" not in few
+    assert many.startswith("Vouch for them. Otherwise train a new model")
+
+
+def test_the_first_sentence_says_what_a_model_with_limits_is_for():
+    assert advised().summary == "Usable."
+    limited = advised("every_type_generated").summary
+    assert limited.startswith("Usable for embedding, but some kinds of cell")
+    assert advised("batch_mixing").next_step.startswith("Use it only for what is marked fit.")
+    assert advised("generated_cells", "batch_mixing").summary.startswith(
+        "Not usable for integration, nor for generation"
+    )
+
+
 def test_a_model_of_unknown_make_is_advised_in_words():
     verdict = advised("held_out_gain", "loss_settled", epochs=30, recipe=None)
     assert not verdict.code and "60 epochs" in verdict.next_step
@@ -110,16 +150,29 @@ def test_pasting_the_advice_mends_an_scvi_model():
     genes = adata[adata.obs["split"] == "train", 2:].copy()
     scvi.model.SCVI.setup_anndata(genes, layer="it's counts", batch_key="batch")
     model = scvi.model.SCVI(genes, n_hidden=32)
-    model.train(5, batch_size=64, plan_kwargs={"lr": 0.004})
+    model.train(5, batch_size=64, plan_kwargs={"lr": 0.004, "weight_decay": 0.001})
     verdict = ve.tl.gates(adata, model)
     assert verdict.flags["flag"][0] == "undertrained" and "warm-up did not finish" in verdict.next_step
-    assert "batch_size=64" in verdict.code and '"lr": 0.004' in verdict.code
+    assert all(setting in verdict.code for setting in ("batch_size=64", '"lr": 0.004', '"weight_decay": 0.001'))
+    on_test_cells = ve.tl.gates(adata[adata.obs["split"] == "test"].copy(), model, preset="smoke")
+    assert on_test_cells.code.startswith("cells = model.adata.copy()")
 
     new = followed(verdict, adata, model, scvi=scvi)
     assert adapter_for(new, adata).config == adapter_for(model, adata).config
     after = ve.tl.gates(adata, new, split_key="split", preset="smoke")
     assert after.checks.set_index("check")["status"][["kl_warmup", "held_out_cells", "no_leakage"]].eq("pass").all()
     assert "undertrained" not in set(after.flags["flag"])
+
+
+def test_scanvi_keeps_its_settings_and_has_its_warm_up_named():
+    scvi = pytest.importorskip("scvi")
+    adata = ve.datasets.simulate_counts(200, 30, n_types=2)
+    scvi.model.SCANVI.setup_anndata(adata, "cell_type", "Unknown")
+    model = scvi.model.SCANVI(adata, n_hidden=16)
+    model.train(3, n_samples_per_label=20)
+    verdict = ve.tl.gates(adata, model, preset="smoke")
+    assert "after 3 epochs the weight was only 0.005" in verdict.next_step
+    assert "n_samples_per_label=20" in verdict.code
 
 
 def test_families_that_overwrite_plan_kwargs_get_the_warm_up_directly():

@@ -37,6 +37,12 @@ def test_any_verdict_fits_one_screen_with_all_its_uses_and_code(summary, advice,
     assert "<b>" not in verdict._repr_html_()
 
 
+def test_why_a_use_is_fit_gives_way_before_any_sentence_is_cut():
+    reasons = [f"Reason {i} is {'very ' * 30}long." for i in range(8)]
+    text = str(stored("Usable.", "Use it.", reasons, ["limited"] + ["fit"] * 7, []))
+    assert "..." not in text and "Reason 0" in text and "Reason 1" not in text
+
+
 def test_a_finding_is_printed_once():
     reasons = ["The latent is empty.", "Not run.", "Not run.", "Pass labels."]
     verdict = stored("Do not use it: the latent is empty.", "Pass labels.", reasons, ["unfit"] * 4, [])

@@ -90,5 +90,5 @@ def _gene_label(gene: tuple) -> str:
     name, fields = _style.short(gene[0]), gene._asdict()  # type: ignore[attr-defined]
     if fields["scatter"] > fields["bias"]:
         return f"{name}: scatters"
-    side = "high" if fields["observed"] > fields["expected"] else "low"
-    return f"{name}: {side} in {_style.short(fields['worst_in'])}"
+    side = "under" if fields["observed"] > fields["expected"] else "over"
+    return f"{name}: {side}predicted in {_style.short(fields['worst_in'])}"

@@ -77,7 +77,7 @@ FLAGS = {
         "Cells of the same type still separate by batch.",
         "Give the model the batch and train again.",
         "The model is given this batch already, and no setting is likely to help. If the batches differ in their "
-        "biology, compare cells within a batch. If not, use a method that corrects more strongly.",
+        "biology, compare cells within a batch. If not, use a method that corrects more strongly, such as Harmony.",
     ),
     "no_better_than_baseline": Flag(
         "A simple baseline does this task as well as the model.",

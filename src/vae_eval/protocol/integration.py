@@ -86,7 +86,8 @@ def _mixing(judge: Judge, result: Result) -> Check:
         share = result.per_label["n_cells"][unmixed.index].sum() / result.per_label["n_cells"].sum()
         where = f"cells of type {listing(unmixed.index, 3)}" if _labelled(result) else f"{share:.0%} of the cells"
         least = f"the least mixed {'type' if _labelled(result) else 'population'} has only {unmixed.iloc[0]:.0%}"
-        check = replace(check, brief=f"{brief}, but {least}.", caveat=f"{where} are not integrated")
+        brief = f"{brief}, {'but' if status == 'pass' else 'and'} {least}."
+        check = replace(check, brief=brief, caveat=f"{where} are not integrated")
     flagged = status == "inconclusive" and judge.side("batch_mixing", Estimate(latent.value)) == "fail"
     fit = status == "pass" and not len(unmixed)
     return replace(check, flag=check.rule.flag if flagged else None, fitness="fit" if fit else "limited")

@@ -26,8 +26,10 @@ def checks(judge: Judge, result: Result) -> list[Check]:
     noun, worst = max(suspects or groups, key=lambda group: group[1].misfit_low)
     estimate = Estimate(worst.misfit, worst.misfit_low, worst.misfit_high)
     if not suspects or judge.side(RULE, estimate) != "fail":
-        return [judge.decide(RULE, "pass", "No cell type or batch stands out as badly explained.")]
-    finding = f"explains the {noun} {worst.Index!r} badly"
+        tested = " or ".join(dict.fromkeys(noun for noun, _ in groups))
+        return [judge.decide(RULE, "pass", f"No {tested} stands out as badly explained.")]
+    n_others = sum(kind == noun and row.misfit_low > judge.thresholds[RULE] for kind, row in suspects) - 1
+    finding = f"explains the {noun} {worst.Index!r}{f' and {n_others:,} more' * (n_others > 0)} badly"
     reason = f"The model {finding}: misfit {number(worst.misfit)}, where 0 is typical."
     return [replace(judge.decide(RULE, "fail", reason, estimate), caveat=f"it {finding}")]
 

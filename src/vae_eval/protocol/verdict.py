@@ -59,6 +59,8 @@ def conclude(
             finding = first.sentence
         remedy = first.remedy or "Find the cause of this failure before relying on the model."
         advice = adviser.next_step(raised) if raised else adviser.settle(first, remedy, raised)
+        if not question and (fit_for["status"] == "fit").any():
+            advice = advice._replace(text=f"Use it only for what is marked fit. {advice.text}")
     elif not set(statuses.values()) <= {"pass", "tie"}:
         first = next(check for members in by_gate.values() for check in _open(members))
         status, summary = "inconclusive", headline.undecided(first)
@@ -104,7 +106,8 @@ def _predictions_pass(checks: Sequence[Check]) -> str:
 def _use_it(status: str, checks: Sequence[Check], fit_for: pd.DataFrame, flags: list[str], adviser: Adviser) -> Advice:
     """Advise on a pass or a tie."""
     limited = not {"limited", "unfit"}.isdisjoint(fit_for["status"])
-    lead = "Use it for what is marked fit." if limited and len(fit_for) > 1 else "Use it."
+    fit = fit_for["status"] == "fit"
+    lead = "Use it." if fit.all() else "Use it for what is marked fit." if fit.any() else "Use it within these limits."
     if status == "tie":
         lead = f"{lead[:-1]}, or use the baseline, which is simpler."
     provisos = [c.remedy for c in checks if c.status == "pass" and c.rule.role in _TASKS and c.remedy]

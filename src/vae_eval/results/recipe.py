@@ -34,6 +34,8 @@ class Recipe:
         An expression for the features of `model`.
     usual_epochs
         The length of a sound run, if that does not depend on the number of cells.
+    data
+        An expression for the data that `model` holds, if it holds any.
     """
 
     family: str
@@ -41,6 +43,7 @@ class Recipe:
     settings: Mapping[str, Setting]
     genes: str
     usual_epochs: int = 0
+    data: str = ""
 
     def value(self, name: str) -> Any:
         """Return a setting's value, or `None` if the model lacks it."""

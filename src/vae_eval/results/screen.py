@@ -31,11 +31,10 @@ class Screen(NamedTuple):
     code: str
 
     def text(self, *, whole: bool = False) -> str:
-        """Print for a terminal. Unless `whole`, sentences are cut short where they would not fit the screen."""
+        """Print for a terminal. Unless `whole`, sentences that would not fit the screen are dropped, or cut short."""
         name_width, status_width = (max((len(row[i]) for row in self.uses), default=0) for i in (0, 1))
-        rows = [
-            _Paragraph(row.reason, f"  {row.name:<{name_width}}  {row.status:<{status_width}}  ") for row in self.uses
-        ]
+        tags = [f"  {use.name:<{name_width}}  {use.status:<{status_width}}  " for use in self.uses]
+        rows = [_Paragraph(use.reason, tag) for use, tag in zip(self.uses, tags, strict=True)]
         summary, flags, next_step = (
             _Paragraph(self.summary),
             _Paragraph(self.flags),
@@ -49,9 +48,13 @@ class Screen(NamedTuple):
             return [line for block in blocks if block for line in ("", *block)][1:]
 
         # Why a use is fit matters least, and what to do most.
-        fit = [paragraph for paragraph, row in zip(rows, self.uses, strict=True) if row.status == "fit"]
+        if not whole and len(lines()) > MOST_LINES:
+            rows = [
+                _Paragraph("", tag) if use.status == "fit" else row
+                for use, tag, row in zip(self.uses, tags, rows, strict=True)
+            ]
         prose = [summary, next_step]
-        for paragraphs, fewest in (fit, 1), (rows, 2), ([flags], 2), (prose, 4), ([flags, *rows], 1), (prose, 1):
+        for paragraphs, fewest in (rows, 2), ([flags], 2), (prose, 4), ([flags, *rows], 1), (prose, 1):
             while not whole and len(lines()) > MOST_LINES and any(len(each.lines) > fewest for each in paragraphs):
                 max(paragraphs, key=lambda each: len(each.lines)).shorten()
         return "\n".join(lines())

@@ -1,9 +1,11 @@
 """Gather what the advice needs to know of how a model was trained."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
+from vae_eval.data.names import obs_column
 from vae_eval.data.splits import SPLIT_COLUMN
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.metrics.labels.predictability import predictability
@@ -25,8 +27,7 @@ def describe_run(setup: Setup, parts: Mapping[str, Result]) -> Run:
     codes = {key: values[setup.cells] for key, values in codes.items() if values.ndim == 1}
     labels, batches = (None if each is None else each.codes[setup.cells] for each in (setup.labels, setup.batches))
     has_split = setup.cache.split(setup.split_key) is not None
-    n_features = sum(len(modality.features) for modality in model.modalities if modality.obsm is None)
-    return Run(
+    run = Run(
         training,
         # Only a split column keeps held-out conditions out of a new model.
         recipe=None if setup.ood.any() and not has_split else model.recipe,
@@ -42,10 +43,28 @@ def describe_run(setup: Setup, parts: Mapping[str, Result]) -> Run:
         predicts_labels={} if labels is None else {key: predictability(labels, each) for key, each in codes.items()},
         suspects=parts["molecules"].params.get("suspect_covariates", ()) if "molecules" in parts else (),
         scarce_types=_scarce_types(setup),
-        data="mdata" if hasattr(setup.data, "mod") else "adata",
-        split_key=(setup.split_key or SPLIT_COLUMN) if has_split else None,
-        has_other_genes=n_features != setup.data.n_vars,
+        pretrained=record.continued,
     )
+    return _with_data(run, setup)
+
+
+def _with_data(run: Run, setup: Setup) -> Run:
+    """Say which cells a new model should be trained on: those at hand, unless they lack most of the training cells."""
+    data, claimed, model = setup.data, setup.claimed, setup.inputs.model
+    if (claimed.train.sum() if claimed.recorded else data.n_obs) < run.n_train / 2:
+        stored = setup.cache.training_inputs
+        if stored is None or run.recipe is None:
+            return replace(run, data="", n_cells=run.n_train, lacks_training_cells=True)
+        return replace(run, data=run.recipe.data, n_cells=stored.data.n_obs, lacks_training_cells=True)
+    n_features = sum(len(modality.features) for modality in model.modalities if modality.obsm is None)
+    name, on_disk = ("mdata", False) if hasattr(data, "mod") else ("adata", data.isbacked)
+    run = replace(run, data=name, has_other_genes=n_features != data.n_vars, on_disk=on_disk)
+    if (roles := setup.cache.split(setup.split_key)) is None:
+        return run
+    key = setup.split_key or SPLIT_COLUMN
+    spellings = list(map(str, obs_column(data, key)[roles == "train"].unique()))
+    written = bool(spellings) and key in data.obs  # and not in a modality's
+    return replace(run, data=name * written, split_key=key, train_values=spellings)
 
 
 def _is_poisson(setup: Setup) -> bool:

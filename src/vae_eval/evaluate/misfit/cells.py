@@ -15,6 +15,7 @@ from vae_eval.models.inputs import Inputs
 from vae_eval.models.residuals.passes import by_cell
 
 _LEAD = 1.0  # by which the excess must be the worse, so that ordinary cells stay centred on 0
+_WHOLE = 0.9  # of the training cells
 _NO_TRAINING_CELLS = (
     f"Fewer than {FEWEST_CELLS} training cells are known, so misfit is relative to the cells at hand, and allows "
     "nothing for training. Pass data that hold them, marked by split_key if the model has no record."
@@ -116,7 +117,8 @@ def _depths(inputs: Inputs, name: str, rows: np.ndarray, least: np.ndarray | Non
 def _reference(setup: Setup, rows: np.ndarray, scored: Scored) -> tuple[Scored, np.ndarray, np.ndarray, str]:
     """Return cells with masks of the typical and the comparable held-out ones, and why the latter might be too few.
 
-    They come from the data, or else from the data that the model holds: a query alone has no typical cell.
+    They come from the data, or else from the data that the model holds: a query alone has no typical cell, and a
+    subset of one badly explained type must not become its own measure.
     """
     claimed, stored, size = setup.claimed, setup.cache.training_inputs, setup.preset.misfit_cells
     training = setup.inputs.model.training
@@ -124,7 +126,8 @@ def _reference(setup: Setup, rows: np.ndarray, scored: Scored) -> tuple[Scored, 
     # Cells that were set aside before training differ from training cells in nothing else. New ones may.
     set_aside = held_out & (in_model_data(setup.cache) | (setup.cache.split(setup.split_key) == "test"))[rows]
     by_design = set_aside.sum() >= FEWEST_CELLS
-    if not (by_design and trained.sum() >= FEWEST_CELLS) and stored not in (None, setup.inputs) and training.n_cells:
+    whole = trained.sum() >= FEWEST_CELLS and claimed.train.sum() >= _WHOLE * training.n_cells
+    if not (by_design and whole) and stored not in (None, setup.inputs) and training.n_cells:
         assert stored is not None
         own = np.flatnonzero(stored.measured & stored.readable)
         own = Streams(setup.seed).shuffled(own, name_hashes(stored.data.obs_names), Stream.MISFIT_REFERENCE)[:size]

@@ -21,7 +21,7 @@ from vae_eval.models.interface import Adapter, Training
 from vae_eval.models.scvi_tools import earlier, order
 from vae_eval.results.recipe import Recipe, Setting
 
-_DEFAULT_LR = 1e-3
+_KEPT_BY_TRAINER = ("batch_size", "n_samples_per_label", "lr", "weight_decay", "eps", "reduce_lr_on_plateau")
 _RELOAD = "Load it with the data that it was trained on, in their original order."
 _LOST = "Some of its training cells were dropped from model.adata, so cells outside it may be those."
 _EARLIER = {
@@ -112,8 +112,17 @@ def _history(model: Any, logs_terms: bool, *, restarted: bool) -> pd.DataFrame |
     for training, validation in (("elbo_train", "elbo_validation"), ("train_loss", "validation_loss")):
         if training in logged:
             names = {"loss": training, "validation_loss": validation}
-            return tidy_history({name: logged[source] for name, source in names.items() if source in logged})
+            curves = tidy_history({name: logged[source] for name, source in names.items() if source in logged})
+            return curves if restarted else _with_warm_up(curves, model)
     return None
+
+
+def _with_warm_up(curves: pd.DataFrame, model: Any) -> pd.DataFrame:
+    """Add the KL weight that scANVI does not log, if its trainer shows that it was still rising."""
+    plan: Any = getattr(getattr(model, "trainer", None), "lightning_module", None)
+    if "kl_weight" not in getattr(plan, "loss_kwargs", ()) or not plan.kl_weight < plan.max_kl_weight:
+        return curves
+    return curves.assign(kl_weight=np.linspace(plan.min_kl_weight, plan.kl_weight, len(curves), endpoint=False))
 
 
 def _readable(adapter: Adapter, data: Data) -> Inputs | None:
@@ -175,11 +184,13 @@ def read_recipe(model: Any) -> Recipe | None:
     settings = _settings("setup", getattr(family, method), model.registry_["setup_args"])
     settings |= _settings("model", family.__init__, arguments)
     # Some families take these directly, and then overwrite what `plan_kwargs` says.
-    for key in "max_epochs", "train_size", "batch_size", "n_epochs_kl_warmup", "max_kl_weight", "lr":
-        default = train[key].default if key in train else _DEFAULT_LR if key == "lr" else None
-        value = _from_trainer(model, key, default)
-        settings[key] = Setting("train" if key in train else "plan", value, value != default)
-    return Recipe(f"scvi.model.{name}", method, settings, "model.adata.var_names")
+    for key in "max_epochs", "train_size", "n_epochs_kl_warmup", "max_kl_weight":
+        settings[key] = Setting("train" if key in train else "plan", train[key].default if key in train else None)
+    defaults = inspect.signature(scvi.train.TrainingPlan).parameters | train
+    for key in filter(defaults.__contains__, _KEPT_BY_TRAINER):
+        value = _from_trainer(model, key, defaults[key].default)
+        settings[key] = Setting("train" if key in train else "plan", value, value != defaults[key].default)
+    return Recipe(f"scvi.model.{name}", method, settings, "model.adata.var_names", data="model.adata")
 
 
 def _settings(call: Any, function: Any, arguments: Mapping[str, Any]) -> dict[str, Setting]:
@@ -194,8 +205,7 @@ def _same(value: Any, default: Any) -> bool:
 def _from_trainer(model: Any, key: str, default: Any) -> Any:
     """Read what only the trainer knows. A saved model has lost it."""
     trainer = getattr(model, "trainer", None)
-    if key == "lr":
-        return getattr(getattr(trainer, "lightning_module", None), "lr", default)
+    cells, plan = (getattr(trainer, name, None) for name in ("datamodule", "lightning_module"))
     if key == "batch_size":
-        return getattr(getattr(trainer, "datamodule", None), "data_loader_kwargs", {}).get(key) or default
-    return default
+        return getattr(cells, "data_loader_kwargs", {}).get(key) or default
+    return getattr(cells if key == "n_samples_per_label" else plan, key, default)

@@ -18,6 +18,7 @@ _WARM_UP_SHARE = 0.25
 _USUAL_TRAIN_SIZE = 0.9
 _LARGE_TEST_SIZE = 0.3
 _SCORED_CELLS = 2000
+_TRAIN = "Train a new model"
 _TASKS_OF_THEIR_OWN = ("mapping", "perturbation", "alignment")
 
 
@@ -67,7 +68,8 @@ class Adviser:
         found = [fix for flag in flags for fix in self._fixes(flag)]
         if flags and not self._fixes(flags[0]):
             lead = f"{lead} {self._without_fix(flags[0])}".strip()
-        return self._retrain(lead, found + self._fixes("") * limited, usable=usable)
+        order = "To improve on it, train a new model" if usable else _TRAIN
+        return self._retrain(lead, found + self._fixes("") * limited, order)
 
     def settle(self, check: Check, remedy: str, flags: Sequence[str]) -> Advice:
         """Advise on a check that failed without a flag, or could not be decided."""
@@ -77,7 +79,7 @@ class Adviser:
         if check.rule.name == "model_runs" and run.recipe is not None and (rate := run.recipe.value("lr")):
             finding = "Training diverged, or these are not the model's data."
             return self._retrain("", [Fix(finding, "a lower learning rate", {"lr": float(f"{rate / 10:.2g}")})])
-        if remedy.startswith(HOLD_OUT_MORE):
+        if remedy.startswith(HOLD_OUT_MORE) and not run.lacks_training_cells:
             found += self._fixes("")
             if run.n_test < min(_SCORED_CELLS, 0.9 * _LARGE_TEST_SIZE * run.n_cells):
                 finding = f"{run.n_test:,} held-out cells are too few to decide."
@@ -86,15 +88,23 @@ class Adviser:
             borderline = "The model lies so near the threshold that no setting is likely to settle it."
             return self._retrain("" if found else borderline, found)
         if check.rule.gate == 1 and (check.rule.name == "held_out_cells" or not run.n_test) and run.recipe is not None:
-            fresh = Fix("Otherwise start afresh, and call train() only once.", "", {})
-            found = [fresh, *found, *self._fixes("")]
+            faulty = bool(found or causes.few_cells(_case(run, self._checks)))
+            found += self._fixes("")
+            if faulty:  # a new model is needed anyway, and its held-out cells will be known
+                return self._retrain("", found)
+            found.append(Fix("", "", {}))
+            return self._retrain("", found, f"{remedy} Otherwise train a new model, and call train() only once")
         return self._retrain(remedy, found)
 
     def _fixes(self, flag: str) -> list[Fix]:
         behind = [check for check in self._checks if check.flag == flag]
-        if self._run is None or (behind and all(map(_has_its_own_advice, behind))):
+        if self._run is None or (behind and all(check.rule.use in _TASKS_OF_THEIR_OWN for check in behind)):
             return []
-        return causes.fixes(_case(self._run, self._checks, flag))
+        case = _case(self._run, self._checks, flag)
+        # A check's own advice takes for granted that the model has been trained.
+        if behind and all(check.action for check in behind) and not (case.run.recipe and causes.short(case)):
+            return []
+        return causes.fixes(case)
 
     def _without_fix(self, flag: str) -> str:
         """Fall back on the general advice, unless the model is known to have followed it."""
@@ -106,14 +116,13 @@ class Adviser:
         known = {"batch_effect": run.has_batch, "dispersion_mismatch": True, "undertrained": run.epochs > 0}
         return known.get(flag, not math.isnan(run.kl_weight)) * FLAGS[flag].otherwise or FLAGS[flag].action
 
-    def _retrain(self, lead: str, found: list[Fix], *, usable: bool = False) -> Advice:
+    def _retrain(self, lead: str, found: list[Fix], order: str = _TRAIN) -> Advice:
         run = self._run
         if run is not None and (warm_up := causes.unfinished_warm_up(_case(run, self._checks))):
             found = [*found, warm_up]
         if run is None or not found:
             return Advice(lead)
-        order = "To improve on it, train a new model" if usable else "Train a new model"
-        text = f"{lead} {_findings(found)} {order}".strip()
+        text = " ".join(filter(None, [lead, _findings(found), order]))
         changes = _changes(run, found)
         if not (code := _code(run, changes)):
             return Advice(f"{text} with {self._in_words(found)}.")
@@ -131,17 +140,13 @@ class Adviser:
         return ", and ".join(dict.fromkeys(fix.words for fix in found if fix.words)) or "the same settings"
 
 
-def _has_its_own_advice(check: Check) -> bool:
-    return check.rule.use in _TASKS_OF_THEIR_OWN or bool(check.action)
-
-
 def _case(run: Run, checks: Sequence[Check], flag: str = "") -> Case:
     """Index the checks by name. Of several modalities' checks, one with a flag stands for all."""
     return Case(run, {check.rule.name: check for check in sorted(checks, key=lambda check: bool(check.flag))}, flag)
 
 
 def _findings(found: Sequence[Fix]) -> str:
-    findings = list(dict.fromkeys(fix.finding for fix in found))
+    findings = list(dict.fromkeys(fix.finding for fix in found if fix.finding))
     if any("warm-up" in finding for finding in findings):  # which has given the epochs
         findings = [finding for finding in findings if not finding.startswith("Training was")]
     return " ".join(findings)
@@ -168,6 +173,8 @@ def _changes(run: Run, found: Sequence[Fix]) -> dict[str, Any]:
     if sizes := [fix.changes["test_size"] for fix in found if "test_size" in fix.changes]:
         changes["test_size"] = max(sizes)
     epochs = changes.pop("epochs", 0) or run.epochs or run.sound_epochs()
+    if run.pretrained:  # the new model starts from nothing
+        epochs = max(epochs, run.sound_epochs())
     changes["max_epochs" if "max_epochs" in settings else "epochs"] = epochs
     changes["n_epochs_kl_warmup"] = math.ceil(_WARM_UP_SHARE * epochs)
     return {name: value for name, value in changes.items() if name in settings or name == "test_size"}
@@ -175,24 +182,28 @@ def _changes(run: Run, found: Sequence[Fix]) -> dict[str, Any]:
 
 def _code(run: Run, changes: Mapping[str, Any]) -> str:
     """Write the lines that train a new model. A second `train()` would split afresh, and leave no cell held out."""
-    if (recipe := run.recipe) is None:
+    if (recipe := run.recipe) is None or not run.data:
         return ""
     changes, before, data, key = dict(changes), [], run.data, run.split_key
+    train_values = run.train_values
     test_size = changes.pop("test_size", None)
     if test_size and (key is not None or "train_size" not in recipe.settings):
         options = {"test_size": test_size, "stratify": run.label_key, "key_added": None if key == "split" else key}
         written = [f"{name}={literal(value)}" for name, value in options.items() if value is not None]
         before.append(f"ve.pp.split({', '.join([data, *written])})")
+        train_values = ["train"]
     rows = ":"
     if "split_key" in recipe.settings:
         changes["split_key"] = None if key == "split" else key
     elif key is not None:
-        rows = f'{data}.obs[{literal(key)}] == "train"'
+        test = f" == {literal(train_values[0])}" if len(train_values) == 1 else f".isin({literal(train_values)})"
+        rows = f"{data}.obs[{literal(key)}]{test}"
     else:
         share = 1 - test_size if test_size else min(run.n_train / run.n_cells or 1, _USUAL_TRAIN_SIZE)
         changes["train_size"] = None if (share := float(f"{share:.2g}")) == _USUAL_TRAIN_SIZE else share
-    if rows != ":" or run.has_other_genes:
-        before.append(f"cells = {data}[{rows}{f', {recipe.genes}' * run.has_other_genes}].copy()")
+    if rows != ":" or run.has_other_genes or run.lacks_training_cells:
+        subset = f"[{rows}, {recipe.genes}]" if run.has_other_genes else f"[{rows}]" * (rows != ":")
+        before.append(f"cells = {data}{subset}.{'to_memory' if run.on_disk else 'copy'}()")
         data = "cells"
     if run.training.params.get("kl_weight_rising") and run.kl_weight < 1:
         changes["max_kl_weight"] = None if changes.get("max_kl_weight", 1) == 1 else changes["max_kl_weight"]

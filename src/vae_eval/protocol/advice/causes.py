@@ -81,13 +81,14 @@ def _light_kl(case: Case) -> Fix | None:
     return Fix(finding, "a higher KL weight", {"max_kl_weight": 1})
 
 
-def _short(case: Case) -> Fix | None:
+def short(case: Case) -> Fix | None:
+    """Name a run that ended early."""
     run = case.run
-    if _overfits(case) or _few_cells(case):
+    if _overfits(case) or few_cells(case):
         return None
     if case.status("loss_settled") == "fail":
         return _longer(f"Training was too short: {_epochs(run)}.", max(2 * run.epochs, run.sound_epochs()))
-    if 0 < run.epochs < _SHORT * run.sound_epochs():
+    if 0 < run.epochs < _SHORT * run.sound_epochs() and not run.pretrained:
         return _longer(f"Training was short: {_epochs(run)}.", run.sound_epochs())
     return None
 
@@ -192,7 +193,8 @@ def _scarce_types(case: Case) -> Fix | None:
     return Fix(finding, "a split that is stratified by cell type", {"test_size": 0.2})
 
 
-def _few_cells(case: Case) -> Fix | None:
+def few_cells(case: Case) -> Fix | None:
+    """Name a run that left out most of the cells at hand, and needed them."""
     run = case.run
     if not (0 < run.n_train < run.n_cells / 2 and (_overfits(case) or run.n_train < _FEW_CELLS)):
         return None
@@ -224,7 +226,7 @@ def _epochs(run: Run) -> str:
 
 # These spoil a model in many ways, and are mended whichever flag they raised.
 _GENERAL = (
-    heavy_kl, _types_as_covariates, _small_latent, _few_cells, _missing_batch, _light_kl, unfinished_warm_up, _short
+    heavy_kl, _types_as_covariates, _small_latent, few_cells, _missing_batch, _light_kl, unfinished_warm_up, short
 )  # fmt: skip
 # By flag: its usual causes, and the last resorts, of which the first that applies is advised if nothing else does.
 _CAUSES: dict[str, tuple[Sequence[Cause], Sequence[Cause]]] = {
@@ -232,7 +234,7 @@ _CAUSES: dict[str, tuple[Sequence[Cause], Sequence[Cause]]] = {
     "posterior_collapse": ((), (_collapsed_at_usual_weight,)),
     "undertrained": ((), (_room_to_train,)),
     "dispersion_mismatch": ((_poisson,), (_dispersion_by_gene,)),
-    "overfitting": ((_few_cells, _scarce_types), (_too_long,)),
+    "overfitting": ((few_cells, _scarce_types), (_too_long,)),
     "prior_mismatch": ((_scarce_types,), ()),
     "mode_collapse": ((_scarce_types,), ()),
     "overcorrection": ((), (_covariates_follow_types,)),

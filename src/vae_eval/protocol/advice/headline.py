@@ -15,7 +15,11 @@ def failed(first: Check, checks: Sequence[Check], uses: pd.DataFrame) -> str:
     why = lowered(FLAGS[first.flag].cause if first.flag else first.sentence)
     if any(check.status == "fail" and check.decides and check.rule.use is None for check in checks):
         return f"Do not use this model: {why}"
-    return f"Not usable for {_named(uses.index[uses['status'] == 'unfit'], 'or')}: {why}"
+    unfit = list(uses.index[uses["status"] == "unfit"])
+    others = [use for use in unfit if use != first.rule.use]
+    if others and others != unfit and first.rule.use != "embedding":  # a poor embedding explains the others too
+        return f"Not usable for {_named(others, 'or')}, nor for {_named(set(unfit) - set(others), 'or')}: {why}"
+    return f"Not usable for {_named(unfit, 'or')}: {why}"
 
 
 def undecided(first: Check) -> str:
@@ -24,13 +28,7 @@ def undecided(first: Check) -> str:
 
 
 def sound(status: str, checks: Sequence[Check], uses: pd.DataFrame, flags: Sequence[str]) -> str:
-    """Say what a model that passed or tied is better at, and where it falls short."""
-    better = uses.index[(uses["baseline"] == "better") & (uses["status"] == "fit")]
-    lead = "Usable"
-    if status == "tie":
-        lead = "Usable, but only about as good as a simple baseline such as PCA"
-    elif len(better):
-        lead = f"Usable, and better than a simple baseline for {_named(better, 'and')}"
+    """Say what a model that passed or tied is for, and where it falls short. If nowhere, say what it is better at."""
     with_caveat = [check for check in sorted(checks, key=lambda check: not check.flag) if check.caveat]
     named = {check.flag for check in with_caveat}
     caveats = [lowered(FLAGS[flag].cause[:-1]) for flag in flags[:1] if flag not in named]
@@ -39,9 +37,14 @@ def sound(status: str, checks: Sequence[Check], uses: pd.DataFrame, flags: Seque
         caveats.append(f"it is not for {_named(unfit, 'or')}")
     elif not caveats and len(limited := uses.index[uses["status"] == "limited"]):
         caveats.append(f"it has limits for {_named(limited, 'and')}")
-    if not caveats:
-        return f"{lead}."
-    return f"{lead}{', except that' if lead == 'Usable' else '; however,'} {', and '.join(caveats)}."
+    fit = uses.index[uses["status"] == "fit"]
+    lead = f"Usable for {_named(fit, 'and')}" if 0 < len(fit) < len(uses) else "Usable"
+    if status == "tie":
+        caveats.insert(0, "only about as good as a simple baseline such as PCA")
+    if caveats:
+        return f"{lead}, but {', and '.join(caveats)}."
+    better = fit[uses["baseline"][fit] == "better"]
+    return f"{lead}, and better than a simple baseline for {_named(better, 'and')}." if len(better) else f"{lead}."
 
 
 def _named(uses: Iterable[str], conjunction: str) -> str:

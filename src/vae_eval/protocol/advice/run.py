@@ -32,8 +32,15 @@ class Run:
         The covariates that hold most of the differences between cells, which needs no labels.
     scarce_types
         The types that training had none or far too few of.
-    data, split_key, has_other_genes
-        The customary name of the data, their split column, and whether they hold genes that the model lacks.
+    pretrained
+        Whether the history misses earlier training, as that of scANVI misses scVI's.
+    lacks_training_cells
+        Whether most of them are missing from the data that are judged, as from a test set.
+    data
+        The customary name of the data to train on, or an empty string if they are not at hand.
+    split_key, train_values, has_other_genes, on_disk
+        Their split column and its spellings of "train", whether they hold genes that the model lacks, and whether they
+        are backed or lazy.
     """
 
     training: Result
@@ -49,9 +56,13 @@ class Run:
     predicts_labels: Mapping[str, float] = field(default_factory=dict)
     suspects: Sequence[str] = ()
     scarce_types: Sequence[str] = ()
+    pretrained: bool = False
+    lacks_training_cells: bool = False
     data: str = "adata"
     split_key: str | None = None
+    train_values: Sequence[str] = ("train",)
     has_other_genes: bool = False
+    on_disk: bool = False
 
     @property
     def epochs(self) -> int:

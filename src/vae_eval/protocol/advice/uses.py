@@ -71,11 +71,12 @@ def _in_view_of_the_model(use: str, status: str, reason: str, whole: Sequence[Ch
     failed = [check for check in whole if check.status == "fail"]
     if any(check.flag == "posterior_collapse" for check in failed):
         return "unfit", "The latent has collapsed."
+    if status == "untested" and failed:
+        return status, "Not tested, since the model as a whole fails."
     if status != "fit":
         return status, reason
     if failed:
         return "limited", "Its own checks pass, but the model as a whole fails."
-    unclear = next(filter(_undecided, whole), None)
-    if unclear is not None and use not in _WITHOUT_HELD_OUT_CELLS:
-        return "untested", f"It is open whether {lowered(unclear.rule.question)}."
+    if any(map(_undecided, whole)) and use not in _WITHOUT_HELD_OUT_CELLS:
+        return "untested", "Its own checks pass, but the model as a whole is not yet shown to be sound."
     return ("untested", withheld) if withheld else (status, reason)

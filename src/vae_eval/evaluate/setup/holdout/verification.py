@@ -114,7 +114,7 @@ def _unknown(cache: Cache, claim: Holdout, doubtful: np.ndarray) -> Holdout:
         note = f"{began}Earlier training may have seen the cells that are called held out."
         return replace(claim, test=claim.test & ~doubtful, note=note)
     cause = (
-        "scvi-tools records its split by row position, so if the cells were reordered, load it in their training order."
+        "If the cells were reordered since, load the model with them in their training order."
         if claim.recorded
         else "Was the split made before training?"
     )
