@@ -90,6 +90,15 @@ def test_a_query_alone_is_held_against_the_models_own_cells(overfitted):
     assert query.obs["misfit"].median() > 2
 
 
+def test_a_subset_is_not_its_own_measure(overfitted):
+    adata, model = overfitted[0].copy(), overfitted[1]
+    ve.tl.misfit(adata, model)
+    worst = adata[adata.obs["misfit"] > 0].copy()
+    before = worst.obs["misfit"].median()
+    ve.tl.misfit(worst, model)
+    assert before > 0.4 and worst.obs["misfit"].median() == pytest.approx(before, abs=0.15)
+
+
 def test_order_and_storage_play_no_part(overfitted, tmp_path):
     adata, model = overfitted[0].copy(), overfitted[1]
     adata[::-1].copy().write_h5ad(tmp_path / "reversed.h5ad")
@@ -199,3 +208,11 @@ def test_a_type_that_only_expresses_many_genes_is_not_named():
         return summary(ve.results.Result("misfit", tables={"per_label": pd.DataFrame([row], ["rich"])}))
 
     assert "'rich'" in finding(2.0) and "'rich'" not in finding(0.1)
+
+
+def test_the_summary_counts_all_bad_groups_and_speaks_only_of_those_it_saw():
+    def finding(misfit):
+        table = pd.DataFrame(misfit, ["a", "b", "c"], ["misfit", "misfit_low", "misfit_high", "excess_low"])
+        return summary(ve.results.Result("misfit", tables={"per_batch": table}))
+
+    assert "the batch 'a' and 2 more badly" in finding(5.0) and finding(0.0).startswith("No batch stands out")
