@@ -122,7 +122,7 @@ def _with_warm_up(curves: pd.DataFrame, model: Any) -> pd.DataFrame:
     plan: Any = getattr(getattr(model, "trainer", None), "lightning_module", None)
     if "kl_weight" not in getattr(plan, "loss_kwargs", ()) or not plan.kl_weight < plan.max_kl_weight:
         return curves
-    return curves.assign(kl_weight=np.linspace(plan.min_kl_weight, plan.kl_weight, len(curves), endpoint=False))
+    return curves.assign(kl_weight=np.linspace(plan.min_kl_weight, float(plan.kl_weight), len(curves), endpoint=False))
 
 
 def _readable(adapter: Adapter, data: Data) -> Inputs | None:
