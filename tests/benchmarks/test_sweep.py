@@ -35,5 +35,5 @@ def test_targets_are_marked():
         text = tables.markdown({"tl.gates": rows}, {"anndata": 1, "vae_eval": large["warm"] / 60})
         return text.count("met |"), text.count("MISSED |")
 
-    assert marks({"first": 11.5, "warm": 11, "peer": 56}) == (4, 0)
-    assert marks({"first": 14.5, "warm": 13, "peer": 56}) == (0, 4)
+    assert marks({"first": 11.5, "warm": 11, "peer": 90}) == (4, 0)
+    assert marks({"first": 14.5, "warm": 13, "peer": 90}) == (0, 4)

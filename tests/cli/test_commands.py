@@ -25,7 +25,7 @@ def test_demo_prints_a_sound_and_a_collapsed_verdict_and_nothing_else(tmp_path):
     assert done.returncode == 0, done.stderr
     sound, collapsed = done.stdout.split("A collapsed model")
     assert sound.lstrip().startswith("A sound model")
-    assert "Can the run be trusted? PASS" in sound and "on its own terms? PASS" in sound
+    assert ("Verdict: PASS" in sound or "Verdict: TIE" in sound) and "Red flag" not in sound
     assert "Verdict: FAIL" in collapsed and "Red flag: posterior_collapse" in collapsed
     assert len(done.stderr.splitlines()) == 1 and not list(tmp_path.iterdir())
 

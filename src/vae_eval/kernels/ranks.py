@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vae_eval._compiling import kernel
+from vae_eval._compiling import compiled
 from vae_eval.kernels.distances import paired, single_precision, sweep
 
 
@@ -53,7 +53,7 @@ def _totals(counts: np.ndarray) -> np.ndarray:
     return counts
 
 
-@kernel()
+@compiled()
 def _count(
     tile: np.ndarray,
     top: int,
