@@ -194,8 +194,12 @@ MAPPING = by_name(
         for name, title, better in _PREDICTED_LABELS
     ),
 )
-STRUCTURE = by_name(_unbounded("structure_kept", "Structure within batches, as a share of PCA's", "higher"))
-COMPARED = INTRINSIC | MOLECULES | STRUCTURE | PROBE | CLUSTER | MIXING | MIXING_BY_LABEL | RESPONSE | VCC
+_ONLY_COMPARED = by_name(
+    _unbounded("structure_kept", "Structure within batches, as a share of PCA's", "higher"),
+    _unbounded("linear_structure_kept", "Linear structure within batches, as a share of PCA's", "higher"),
+    _unbounded("robust_iwae", "IWAE bound, worst cells capped (nats per cell)", "higher"),
+)
+COMPARED = INTRINSIC | MOLECULES | _ONLY_COMPARED | PROBE | CLUSTER | MIXING | MIXING_BY_LABEL | RESPONSE | VCC
 
 
 def alignment(recall_ks: tuple[int, ...]) -> dict[str, Score]:

@@ -73,13 +73,15 @@ class Difference(NamedTuple):
     """One candidate's score less another's.
 
     `over_cells` allows for the choice of cells. `run_error` is the standard error from the variation between runs,
-    on `degrees` of freedom. Between single runs there are none.
+    on `degrees` of freedom. Between single runs there are none. `unmeasured` is the share of the seeds' variance
+    that belongs to a single run.
     """
 
     over_cells: Estimate
     paired: bool
     run_error: float = 0.0
     degrees: int = 0
+    unmeasured: float = 1.0
 
     @property
     def estimate(self) -> Estimate:
@@ -94,13 +96,14 @@ class Difference(NamedTuple):
         """
         value, low, high = self.over_cells
         widening = stdtrit(_CELL_DEGREES, level / 2) / stdtrit(_CELL_DEGREES, LEVEL / 2)
-        runs = self.run_error * stdtrit(self.degrees, level / 2) if self.degrees else allowance * widening
+        measured = -self.run_error * stdtrit(self.degrees, level / 2) if self.degrees else 0.0
+        runs = max(measured, allowance * widening * math.sqrt(self.unmeasured))
         below, above = (math.hypot(reach * widening, runs) for reach in (value - low, high - value))
         return Estimate(value, value - below, value + above)
 
 
 def difference(first: Candidate, second: Candidate, score: str) -> Difference:
-    """Subtract two candidates' scores. A single run is taken to vary as the other side's runs do."""
+    """Subtract two candidates' scores. A single run is taken to vary at least as the other side's runs do."""
     over_cells, paired = _over_cells(first, second, score)
     sides = [
         np.array([run.result.estimates[score].value for run in candidate.distinct])
@@ -113,7 +116,9 @@ def difference(first: Candidate, second: Candidate, score: str) -> Difference:
     alike = sum(pooled / len(values) for values in sides)
     # Pooling would flatter a candidate that has few runs and scatters more than its rival.
     apart = sum(values.var(ddof=1) / len(values) if len(values) > 1 else pooled for values in sides)
-    return Difference(over_cells, paired, math.sqrt(max(alike, apart)), degrees)
+    # A rival whose runs agree, as Harmony's do, says nothing of a single run's seed.
+    unmeasured = sum(len(values) == 1 for values in sides) / 2
+    return Difference(over_cells, paired, math.sqrt(max(alike, apart)), degrees, unmeasured)
 
 
 def _over_cells(first: Candidate, second: Candidate, score: str) -> tuple[Estimate, bool]:

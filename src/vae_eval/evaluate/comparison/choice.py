@@ -5,11 +5,12 @@ import math
 from vae_eval.data.names import listing
 from vae_eval.evaluate.comparison.candidates import Candidate
 from vae_eval.evaluate.comparison.ranking import ASPECTS, Ranking, allowance, oriented
+from vae_eval.evaluate.comparison.runs import SCORES
 from vae_eval.results.display import number
 from vae_eval.results.scores import Standing
 
 # A candidate that lies this far behind PCA or a rival has lost structure. Sound models lie well within each.
-_LOSSES = {"macro_f1": 0.15, "label_conservation": 0.15, "structure_kept": 0.25}
+_LOSSES = {"macro_f1": 0.15, "label_conservation": 0.15, "structure_kept": 0.25, "linear_structure_kept": 0.25}
 _OF_STRUCTURE = ("predicted responses", "cell types", "structure within batches")
 _MOST_EXPLAINED = 4
 # Noise that is added to a latent buys up to twice as much mixing as it costs structure. It must not pay.
@@ -28,10 +29,12 @@ def check_structure(candidates: list[Candidate]) -> dict[Candidate, str]:
         fair = [c for c in candidates if c.is_ranked(score) and "labels_seen" not in c.result.notes]
         standards = {repr(c.name): c.value(score) for c in fair}
         pcas = [c.value(f"pca_{score}") for c in fair if c.is_ranked(f"pca_{score}")]
-        standards["the best PCA"] = 1.0 if score == "structure_kept" else max(pcas, default=-math.inf)
+        standards["the best PCA"] = max(pcas, default=-math.inf)
+        if is_share := score in SCORES["structure"]:
+            standards = {"PCA": 1.0}
         name, best = max(standards.items(), key=lambda item: item[1])
         for candidate in candidates:
-            judged = candidate.is_ranked(score) and not (score == "structure_kept" and candidate.is_ranked("macro_f1"))
+            judged = candidate.is_ranked(score) and not (is_share and candidate.is_ranked("macro_f1"))
             if judged and candidate.over_cells[score].high < best - margin:
                 lost.setdefault(candidate, f"{score} {number(candidate.value(score))} against {number(best)} of {name}")
     mixing = ASPECTS["batch mixing"]

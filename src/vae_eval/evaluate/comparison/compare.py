@@ -102,7 +102,7 @@ def _rank(candidates: list[Candidate], result: Result) -> pd.DataFrame:
         return any(run.setup is not None or not math.isnan(run.result.estimates[score].value) for run in tried)
 
     scores = [score for tool in SCORES.values() for score in tool if shown(score)]
-    if all(math.isnan(c.value("structure_kept")) for c in candidates) and scores in ([], ["structure_kept"]):
+    if all(math.isnan(c.value("structure_kept")) for c in candidates) and set(scores) <= set(SCORES["structure"]):
         why = next((c.result.notes["structure_kept"] for c in candidates if "structure_kept" in c.result.notes), "")
         remedy = "Pass label_key or batch_key, or the models themselves."
         raise ValueError(f"There is nothing to compare these candidates by. {remedy} {why}".strip())

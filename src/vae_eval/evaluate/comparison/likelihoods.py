@@ -14,6 +14,7 @@ from vae_eval.metrics.integration.cells import Undefined
 from vae_eval.results import Result
 
 _TOOLS = ("intrinsic", "molecules")
+_CAPPED = 0.01  # of all models' cells, in `robust_iwae`
 
 
 def compare_likelihoods(live: Live, result: Result) -> None:
@@ -31,8 +32,13 @@ def compare_likelihoods(live: Live, result: Result) -> None:
     result.notes["held_out"] = f"Likelihoods are in nats per cell, on {splits.description}."
     if len({frozenset(setup.inputs.covariates) for setup in compared.values()}) > 1:
         result.notes["covariates"] = "The models are given different covariates, and one that is told more fits better."
-    for (run, setup), scored in zip(compared.items(), splits.scored, strict=True):
-        _score(run, setup, splits, scored)
+    per_cell = [_per_cell(setup, splits.rows[s]) for setup, s in zip(compared.values(), splits.scored, strict=True)]
+    # One cell that a model fits very badly can widen an interval until it hides a gap in all the other cells.
+    pooled = np.concatenate([totals["iwae"] for totals in per_cell])
+    floor = np.quantile(pooled[np.isfinite(pooled)], _CAPPED) if np.isfinite(pooled).any() else -math.inf
+    for (run, setup), scored, totals in zip(compared.items(), splits.scored, per_cell, strict=True):
+        capped = np.where(np.isfinite(totals["iwae"]), np.maximum(totals["iwae"], floor), np.nan)
+        _score(run, setup, splits, scored, totals | {"robust_iwae": capped})
 
 
 def _comparable(live: Live) -> Live:
@@ -85,10 +91,13 @@ def _subject(setup: Setup) -> Hashable:
     )
 
 
-def _score(run: Run, setup: Setup, splits: Splits, scored: np.ndarray) -> None:
+def _per_cell(setup: Setup, rows: np.ndarray) -> dict[str, np.ndarray]:
     from vae_eval.evaluate.intrinsic.likelihood import held_out_likelihood  # imports torch
 
-    totals = held_out_likelihood(setup, splits.rows[scored], setup.preset.importance_samples)[1]
+    return held_out_likelihood(setup, rows, setup.preset.importance_samples)[1]
+
+
+def _score(run: Run, setup: Setup, splits: Splits, scored: np.ndarray, totals: dict[str, np.ndarray]) -> None:
     no_prior = setup.inputs.model.limits.get("prior")
     for name in SCORES["intrinsic"]:
         if no_prior and name != "nll_test":

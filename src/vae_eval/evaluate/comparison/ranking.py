@@ -11,16 +11,16 @@ from vae_eval.results import Estimate
 from vae_eval.results.scores import COMPARED, Standing
 
 # What candidates are chosen by. The first score of each is its main one. Reconstruction alone (`nll_test`) is in
-# none, since it rewards a weak KL term.
+# none, since it rewards a weak KL term, nor is the linear readout, which rewards more dimensions.
 ASPECTS = {
     "predicted responses": ("skill",),
     "cell types": ("macro_f1", "label_conservation", "nmi", "accuracy", "ari"),
     "structure within batches": ("structure_kept",),
     "batch mixing": ("within_label_mixing", "kbet_rejection", "mean_kbet_rejection", "ilisi"),
-    "likelihood": ("iwae",),
+    "likelihood": ("iwae", "robust_iwae"),
     "denoising": ("decoder_advantage",),
 }
-MAIN = tuple(scores[0] for scores in ASPECTS.values())
+MAIN = (*(scores[0] for scores in ASPECTS.values()), "robust_iwae")
 
 _MAIN_SHARE = 0.8  # of the error rate, which the other scores divide the rest of
 # How far two seeds of one setting may lie apart, beyond what the choice of cells explains. For scores in other
@@ -32,12 +32,20 @@ _SEED_ALLOWANCES = {
     "ari": 0.06,
     "label_conservation": 0.04,
     "structure_kept": 0.03,
+    "linear_structure_kept": 0.07,
     "within_label_mixing": 0.08,
     "kbet_rejection": 0.1,
     "decoder_advantage": 0.2,
 }
 _SEED_ALLOWANCE = 0.05
-_SEED_SHARES = {"iwae": 0.015, "elbo": 0.02, "nll_test": 0.02, "weighted_mse": 0.05, "energy_distance": 0.05}
+_SEED_SHARES = {
+    "iwae": 0.015,
+    "robust_iwae": 0.015,
+    "elbo": 0.02,
+    "nll_test": 0.02,
+    "weighted_mse": 0.05,
+    "energy_distance": 0.05,
+}
 _TIED = "cannot be told apart"
 _CHANCE = "may be the seed's, or chance"
 

@@ -26,9 +26,9 @@ SCORES = {
     "perturb_response": ("skill", *MEANS, *PAPER, *VCC),
     "probe": ("macro_f1", "accuracy"),
     "cluster": ("nmi", "ari"),
-    "intrinsic": ("iwae", "elbo", "nll_test"),
+    "intrinsic": ("iwae", "robust_iwae", "elbo", "nll_test"),
     "molecules": ("decoder_advantage",),
-    "structure": ("structure_kept",),
+    "structure": ("structure_kept", "linear_structure_kept"),
     "mixing": ("within_label_mixing", "kbet_rejection", "mean_kbet_rejection", "ilisi", "label_conservation"),
 }
 _MAX_CANDIDATES = 50

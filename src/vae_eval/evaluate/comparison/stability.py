@@ -24,11 +24,12 @@ def stability(live: Live) -> pd.DataFrame:
 
     The ceiling is the agreement of two clusterings of one run, which differ only in Leiden's own seed.
     """
-    rows = {
-        name: (len(runs), *_agreement([live[run] for run in runs]))
-        for name, runs in by_name(live).items()
-        if len(runs) > 1
-    }
+    rows = {}
+    for name, runs in by_name(live).items():
+        # A run that is entered twice would agree with itself.
+        distinct = {live[run].embedding.values[:_CELLS].tobytes(): live[run] for run in runs}
+        if len(distinct) > 1:
+            rows[name] = (len(distinct), *_agreement(list(distinct.values())))
     return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="name"), ["n_runs", *COLUMNS])
 
 

@@ -3,6 +3,8 @@
 A stored embedding has seen all of a cell's molecules, and neighbours that share the cell's noise would seem to
 predict them. So a scored cell's own coordinates are never used. PCA finds other cells that resemble what is kept of
 it, and their neighbours in the embedding must predict what was withheld.
+
+Neighbours part the common cell types even in one or two dimensions. So a linear readout must predict it too.
 """
 
 import math
@@ -24,7 +26,7 @@ from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels import threads
 from vae_eval.kernels.neighbors import nearest, nearest_others
 from vae_eval.metrics.integration.cells import Undefined, members_of
-from vae_eval.metrics.linalg.pca import fit_pca
+from vae_eval.metrics.linalg.pca import fit_pca, fit_pcas
 from vae_eval.metrics.molecules.smoothing import Withheld, tuned
 from vae_eval.metrics.molecules.thinning import thin
 from vae_eval.metrics.stats import intervals
@@ -37,40 +39,57 @@ _SMALLEST_BATCH = 40
 _NEIGHBOURS = 30
 _STAND_INS = 2  # in each PCA
 _SIZES = (10, USUAL_COMPONENTS)
+_READ_OUT = 50  # the most directions of an embedding that the linear readout takes
 
 
 class _Split(NamedTuple):
-    """What PCA may see of the scored and the reference cells, and each scored cell's gain from given neighbours."""
+    """What PCA may see of the scored and the reference cells, and each scored cell's gain from given neighbours.
+
+    `withheld` are the scored cells' other values, prepared as PCA's, and `targets` the reference's in those genes.
+    """
 
     what: str
     scored: Block
     reference: Block
     gains: Callable[[np.ndarray], np.ndarray]
+    withheld: Block
+    targets: Block
 
 
 def compare_structure(live: Live, result: Result) -> None:
-    """Record each run's gain as a share of the best PCA's."""
+    """Record each run's gains as shares of the best PCA's."""
     setups = list(live.values())
     try:
         test = _Test(setups[0])
     except Undefined as reason:
         return undefined_for(live, "structure", str(reason))
     result.params["withheld"] = test.split.what
-    all_gains = threads.run(test.gains, [setup.embedding.values[test.reference] for setup in setups])
-    for run, gains in zip(live, all_gains, strict=True):
-        share = gains.mean() / test.pca_gains.mean()
-        score = Jackknifed(share, (share * test.pca_gains - gains) / test.pca_gains.sum())
-        run.result.record("structure_kept", score.estimate(highest=math.inf))
-        run.paired["structure_kept"] = Paired(score)
+    embeddings = [setup.embedding.values[test.reference] for setup in setups]
+    for name, measure, sizes in (
+        ("structure_kept", test.gains, _SIZES),
+        ("linear_structure_kept", test.linear_gains, _SIZES[:1]),  # more components always fit more
+    ):
+        pcas = [points[:, :size] for points in test.pcas for size in sizes]
+        pca_gains = max(threads.run(measure, pcas), key=np.mean)
+        if not intervals.of_mean(pca_gains).low > 0:
+            nothing = f"PCA finds no structure within batches that withheld {test.split.what} bear out."
+            for run in live:
+                run.result.undefined([name], nothing)
+            continue
+        for run, gains in zip(live, threads.run(measure, embeddings), strict=True):
+            share = gains.mean() / pca_gains.mean()
+            score = Jackknifed(share, (share * pca_gains - gains) / pca_gains.sum())
+            run.result.record(name, score.estimate(highest=math.inf))
+            run.paired[name] = Paired(score)
 
 
 class _Test:
-    """Scored cells, their stand-ins among the `reference` (places in `Setup.cells`), and what PCA gains on them."""
+    """Scored cells, their stand-ins among the `reference` (places in `Setup.cells`), and the reference's `pcas`."""
 
     def __init__(self, setup: Setup) -> None:
         scored, self.reference = _sample(setup)
         self.split = split = _split(setup, setup.cells[scored], setup.cells[self.reference])
-        fits = threads.run(lambda scale: fit_pca(split.reference, USUAL_COMPONENTS, scale=scale), [False, True])
+        fits = fit_pcas(split.reference, USUAL_COMPONENTS, [False, True])
         if not all(len(fit.variances) for fit in fits):
             raise Undefined(NO_BASELINE)
         spaces = [(fit.project(split.scored), fit.project(split.reference)) for fit in fits]
@@ -82,10 +101,7 @@ class _Test:
             if len(cells):
                 found = [nearest(points[members], _STAND_INS, queries[cells]).indices for queries, points in spaces]
                 self._batches.append((cells, members, np.hstack(found)))
-        pcas = [points[:, :size] for _, points in spaces for size in _SIZES]
-        self.pca_gains = max(threads.run(self.gains, pcas), key=np.mean)
-        if not intervals.of_mean(self.pca_gains).low > 0:
-            raise Undefined(f"PCA finds no structure within batches that withheld {split.what} bear out.")
+        self.pcas = [points for _, points in spaces]
 
     def gains(self, points: np.ndarray) -> np.ndarray:
         """Score the stand-ins' neighbours among these points of the reference cells."""
@@ -95,6 +111,16 @@ class _Test:
             found = nearest_others(points[members], k, stand_ins.T.ravel()).indices
             neighbours[:, cells, :k] = members[found].reshape(len(neighbours), len(cells), k)
         return np.mean([self.split.gains(each) for each in neighbours], axis=0)
+
+    def linear_gains(self, points: np.ndarray) -> np.ndarray:
+        """Regress each batch on these points, and gain the covariance of the stand-ins' fit with what is withheld."""
+        gains = np.zeros(self.split.scored.shape[0])
+        for cells, members, stand_ins in self._batches:
+            fit = fit_pca(points[members], _READ_OUT)
+            basis = np.float32(fit.project(points[members]) / np.sqrt(fit.variances * (len(members) - 1)))
+            withheld = self.split.withheld[cells] @ (self.split.targets[members].T @ basis)
+            gains[cells] = ((withheld - withheld.mean(axis=0)) * basis[stand_ins].mean(axis=1)).sum(axis=1)
+        return gains
 
 
 def _sample(setup: Setup) -> tuple[np.ndarray, np.ndarray]:
@@ -130,12 +156,15 @@ def _split(setup: Setup, scored: np.ndarray, reference: np.ndarray) -> _Split:
         counts.eliminate_zeros()
         if holds_molecules(counts, codes).all():
             kept, withheld = thin(counts[:n].sorted_indices(), setup.rng(Stream.THINNING))
-            return _Split("molecules", source.transform(kept), fitted, _molecule_gains(withheld, counts[n:], codes))
+            gains = _molecule_gains(withheld, counts[n:], codes)
+            return _Split("molecules", source.transform(kept), fitted, gains, source.transform(withheld.copy()), fitted)
     names = matrices[0].features if source.genes is None else matrices[0].features[source.genes]
     order = np.argsort(name_hashes(names))
     values = source.transform(raw)
-    seen = values[:, order[::2]]
-    return _Split("genes", seen[:n], seen[n:], _gene_gains(dense(values[:, order[1::2]]), codes, n))
+    seen, unseen = values[:, order[::2]], dense(values[:, order[1::2]])
+    for batch in filter(len, members_of(codes, codes.max() + 1)):
+        unseen[batch] -= unseen[batch].mean(axis=0)
+    return _Split("genes", seen[:n], seen[n:], _gene_gains(unseen[:n], unseen[n:]), unseen[:n], unseen[n:])
 
 
 def _molecule_gains(
@@ -155,9 +184,7 @@ def _molecule_gains(
     return gains
 
 
-def _gene_gains(values: np.ndarray, codes: np.ndarray, n_scored: int) -> Callable[[np.ndarray], np.ndarray]:
-    """Gain the covariance, within the batch, between a cell's withheld values and its neighbours'."""
-    for rows in filter(len, members_of(codes, codes.max() + 1)):
-        values[rows] -= values[rows].mean(axis=0)
-    products = values[:n_scored] @ values[n_scored:].T
+def _gene_gains(withheld: np.ndarray, reference: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Gain the covariance between a cell's withheld values and its neighbours', which are centred by batch."""
+    products = withheld @ reference.T
     return lambda neighbours: np.take_along_axis(products, neighbours, 1).mean(1, float, where=neighbours >= 0)

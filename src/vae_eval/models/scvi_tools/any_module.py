@@ -28,7 +28,7 @@ class AnyModule(ScviTools):
         super().__init__(model, reads)
         self.modalities = (self.modality("X", "X", self.declared_kind("X")),)
         # A minified module would otherwise look for stored posteriors.
-        can_minify = "full_forward_pass" in inspect.signature(self.module._get_inference_input).parameters
+        can_minify = "full_forward_pass" in _argument_names(self.module._get_inference_input)
         self._input_options = {"full_forward_pass": True} if can_minify else {}
 
     def encode(self, batch: Batch) -> dict[str, Distribution]:
@@ -115,6 +115,12 @@ def posteriors(outputs: Mapping[str, Any]) -> dict[str, Distribution]:
         elif torch.is_tensor(mean) and torch.is_tensor(variance):
             found[name] = Normal(mean, variance.sqrt())
     return found
+
+
+def _argument_names(method: Any) -> tuple[str, ...]:
+    """Unlike `inspect.signature`, leave annotations alone: they may name what is imported only for type checkers."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return () if code is None else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 def _plain(distribution: Any) -> Any:

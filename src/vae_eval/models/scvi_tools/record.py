@@ -172,10 +172,10 @@ def read_recipe(model: Any) -> Recipe | None:
     """Return the recipe, unless the model is a query, or of a class that is not the library's own."""
     family = type(model)
     name, method = family.__name__, model.registry_.get("setup_method_name", "setup_anndata")
-    train = inspect.signature(family.train).parameters
-    if getattr(scvi.model, name, None) is not family or "plan_kwargs" not in train or not hasattr(family, method):
+    if getattr(scvi.model, name, None) is not family or not hasattr(family, method):
         return None
-    if "reference" in earlier.earlier_training(model):
+    train = inspect.signature(family.train).parameters
+    if "plan_kwargs" not in train or "reference" in earlier.earlier_training(model):
         return None
     arguments = model.init_params_["non_kwargs"].copy()
     for group in model.init_params_["kwargs"].values():
