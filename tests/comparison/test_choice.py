@@ -68,6 +68,21 @@ def test_without_labels_mixing_wins_only_with_the_structure(batches, layer, with
     assert repr(result).splitlines()[1] == "  -  'mixed' is best: use it."
 
 
+@pytest.mark.parametrize("as_logs", [False, True])
+def test_without_labels_two_dimensions_do_not_win_by_mixing(as_logs):
+    """Twelve types lie apart on a grid, so neighbours show no loss."""
+    adata = ve.datasets.simulate_counts(900, 200, n_types=12, n_batches=2, type_effect=0.6, batch_effect=0.3)
+    types, rng = adata.obs.pop("cell_type").cat.codes.to_numpy(), np.random.default_rng(0)
+    adata.obsm["grid"] = np.column_stack(np.divmod(types, 4)) + 0.1 * rng.normal(size=(900, 2))
+    adata.obsm["wide"] = np.eye(12)[types] + 0.1 * rng.normal(size=(900, 12))
+    adata.obsm["wide"][:, 0] += 0.3 * adata.obs["batch"].cat.codes.to_numpy()
+    adata.X = adata.X.log1p() if as_logs else adata.X
+    table = ve.tl.compare(adata, {"grid": "grid", "wide": "wide"}).table
+    assert table["structure_kept"]["grid"] > 0.9 and table["within_label_mixing"].idxmax() == "grid"
+    assert table["linear_structure_kept"].tolist() == pytest.approx([2 / 10, 1], abs=0.2)
+    assert table["standing"].tolist() == ["worse", "best"]
+
+
 def test_with_labels_they_decide_whether_mixing_counts(batches):
     types = np.eye(4)[batches.obs["cell_type"].cat.codes]
     batches.obsm["types"] = types + 0.05 * batches.obsm["noise"][:, :4]

@@ -5,6 +5,7 @@ from scipy import stats
 from sklearn.neighbors import NearestNeighbors
 
 import vae_eval as ve
+from vae_eval.evaluate.comparison import likelihoods
 from vae_eval.evaluate.comparison.candidates import Candidate, difference
 from vae_eval.evaluate.comparison.ranking import ASPECTS, Ranking
 from vae_eval.evaluate.comparison.runs import Run
@@ -44,6 +45,33 @@ def test_a_run_that_is_entered_twice_counts_once():
     twice, other = candidate("a", [[0.50], [0.50]], 0.001), candidate("b", [[0.51], [0.51]], 0.001)
     assert difference(twice, other, SCORES[0]).degrees == 0
     assert Ranking([twice, other], SCORES[:1]).pairs()["finding"].item() == "may be the seed's, or chance"
+
+
+def test_a_rival_whose_runs_agree_does_not_vouch_for_a_single_seed():
+    steady = candidate("steady", [[0.5], [0.5001], [0.5002]], 0.001)
+    for value, differs in ((0.52, False), (0.6, True)):
+        single = candidate("single", [[value]], 0.001)
+        assert Ranking([single, steady], SCORES[:1]).leads(single, steady, SCORES[0]) == differs
+
+
+def test_a_run_has_no_agreement_with_itself(adata):
+    adata.obsm["a"], adata.obsm["b"] = np.random.default_rng(0).normal(size=(2, adata.n_obs, 4))
+    stability = ve.tl.compare(adata, {"twice": ["a", "a"], "three": ["a", "b", "a"]}).stability
+    assert stability["n_runs"].to_dict() == {"three": 2} and stability["neighbour_stability"].item() < 0.1
+
+
+def test_one_badly_fitted_cell_does_not_hide_a_gap(adata, linear_model, monkeypatch):
+    def per_cell(setup, rows):
+        totals = measured(setup, rows)
+        if next(calls):
+            totals["iwae"] = totals["iwae"] - 0.1 * abs(totals["iwae"].mean()) - 1e6 * (rows == rows[0])
+        return totals
+
+    measured, calls = likelihoods._per_cell, iter([False, True])
+    monkeypatch.setattr(likelihoods, "_per_cell", per_cell)
+    models = dict.fromkeys(["good", "poor"], linear_model(adata, adata.obs_names[::2]))
+    standings = ve.tl.compare(adata, models).per_score["standing"]
+    assert standings["iwae", "poor"] != "worse" and standings["robust_iwae", "poor"] == "worse"
 
 
 def test_lists_are_candidates_with_the_mean_of_their_runs(adata, tmp_path):

@@ -1,6 +1,7 @@
 """A user's module gets every check if the adapter reproduces its loss, and never a likelihood that is not its own."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import anndata
 import numpy as np
@@ -21,6 +22,9 @@ from vae_eval.evaluate.setup.arguments import resolve
 from vae_eval.models import passes
 from vae_eval.models.resolve import adapter_for
 
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
 TYPES = {"labels_key": "cell_type"}
 NEED_LIKELIHOOD = ["nll_train", "nll_test", "kl", "elbo", "iwae", "frechet", "recall"]
 
@@ -31,6 +35,11 @@ def model_of(module):
 
 class Same(VAE):
     pass
+
+
+class Annotated(VAE):
+    def _get_inference_input(self, tensors: Mapping, full_forward_pass: bool = False) -> Mapping:
+        return super()._get_inference_input(tensors, full_forward_pass)
 
 
 class ExtraTerm(VAE):
@@ -199,7 +208,7 @@ class ScratchModel(UnsupervisedTrainingMixin, BaseModelClass):
 
 SOUND = {
     "same": (model_of(Same), {"categorical_covariate_keys": ["donor"], **TYPES}, {}),
-    "latent library": (model_of(Same), {}, {"use_observed_lib_size": False}),
+    "latent library": (model_of(Annotated), {}, {"use_observed_lib_size": False}),
     "extra term": (model_of(ExtraTerm), TYPES, {}),
     "wide prior": (model_of(WidePrior), {}, {"use_observed_lib_size": False}),
     "mixture prior": (model_of(MixturePrior), TYPES, {}),

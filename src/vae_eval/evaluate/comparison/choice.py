@@ -10,7 +10,7 @@ from vae_eval.results.display import number
 from vae_eval.results.scores import Standing
 
 # A candidate that lies this far behind PCA or a rival has lost structure. Sound models lie well within each.
-_LOSSES = {"macro_f1": 0.15, "label_conservation": 0.15, "structure_kept": 0.25, "linear_structure_kept": 0.25}
+_LOSSES = {"macro_f1": 0.15, "label_conservation": 0.15, "structure_kept": 0.25, "linear_structure_kept": 0.4}
 _OF_STRUCTURE = ("predicted responses", "cell types", "structure within batches")
 _MOST_EXPLAINED = 4
 # Noise that is added to a latent buys up to twice as much mixing as it costs structure. It must not pay.
@@ -36,7 +36,7 @@ def check_structure(candidates: list[Candidate]) -> dict[Candidate, str]:
         for candidate in candidates:
             judged = candidate.is_ranked(score) and not (is_share and candidate.is_ranked("macro_f1"))
             if judged and candidate.over_cells[score].high < best - margin:
-                lost.setdefault(candidate, f"{score} {number(candidate.value(score))} against {number(best)} of {name}")
+                lost.setdefault(candidate, f"{score} {number(candidate.value(score))}, where {name} has {number(best)}")
     mixing = ASPECTS["batch mixing"]
     for candidate in candidates:
         unknown = not any(map(candidate.is_ranked, _LOSSES))

@@ -45,15 +45,17 @@ _READ_OUT = 50  # the most directions of an embedding that the linear readout ta
 class _Split(NamedTuple):
     """What PCA may see of the scored and the reference cells, and each scored cell's gain from given neighbours.
 
-    `withheld` are the scored cells' other values, prepared as PCA's, and `targets` the reference's in those genes.
+    `withheld` are the scored cells' other values, and `targets` the reference's in the same columns. The PCA to beat
+    is made from the `whole` values of the reference, as the candidates were.
     """
 
     what: str
     scored: Block
     reference: Block
     gains: Callable[[np.ndarray], np.ndarray]
-    withheld: Block
-    targets: Block
+    withheld: np.ndarray
+    targets: np.ndarray
+    whole: Block
 
 
 def compare_structure(live: Live, result: Result) -> None:
@@ -101,7 +103,9 @@ class _Test:
             if len(cells):
                 found = [nearest(points[members], _STAND_INS, queries[cells]).indices for queries, points in spaces]
                 self._batches.append((cells, members, np.hstack(found)))
-        self.pcas = [points for _, points in spaces]
+        if split.whole is not split.reference:
+            fits = fit_pcas(split.whole, USUAL_COMPONENTS, [False, True])
+        self.pcas = [fit.project(split.whole) for fit in fits]
 
     def gains(self, points: np.ndarray) -> np.ndarray:
         """Score the stand-ins' neighbours among these points of the reference cells."""
@@ -118,8 +122,8 @@ class _Test:
         for cells, members, stand_ins in self._batches:
             fit = fit_pca(points[members], _READ_OUT)
             basis = np.float32(fit.project(points[members]) / np.sqrt(fit.variances * (len(members) - 1)))
-            withheld = self.split.withheld[cells] @ (self.split.targets[members].T @ basis)
-            gains[cells] = ((withheld - withheld.mean(axis=0)) * basis[stand_ins].mean(axis=1)).sum(axis=1)
+            fitted = basis[stand_ins].mean(axis=1) @ (basis.T @ self.split.targets[members])
+            gains[cells] = (fitted * self.split.withheld[cells]).sum(axis=1)
         return gains
 
 
@@ -157,14 +161,22 @@ def _split(setup: Setup, scored: np.ndarray, reference: np.ndarray) -> _Split:
         if holds_molecules(counts, codes).all():
             kept, withheld = thin(counts[:n].sorted_indices(), setup.rng(Stream.THINNING))
             gains = _molecule_gains(withheld, counts[n:], codes)
-            return _Split("molecules", source.transform(kept), fitted, gains, source.transform(withheld.copy()), fitted)
+            unseen = _without_depth(source.transform(withheld), codes[:n]), _without_depth(fitted, codes[n:])
+            return _Split("molecules", source.transform(kept), fitted, gains, *unseen, fitted)
     names = matrices[0].features if source.genes is None else matrices[0].features[source.genes]
     order = np.argsort(name_hashes(names))
     values = source.transform(raw)
-    seen, unseen = values[:, order[::2]], dense(values[:, order[1::2]])
-    for batch in filter(len, members_of(codes, codes.max() + 1)):
-        unseen[batch] -= unseen[batch].mean(axis=0)
-    return _Split("genes", seen[:n], seen[n:], _gene_gains(unseen[:n], unseen[n:]), unseen[:n], unseen[n:])
+    seen, unseen = values[:, order[::2]], _without_depth(values[:, order[1::2]], codes)
+    return _Split("genes", seen[:n], seen[n:], _gene_gains(unseen[:n], unseen[n:]), unseen[:n], unseen[n:], values[n:])
+
+
+def _without_depth(block: Block, codes: np.ndarray) -> np.ndarray:
+    """Regress out each batch's mean, and the share of genes detected: log values show it, and a model should not."""
+    values = np.array(dense(block), np.float32)
+    for rows in filter(len, members_of(codes, codes.max() + 1)):
+        depth = np.vander(np.mean(values[rows] != 0, axis=1), 3)
+        values[rows] -= np.float32(depth) @ (np.float32(np.linalg.pinv(depth, rcond=1e-4)) @ values[rows])
+    return values
 
 
 def _molecule_gains(
@@ -185,6 +197,6 @@ def _molecule_gains(
 
 
 def _gene_gains(withheld: np.ndarray, reference: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Gain the covariance between a cell's withheld values and its neighbours', which are centred by batch."""
+    """Gain the covariance between a cell's withheld values and its neighbours'."""
     products = withheld @ reference.T
     return lambda neighbours: np.take_along_axis(products, neighbours, 1).mean(1, float, where=neighbours >= 0)
