@@ -2,7 +2,7 @@
 
     python -m benchmarks.scib_table 100000
 
-Both sides are warmed up on few cells, and start from the same unintegrated embedding. The peer gets all cores and
+Both sides are warmed up, and start from the same unintegrated embedding. The peer gets all cores and
 faiss's exact neighbours. If its default search is faster on the first embedding, that saving is taken off its time
 for each of the five. `--no-default-search` skips that trial.
 """
@@ -23,6 +23,8 @@ from benchmarks.timing import best_of, report
 # How much of the batch effect each embedding keeps, and how much noise blurs it.
 EMBEDDINGS = {"good": (0.1, 0), "half": (0.4, 0), "apart": (1, 0), "blurred": (0.1, 1), "noisy": (0.1, 3)}
 KEYS = {"batch_key": "batch", "label_key": "label"}
+# JAX compiles anew for every size. Up to this one that would be much of the peer's time.
+WARM_UP_CELLS = 20_000
 
 
 def embedded(n_cells):
@@ -45,6 +47,7 @@ def theirs(adata, keys=tuple(EMBEDDINGS)):
     from scib_metrics.benchmark import Benchmarker
     from scib_metrics.nearest_neighbors import NeighborsResults
 
+    logging.getLogger("scib_metrics").setLevel(logging.ERROR)
     options = {"pre_integrated_embedding_obsm_key": "before", "n_jobs": os.cpu_count(), "progress_bar": False}
     peer = Benchmarker(adata.copy(), embedding_obsm_keys=list(keys), **KEYS, **options)
     peer.prepare(lambda points, k: NeighborsResults(*scib.faiss_neighbours(points, k)))
@@ -58,10 +61,8 @@ def main(n_cells, default_search):
     """Print the ratio of the times and the largest differences, and check that the tables agree."""
     ve.settings.progress = False
     warnings.simplefilter("ignore")
-    few, adata = embedded(min(n_cells, 3000)), embedded(n_cells)
-    if n_cells > few.n_obs:
-        ours(embedded(16_000)), theirs(few, ["good"])
-    logging.getLogger("scib_metrics").setLevel(logging.ERROR)
+    few, adata = embedded(min(n_cells, WARM_UP_CELLS)), embedded(n_cells)
+    ours(few), theirs(few, ["good"])
     start = time.process_time()
     own_time, own = best_of(lambda: ours(adata), 1)
     middle = time.process_time()

@@ -121,7 +121,7 @@ class _Test:
         gains = np.zeros(self.split.scored.shape[0])
         for cells, members, stand_ins in self._batches:
             fit = fit_pca(points[members], _READ_OUT)
-            basis = np.float32(fit.project(points[members]) / np.sqrt(fit.variances * (len(members) - 1)))
+            basis = (fit.project(points[members]) / np.sqrt(fit.variances * (len(members) - 1))).astype(np.float32)
             fitted = basis[stand_ins].mean(axis=1) @ (basis.T @ self.split.targets[members])
             gains[cells] = (fitted * self.split.withheld[cells]).sum(axis=1)
         return gains
@@ -161,8 +161,8 @@ def _split(setup: Setup, scored: np.ndarray, reference: np.ndarray) -> _Split:
         if holds_molecules(counts, codes).all():
             kept, withheld = thin(counts[:n].sorted_indices(), setup.rng(Stream.THINNING))
             gains = _molecule_gains(withheld, counts[n:], codes)
-            unseen = _without_depth(source.transform(withheld), codes[:n]), _without_depth(fitted, codes[n:])
-            return _Split("molecules", source.transform(kept), fitted, gains, *unseen, fitted)
+            logs = _without_depth(source.transform(withheld), codes[:n]), _without_depth(fitted, codes[n:])
+            return _Split("molecules", source.transform(kept), fitted, gains, *logs, fitted)
     names = matrices[0].features if source.genes is None else matrices[0].features[source.genes]
     order = np.argsort(name_hashes(names))
     values = source.transform(raw)
