@@ -33,14 +33,14 @@ def sound(status: str, checks: Sequence[Check], uses: pd.DataFrame, flags: Seque
     named = {check.flag for check in with_caveat}
     caveats = [lowered(FLAGS[flag].cause[:-1]) for flag in flags[:1] if flag not in named]
     caveats = list(dict.fromkeys([*caveats, *(check.caveat for check in with_caveat)]))[:_MOST_CAVEATS]
+    if status == "tie":
+        caveats.insert(0, "only about as good as a simple baseline such as PCA")
     if len(unfit := uses.index[uses["status"] == "unfit"]):
         caveats.append(f"it is not for {_named(unfit, 'or')}")
     elif not caveats and len(limited := uses.index[uses["status"] == "limited"]):
         caveats.append(f"it has limits for {_named(limited, 'and')}")
     fit = uses.index[uses["status"] == "fit"]
     lead = f"Usable for {_named(fit, 'and')}" if 0 < len(fit) < len(uses) else "Usable"
-    if status == "tie":
-        caveats.insert(0, "only about as good as a simple baseline such as PCA")
     if caveats:
         return f"{lead}, but {', and '.join(caveats)}."
     better = fit[uses["baseline"][fit] == "better"]
