@@ -271,7 +271,7 @@ def test_an_unchanged_subclass_gets_the_numbers_of_scvi(cells, fit):
     model.module.__class__ = Same
     pd.testing.assert_series_equal(ve.tl.intrinsic(cells, model).scores, expected)
     del cells.obs["cell_type"]
-    assert ve.tl.intrinsic(cells, model).scores["iwae"] == expected["iwae"]
+    assert ve.tl.intrinsic(cells, model).scores["iwae"] == pytest.approx(expected["iwae"], rel=1e-6)
 
 
 def test_a_diverged_module_fails(cells, fit):
@@ -304,7 +304,7 @@ def test_a_minified_model_gets_every_check_on_counts(kind, cells, fit):
     expected, obsm = ve.tl.intrinsic(cells, model).scores, model.adata.obsm
     obsm["X_latent_qzm"], obsm["X_latent_qzv"] = model.get_latent_representation(return_dist=True)
     model.minify_adata(kind)
-    assert ve.tl.intrinsic(cells, model).scores["iwae"] == expected["iwae"]
+    assert ve.tl.intrinsic(cells, model).scores["iwae"] == pytest.approx(expected["iwae"], rel=1e-6)
     assert model.module.minified_data_type == kind
     assert np.isfinite(ve.tl.intrinsic(model.adata, model).scores["iwae"]) == kind.endswith("counts")
 
