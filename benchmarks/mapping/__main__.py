@@ -1,6 +1,6 @@
 """Leave each well-separated type out of a reference in turn, and count what `tl.mapping` and scArches mark.
 
-    python -m benchmarks.mapping [ATLAS ...] [--methods scvi pca scanvi] [--cached] [--values model|all|none]
+    python -m benchmarks.mapping [ATLAS ...] [--methods scvi pca scanvi] [--cached] [--values model|all|none] [--few 50]
 
 An embedding by scVI takes 900 steps of training, once. `--cached` leaves out those that are missing.
 """
@@ -70,6 +70,15 @@ def rows(atlas, method, values, train):
                 yield key, measure(adata, role, left_out)
 
 
+def rows_with_few(atlas, n_cells):
+    """Yield the same for references that have few cells of a type, of which the query has at least twice as many."""
+    sizes = cases.cells(atlas).obs.query("role != 'other'")["cell_type"].value_counts()
+    for kept in cases.well_separated(atlas):
+        if sizes[kept] >= 3 * n_cells:
+            key = ("has few", "same", "tuning" if atlas.tuning else "other data", atlas.name, kept, "pca")
+            yield key, measure(cases.with_few(atlas, kept, n_cells), "same", kept)
+
+
 def main():
     """Print every case, and then the means and the worst cases."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -77,6 +86,7 @@ def main():
     parser.add_argument("--methods", nargs="+", default=["scvi", "pca"], choices=["scvi", "scanvi", "pca"])
     parser.add_argument("--values", default="model", choices=["model", "all", "none"], help="the genes in X")
     parser.add_argument("--cached", action="store_true")
+    parser.add_argument("--few", type=int, help="also keep only so many reference cells of each type in turn")
     options = parser.parse_args()
     ve.settings.progress = False
     measured = {
@@ -85,6 +95,9 @@ def main():
         for method in options.methods
         for key, row in rows(cases.ATLASES[name], method, options.values, not options.cached)
     }
+    if options.few:
+        for name in options.atlases or cases.ATLASES:
+            measured |= dict(rows_with_few(cases.ATLASES[name], options.few))
     table = pd.DataFrame(measured).T.astype(float).sort_index()
     print(table.round(2).to_string(), end="\n\n")
     groups = table.groupby(level=[0, 1, 2])

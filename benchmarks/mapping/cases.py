@@ -98,6 +98,17 @@ def without(atlas, left_out):
     return adata[adata.X.sum(axis=1).A1 > 0].copy()
 
 
+def with_few(atlas, kept, n_cells):
+    """Leave only `n_cells` of one type in the reference, and make all its other cells part of the query."""
+    adata = without(atlas, COMPLETE)
+    adata = adata[adata.obs["role"] != "other"].copy()
+    place = (adata.obs["cell_type"] == kept).cumsum().where(adata.obs["cell_type"] == kept)
+    adata.obs["role"] = adata.obs["role"].astype(str).mask(place <= n_cells, "reference").mask(place > n_cells, "same")
+    adata.obs["batch"] = adata.obs["role"]
+    adata.obsm["latent"] = projected(adata, (adata.obs["role"] == "reference").to_numpy())
+    return adata
+
+
 def projected(adata, in_reference):
     """Project all cells onto the reference's principal components, as scanpy's `ingest` does."""
     values = log_values(adata)

@@ -70,6 +70,28 @@ def test_confident_labels_that_are_wrong_fail(complete):
     complete.obs["cell_type"] = labels.mask((complete.obs["role"] == "query") & (labels == "type_0"), "other")
     verdict = ve.tl.mapping(complete, **QUERY)
     assert verdict.status == "fail" and "The reference has no 'other'" in verdict.summary
+    assert "'other' is given 'type_0'" in verdict.summary
+
+
+def test_labels_that_are_right_about_as_often_as_asked_give_no_pass(complete):
+    wrong = (complete.obs["role"] == "query") & (np.arange(complete.n_obs) % 7 == 0)
+    complete.obs["cell_type"] = complete.obs["cell_type"].astype(str).mask(wrong, "other")
+    assert ve.tl.mapping(complete, **QUERY).status == "inconclusive"
+
+
+def test_a_type_that_the_reference_left_unlabelled_gets_no_confident_label(complete):
+    of_type = complete.obs["cell_type"] == "type_0"
+    complete.obs["cell_type"] = complete.obs["cell_type"].mask(of_type)
+    assert ve.tl.mapping(complete, **QUERY).scores["novel_share"] < 0.05
+    confident = of_query(complete)["mapping_confidence"] >= 0.9
+    assert confident[of_type].mean() < 0.02 and confident[~of_type].mean() > 0.5
+
+
+@pytest.mark.parametrize("fill", [0, np.nan])
+def test_genes_that_only_the_query_has_make_nothing_novel(complete, fill):
+    complete.X = complete.X.toarray().astype(float)
+    complete.X[(complete.obs["role"] != "query").to_numpy(), 60:] = fill
+    assert ve.tl.mapping(complete, **QUERY).status == "pass"
 
 
 def test_a_displaced_sample_is_named_from_the_embedding_alone(complete):
@@ -79,6 +101,13 @@ def test_a_displaced_sample_is_named_from_the_embedding_alone(complete):
     adata.obsm["latent"][(adata.obs["batch"] == "batch_3").to_numpy(), -1] += 8
     verdict = ve.tl.mapping(adata, **QUERY)
     assert verdict.status == "fail" and "batch_3" in verdict.summary and "batch_2" not in verdict.summary
+
+
+def test_an_embedding_alone_shows_a_type_that_it_sets_a_little_apart(lacking):
+    missing = (lacking.obs["cell_type"] == "type_0").to_numpy()
+    lacking.obsm["latent"][missing, 0] += 4
+    adata = anndata.AnnData(obs=lacking.obs, obsm={"latent": lacking.obsm["latent"]})
+    assert ve.tl.mapping(adata, **QUERY).status == "fail" and adata.obs["mapping_novel"][missing].mean() > 0.8
 
 
 def test_padded_genes_are_named_and_make_nothing_novel(complete):
@@ -113,7 +142,7 @@ def test_a_large_reference_is_sampled_and_keeps_its_rare_type(complete, caps):
     caps(reference_cells=200)
     verdict = ve.tl.mapping(adata, **QUERY)
     assert verdict.provenance["sizes"]["reference cells"] < 300
-    assert verdict.per_label.loc["type_0", "novel_share"] < 0.2 and of_query(adata)["mapping_novelty"].notna().all()
+    assert verdict.per_label.loc["type_0", "novel_share"] <= 0.05 and of_query(adata)["mapping_novelty"].notna().all()
 
 
 @pytest.mark.parametrize(

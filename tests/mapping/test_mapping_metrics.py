@@ -29,7 +29,7 @@ def test_gap_agrees_with_a_plain_computation():
     around = NearestNeighbors(n_neighbors=16).fit(query).kneighbors(query, return_distance=False)
     residuals = (query - (reference + own)[matches].mean(axis=1))[around].mean(axis=1)
     expected = np.linalg.norm(residuals, axis=1) / np.linalg.norm(own, axis=1)[matches][around].mean(axis=(1, 2))
-    np.testing.assert_allclose(Pool(query, 1000).gap(Match(Reference(reference), query)), expected, rtol=1e-3)
+    np.testing.assert_allclose(Pool(query, 1000, 16).gap(Match(Reference(reference), query)), expected, rtol=1e-3)
 
 
 @given(st.integers(0, 1000), st.floats(1e-3, 1e3))
@@ -48,9 +48,13 @@ def test_novelty_ignores_rotation_scale_and_offset(seed, scale):
 )
 def test_known_types_are_not_novel(in_reference, in_query):
     rng = np.random.default_rng(0)
-    # A type of which the reference has few cells is a stated limit.
-    most = 0.05 if min(in_reference) >= 100 else 0.15
-    assert (scored(blobs(rng, in_reference)[0], blobs(rng, in_query)[0]).score > 1).mean() <= most
+    assert (scored(blobs(rng, in_reference)[0], blobs(rng, in_query)[0]).score > 1).mean() <= 0.05
+
+
+def test_a_type_with_few_reference_cells_is_not_novel():
+    rng = np.random.default_rng(0)
+    scores = [scored(blobs(rng, [300, 300, 40])[0], blobs(rng, [20, 20, 400])[0]).score for _ in range(10)]
+    assert (np.array(scores) > 1).mean() <= 0.05
 
 
 @pytest.mark.parametrize("in_query", [[200, 200, 60], [0, 0, 200], [2000, 2000, 25]], ids=["mixed", "alone", "rare"])
@@ -68,13 +72,13 @@ def test_a_batch_effect_that_the_embedding_removed_hides_nothing_and_marks_nothi
     assert novel[types == 3].mean() >= 0.8 and novel[types < 3].mean() <= 0.05
 
 
-def test_labels_are_those_of_scikit_learn_and_unlabelled_cells_do_not_vote():
+def test_labels_are_those_of_scikit_learn():
     rng = np.random.default_rng(0)
     reference, query = rng.normal(size=(400, 6)), rng.normal(size=(200, 6))
-    labels = np.where(rng.random(400) < 0.3, -1, reference[:, 0] > 0)
+    labels = (reference[:, 0] > 0).astype(int)
     found = novelty((reference, query), None, np.zeros(200, int))
     chosen, confidence = transfer(found, labels, np.ones(400))
-    shares = KNeighborsClassifier(15).fit(reference[labels >= 0], labels[labels >= 0]).predict_proba(query)
+    shares = KNeighborsClassifier(15).fit(reference, labels).predict_proba(query)
     np.testing.assert_array_equal(chosen, shares.argmax(axis=1))
     np.testing.assert_allclose(confidence[found.score < 0.9], shares.max(axis=1)[found.score < 0.9])
 

@@ -11,8 +11,8 @@ from vae_eval.protocol.verdict import conclude
 from vae_eval.results import Estimate, Result, Verdict
 
 _MOST_NAMED = 3
-_MORE_CELLS = "Look at verdict.per_label, and leave out the cells that obs['mapping_novel'] marks."
-_GIVE_COUNTS = "Put the counts or log values of reference and query in X, or name their layer with layer=."
+_MORE_CELLS = "Map more cells at once, or leave out those that obs['mapping_novel'] marks."
+_GIVE_COUNTS = "Put the counts or log values of reference and query in X, without NaN, or name their layer with layer=."
 _OTHER_REFERENCE = (
     "See which cells the reference lacks, with ve.tl.mapping on the cells of both. Use a reference that has them, or "
     "make one model of reference and query together."
@@ -34,17 +34,17 @@ def verdict(judge: Judge, result: Result) -> Verdict:
     """Say whether the query can be trusted on the reference, in words about the query and not about a model."""
     judged = _checks(judge, result)
     concluded = conclude(result, judged, question="Can the query be trusted on this reference?")
-    amiss = [check for check in judged if check.status in ("fail", "inconclusive")]
-    amiss.sort(key=lambda check: (check.status != "fail", not check.decides))
     if concluded.status == "pass":
         told = [check for check in judged if check.rule.name in ("query_explained", "confident_labels") or check.flag]
-        summary = " ".join(check.reason for check in told if check.status != "skipped")
+        # Labels that could not be checked are worth a word only if the query has some.
+        told = [check for check in told if check.status != "skipped" or result.params.get("absent_labels")]
         next_step = "Use the mapping."
         if "per_label" in result.tables:
             next_step = "Use obs['mapping_label'] where obs['mapping_confidence'] is 0.9 or more."
     else:
-        summary = " ".join(check.reason for check in amiss)
+        told = [check for check in judged if check.status in ("fail", concluded.status)]
         next_step = concluded.next_step
+    summary = " ".join(check.reason for check in told)
     concluded.tables["outcome"] = concluded.tables["outcome"].assign(summary=summary, next_step=next_step)
     return concluded
 
@@ -78,6 +78,11 @@ def _checks(judge: Judge, result: Result) -> list[Check]:
     if explained.status == "pass" and not result.params["expression"]:
         reason = f"{explained.reason} But there are no counts, and an embedding often hides a type among known ones."
         explained = replace(explained, status="inconclusive", reason=reason, remedy=_GIVE_COUNTS)
+    elif explained.status == "inconclusive":
+        limit = judge.thresholds["query_explained"]
+        explained = replace(
+            explained, reason=f"{explained.reason} So few cells cannot show that under {limit:.0%} are."
+        )
     elif explained.status == "pass":
         explained = replace(explained, remedy="", fitness="fit")
     placed = (
@@ -108,7 +113,10 @@ def _populations(table: pd.DataFrame) -> str:
         named.append(f"{cells} ({'; '.join(remarks)})" if remarks else cells)
     more = [f"{len(table) - _MOST_NAMED} more"] * (len(table) > _MOST_NAMED)
     count = "a population" if len(table) == 1 else f"{len(table)} populations"
-    return f"The reference does not explain {count} of the query: {', and '.join(named + more)}."
+    reason = f"The reference does not explain {count} of the query: {', and '.join(named + more)}."
+    if len(known := table["label"][table["label"].eq(table["nearest_label"]) & table["label"].ne("")].unique()):
+        reason += f" It has {listing(known, _MOST_NAMED)}, so look for a difference in state, protocol or subtype."
+    return reason
 
 
 def _samples(judge: Judge, table: pd.DataFrame) -> Check:
@@ -128,9 +136,15 @@ def _labels(judge: Judge, result: Result) -> Check:
     reason = f"Of the confident labels, {result.scores['confident_accuracy']:.0%} agree with the query's own."
     remedy = "Check that reference and query name their types alike. If they do, annotate the query by itself."
     check = judge.score("confident_labels", result, "confident_accuracy", reason, remedy=remedy)
-    if check.status == "fail" and (absent := result.params["absent_labels"]):
-        return replace(check, reason=f"{reason} The reference has no {listing(absent, _MOST_NAMED)}.")
-    return check
+    if check.status in ("pass", "skipped") or result.disagreements.empty:
+        return check
+    label, transferred, n_cells = result.disagreements.iloc[0]
+    reason += (
+        f" Most often, {label!r} is given {transferred!r} ({n_cells:,} of {result.disagreements['n_cells'].sum():,})."
+    )
+    if absent := result.params["absent_labels"]:
+        reason += f" The reference has no {listing(absent, _MOST_NAMED)}."
+    return replace(check, reason=reason)
 
 
 def _genes(judge: Judge, result: Result) -> Check:

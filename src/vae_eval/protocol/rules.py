@@ -348,7 +348,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         ),
         Rule(
             "populations_explained", 2, "decides", "It explains every population",
-            "The clusters of novel cells that chance does not explain: those with 5% of the query, or in which ten "
+            "The clusters of novel cells that chance does not explain: those with 1% of the query, or in which ten "
             "cells and a quarter of all have a novelty over 1.25.",
             "below", 0.0, "reference_mismatch", use="mapping",
         ),
@@ -364,7 +364,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             "below", 0.25, use="mapping",
         ),
         Rule(
-            "confident_labels", 2, "vetoes", "Confident labels are right",
+            "confident_labels", 2, "decides", "Confident labels are right",
             "The share of the labels with a confidence of 0.9 that agree with the query's own, if it has any.",
             "above", 0.85, use="mapping",
         ),

@@ -12,6 +12,7 @@ from vae_eval.evaluate.mapping.genes import Genes
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.neighbors import nearest
+from vae_eval.metrics.mapping.matching import FEWEST_REFERENCE_CELLS
 from vae_eval.metrics.mapping.novelty import novelty
 from vae_eval.metrics.mapping.transfer import CONFIDENT, transfer
 from vae_eval.metrics.stats.intervals import of_share
@@ -22,7 +23,7 @@ _NO_VALUES = (
     "There are no counts of both reference and query, so only the embedding was judged, which misses more. "
     "Put them in X, or name their layer with layer=."
 )
-_NO_LABELS = "The reference has no labels to transfer. Name their column with label_key."
+_NO_LABELS = f"Fewer than {FEWEST_REFERENCE_CELLS} reference cells have a label. Name their column with label_key."
 _MATCHED_CELLS = 1_000
 
 
@@ -50,7 +51,8 @@ def map_cells(setup: Setup, cells: Cells) -> Mapped:
     latent = setup.cache.embedding(setup.use_rep, cells.rows).values
     reference, query = cells.sides(latent)
     genes = Genes(setup, cells, cells.reference[nearest(reference, 1, query[:_MATCHED_CELLS]).indices[:, 0]])
-    found = novelty((reference, query), genes.pca(), cells.samples.codes)
+    expression = genes.pca()
+    found = novelty((reference, query), expression, cells.samples.codes)
     result, known = _started(setup, cells, genes), found.score <= 1
     result.params["expression"] = found.expressed is not None
     result.record("novel_share", of_share(1 - known.mean(), len(known)))
@@ -60,8 +62,16 @@ def map_cells(setup: Setup, cells: Cells) -> Mapped:
         result.record("misplaced_share", of_share(found.misplaced[known].mean(), int(known.sum())))
 
     own = transferred = confidence = None
-    if setup.labels is not None and len((voters := setup.labels.take(cells.reference)).names):
-        codes, confidence = transfer(found, voters.codes, cells.weights)
+    if (
+        setup.labels is not None
+        and (voters := setup.labels.take(cells.reference)).sizes.sum() >= FEWEST_REFERENCE_CELLS
+    ):
+        labelled, voting = voters.codes >= 0, found
+        if not labelled.all():  # a type that the reference has, but without labels, must not get another's
+            in_expression = expression and (expression[0][labelled], expression[1])
+            voting = novelty((reference[labelled], query), in_expression, cells.samples.codes)
+            voting = voting._replace(score=np.maximum(voting.score, found.score))
+        codes, confidence = transfer(voting, voters.codes[labelled], cells.weights[labelled])
         own, transferred = setup.labels.take(cells.query), Labels(codes, voters.names).take(np.arange(len(codes)))
         result.record("confident_share", of_share((confidence >= CONFIDENT).mean(), len(codes)))
         labels.record_transfer(setup, result, cells, transferred, confidence, known=voters.names)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from vae_eval.data.storage.matrix import Matrix
 from vae_eval.evaluate.mapping.cells import Cells
@@ -13,18 +14,19 @@ from vae_eval.evaluate.setup.streams import Stream
 _SAMPLE = 1_000
 _EXPECTED_CELLS = 10
 _SIGN_OF_PADDING = 3
+_MOST_OWN_GENES = 0.05
 _MARKER_CELLS = 200
 _MARKERS = 3
 _LEAST_LEAD = 0.25
 
 
 class Genes:
-    """The values that the model reads, or else `X`, without the features that are zero in the whole query.
+    """The values that the model reads, or else `X`, without the features with which one side was padded.
 
     Attributes
     ----------
     n_padded
-        How many of the zero features at least ten query cells should show.
+        How many features are zero in the whole query, although at least ten of its cells should show them.
     padded
         Those features, with their `expected_cells`. Where a model's input was evidently padded, the rarer ones too.
     """
@@ -40,11 +42,14 @@ class Genes:
             if silent.all():  # a modality that the query lacks
                 continue
             self.n_features += len(silent)
+            dropped = _not_in_reference(matrix, cells)
             if silent.any():
                 shares = self._decoded_shares(place) if matches is None else _shares(matrix, matches[:_SAMPLE])
                 silent_genes.append(pd.Series(shares * len(cells.query), matrix.features.astype(str))[silent])
                 if silent_genes[-1].max() >= _EXPECTED_CELLS:
-                    matrix = matrix.select(np.flatnonzero(~silent))
+                    dropped |= silent
+            if dropped.any():
+                matrix = matrix.select(np.flatnonzero(~dropped))
             self._matrices.append(matrix)
         expected = pd.concat(silent_genes).sort_index().sort_values(ascending=False, kind="stable")
         self.n_padded = int((expected >= _EXPECTED_CELLS).sum())
@@ -90,11 +95,28 @@ class Genes:
         return shares
 
 
+def _not_in_reference(matrix: Matrix, cells: Cells) -> np.ndarray:
+    """Mark the features that are zero in the whole reference, if an outer join has evidently padded it.
+
+    A missing type also has genes of its own, but they are few, or only its cells show them.
+    """
+    silent = _never_seen(matrix, cells.reference)
+    if silent.all() or silent.mean() <= _MOST_OWN_GENES:
+        return np.zeros_like(silent)
+    seen = _seen(matrix.select(np.flatnonzero(silent)), np.sort(cells.query[:_SAMPLE]))
+    n_common = (seen.sum(axis=0) >= _EXPECTED_CELLS).sum()
+    return silent & (n_common > _MOST_OWN_GENES * len(silent)) & ((seen.sum(axis=1) > 0).mean() > 0.5)
+
+
+def _seen(matrix: Matrix, rows: np.ndarray) -> np.ndarray | sparse.csr_array:
+    return abs(matrix.read(rows)) > 0  # a dense outer join pads with NaN
+
+
 def _never_seen(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
     """Mark the features that are zero in all of these rows. Reading stops once each has been seen."""
     silent, rows = np.ones(matrix.shape[1], bool), np.sort(rows)
     for span in matrix.spans(len(rows)):
-        silent &= np.asarray((matrix.read(rows[span]) != 0).sum(axis=0)).ravel() == 0
+        silent &= np.asarray(_seen(matrix, rows[span]).sum(axis=0)).ravel() == 0
         if not silent.any():
             break
     return silent
@@ -103,4 +125,4 @@ def _never_seen(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
 def _shares(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
     """Return the share of these rows, which may repeat, in which each feature is seen."""
     distinct, counts = np.unique(rows, return_counts=True)
-    return counts / len(rows) @ (matrix.read(distinct) != 0)
+    return counts / len(rows) @ _seen(matrix, distinct)

@@ -25,8 +25,14 @@ def record_transfer(
 ) -> None:
     """Score the transferred labels against the query's own. `known` are the names of the reference's."""
     truth = _unseen_labels(setup, cells.query)
-    result.params["absent_labels"] = [name for name in truth.names if name not in set(known)]
-    _record(result, "", truth, predicted.names[predicted.codes], confidence, known)
+    result.params["absent_labels"] = sorted(set(truth.names) - set(known))
+    given = predicted.names[predicted.codes]
+    _record(result, "", truth, given, confidence, known)
+    if "calibration" in result.tables:
+        sure = (truth.codes >= 0) & (confidence >= CONFIDENT)
+        pairs = pd.DataFrame({"label": truth.names[truth.codes[sure]], "transferred": given[sure]}, dtype=str)
+        wrong = pairs[pairs["label"] != pairs["transferred"]]
+        result.tables["disagreements"] = wrong.value_counts().reset_index(name="n_cells")
 
 
 def record_classifier(setup: Setup, result: Result, cells: Cells, latent: np.ndarray) -> None:

@@ -19,7 +19,7 @@ _CLUSTERED_CELLS = 5_000
 _RESOLUTION = 0.1
 _MOST_WITH_MARKERS = 10
 # Cells that are marked by chance lie just past 1, and are few.
-_CLEARLY_NOVEL, _CLEAR_SHARE, _LARGE_SHARE = 1.25, 0.25, 0.05
+_CLEARLY_NOVEL, _CLEAR_SHARE, _LARGE_SHARE = 1.25, 0.25, 0.01
 _COLUMNS = {"n_cells": int, "share": float, "novelty": float} | dict.fromkeys(
     ("label", "nearest_label", "markers", "sample"), str
 )

@@ -8,7 +8,6 @@ from scipy import sparse
 from vae_eval.kernels.neighbors import Neighbors, nearest
 
 MATCHED = 10
-POOLED = 16
 FEWEST_REFERENCE_CELLS = 50
 
 _SEARCHED = 30
@@ -53,17 +52,25 @@ class Match:
 class Pool:
     """Each query cell's neighbourhood among the first `n_anchors` of them.
 
-    Averaging over it cancels the noise of single cells, and leaves what a population shares.
+    Averaging over it cancels the noise of single cells, and leaves what a population shares. Each of the `steps`
+    widens it to the neighbours' neighbours, weighted by their overlap so that it stays within a small population.
     """
 
-    def __init__(self, points: np.ndarray, n_anchors: int) -> None:
-        self.points, self.anchors = points, points[:n_anchors]
-        self.neighbors: Neighbors = nearest(self.anchors, min(POOLED, len(self.anchors)), points)
-        self._mean = averaging(self.neighbors.indices, len(self.anchors))
+    def __init__(self, points: np.ndarray, n_anchors: int, size: int, steps: int = 0) -> None:
+        self.anchors = points[:n_anchors]
+        self.neighbors: Neighbors = nearest(self.anchors, size, points)
+        self._means = [averaging(self.neighbors.indices, len(self.anchors))]
+        if steps:
+            links = self._means[0][: len(self.anchors)]
+            overlap = (links @ links.T) * links
+            self._means[:0] = [sparse.csr_array(overlap / overlap.sum(axis=1)[:, None])] * steps
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Average values of the cells, or of the anchors alone, over each neighbourhood."""
-        return self._mean @ values[: len(self.anchors)]
+        values = values[: len(self.anchors)]
+        for mean in self._means:
+            values = mean @ values
+        return values
 
     @cached_property
     def scatter(self) -> np.ndarray:
@@ -83,7 +90,7 @@ class Pool:
         """
         matched = match.neighbors.indices[: len(self.anchors), :MATCHED]
         used, places = np.unique(matched, return_inverse=True)
-        back = nearest(self.anchors, min(MATCHED, len(self.anchors)), match.reference.points[used]).indices
+        back = nearest(self.anchors, MATCHED, match.reference.points[used]).indices
         ends = averaging(places.reshape(matched.shape), len(used)) @ (averaging(back, len(self.anchors)) @ self.anchors)
         return lengths(self.mean(self.anchors - ends)) / self.scatter
 

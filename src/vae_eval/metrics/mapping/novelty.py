@@ -15,18 +15,19 @@ from vae_eval.metrics.stats.groups import ratio
 
 FEWEST_QUERY_CELLS = 20
 
-# Neighbours in a larger query share more of their noise, so pooling cancels less. Evidence is therefore pooled among
-# a limited number of cells. A population too rare for that has to lie further out, and a single cell further still.
-_COARSE_CELLS, _FINE_CELLS = 1_000, 30_000
-_FINE, _ALONE = 2.0, 7.0
+# Neighbours in a larger query share more of their noise, so evidence is pooled widely among a limited number of cells.
+# A population too rare for that has to lie further out, and a single cell further still.
+_WIDE_CELLS, _WIDE_SIZE, _WIDE_STEPS = 1_000, 16, 3
+_NARROW_CELLS, _NARROW_SIZE = 30_000, 8
 
-_GAP = 0.52
-_ROUND_TRIP = 0.8
+# The gaps, in units of scatter, at which a novelty reaches 1.
+_GAP, _NARROW_GAP, _LONE_GAP = 0.44, 0.84, 3.6
+_GAP_WITHOUT_COUNTS = 0.35  # an embedding keeps only a part of what sets an unknown type apart
+_CROWDED_GAP, _EXCESS = 0.32, 3.0
+_DISPLACED = 2.2  # times those, a gap in the embedding counts whatever the batch effect
+_ROUND_TRIP = 0.5
 _SHIFTS_ALLOWED = 2.5
 _LEAST_COVERAGE = 0.4
-_EMBEDDING_GAP = 1.1
-_CROWDED_GAP = 0.45
-_EXCESS = 3.0
 _MISPLACED = 1.5
 _OF_CHANCE = 0.75
 
@@ -56,28 +57,30 @@ def novelty(
 ) -> Novelty:
     """Score query cells that come in a random order. Each view is a pair: the reference, and the query."""
     embedded = _match(*embedding)
-    pools = _pools(embedded)
-    excess = pools[0][0].excess(embedded)
-    gaps = [pool.gap(embedded) / factor for pool, factor in pools]
-    score = np.max([*gaps, _alone(embedded)], axis=0) / _EMBEDDING_GAP
-    score = np.maximum(score, np.minimum(gaps[0] / _CROWDED_GAP, excess / _EXCESS))
+    wide, narrow = _pools(embedded)
+    gaps = [wide.gap(embedded) / _GAP, narrow.gap(embedded) / _NARROW_GAP, _alone(embedded)]
+    displaced = np.max(gaps, axis=0) / _DISPLACED
+
+    plain = embedded if expression is None else _match(*expression)
+    shifts = _shifts(plain, embedded, samples, np.exp(-np.maximum(wide.excess(embedded), 0)))
+    shifted, sizes = Match(plain.reference, plain.points - shifts[samples]), lengths(shifts)
+    pool, narrow = _pools(shifted)
+    least = _GAP_WITHOUT_COUNTS if expression is None else _GAP
+    scores = [displaced, np.minimum(_alone(plain), _alone(shifted))]
+    for each, needed in ((pool, least), (narrow, _NARROW_GAP)):
+        gap = np.minimum(each.gap(plain), each.gap(shifted))
+        score = gap / needed
+        if each is pool:
+            score = np.maximum(score, np.minimum(gap / _CROWDED_GAP, pool.excess(shifted) / _EXCESS))
+        # A batch effect differs between cell types in proportion to its size.
+        beyond_shift = score / np.hypot(1, _SHIFTS_ALLOWED * sizes[samples] / each.mean(shifted.scatter))
+        round_trip = each.round_trip(shifted) / _ROUND_TRIP * least / needed
+        scores.append(np.maximum(beyond_shift, np.minimum(score, round_trip)))
+    score = np.max(scores, axis=0)
     if expression is None:
         return Novelty(score, embedded)
 
-    plain = _match(*expression)
-    shifts = _shifts(plain, embedded, samples, np.exp(-np.maximum(excess, 0)))
-    shifted = Match(plain.reference, plain.points - shifts[samples])
-    sizes = lengths(shifts)
-    score = np.maximum(score, np.minimum(_alone(plain), _alone(shifted)) / _GAP)
-    pools = _pools(shifted)
-    for pool, factor in pools:
-        gap, scatter = pool.gap(shifted) / _GAP, pool.mean(shifted.scatter)
-        # A batch effect differs between cell types in proportion to its size.
-        beyond_shift = gap * scatter / np.hypot(scatter, _SHIFTS_ALLOWED * sizes[samples])
-        unexplained = np.maximum(beyond_shift, np.minimum(gap, pool.round_trip(shifted) / _ROUND_TRIP))
-        score = np.maximum(score, np.minimum(pool.gap(plain) / _GAP, unexplained) / factor)
-
-    pool, profiles = pools[0][0], plain.reference.points
+    profiles = plain.reference.points
     apart = [lengths(pool.mean((embedded.mean - match.mean) @ profiles)) for match in (plain, shifted)]
     by_chance = lengths(pool.mean(shifted.mean @ profiles))  # the reference's mean is the origin
     misplaced = np.minimum(*apart) > np.maximum(_MISPLACED * pool.mean(shifted.scatter), _OF_CHANCE * by_chance)
@@ -89,15 +92,13 @@ def _match(reference: np.ndarray, query: np.ndarray) -> Match:
     return Match(Reference((reference - centre).astype(np.float32)), (query - centre).astype(np.float32))
 
 
-def _pools(match: Match) -> list[tuple[Pool, float]]:
-    """Return the pools, each with the factor by which it asks for more."""
-    n_coarse = min(_COARSE_CELLS, len(match.reference.points))
-    fine = [(Pool(match.points, _FINE_CELLS), _FINE)] if len(match.points) > n_coarse else []
-    return [(Pool(match.points, n_coarse), 1.0), *fine]
+def _pools(match: Match) -> tuple[Pool, Pool]:
+    n_wide = min(_WIDE_CELLS, len(match.reference.points))
+    return Pool(match.points, n_wide, _WIDE_SIZE, _WIDE_STEPS), Pool(match.points, _NARROW_CELLS, _NARROW_SIZE)
 
 
 def _alone(match: Match) -> np.ndarray:
-    return lengths(match.residuals) / match.scatter / _ALONE
+    return lengths(match.residuals) / match.scatter / _LONE_GAP
 
 
 def _shifts(plain: Match, embedded: Match, samples: np.ndarray, overlap: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from vae_eval.kernels.neighbors import nearest
 from vae_eval.metrics.mapping.matching import Match
 from vae_eval.metrics.mapping.novelty import Novelty
 
@@ -16,7 +15,7 @@ _BINS = 10
 
 
 def transfer(found: Novelty, labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each query cell's label and its confidence. Reference cells vote with `weights`, unless their label is -1.
+    """Return each query cell's label and its confidence. Reference cells vote with `weights`.
 
     The neighbours in the embedding choose the label. The confidence is its share of their votes, averaged with its
     share among the neighbours in expression, and falls to 0 as the novelty passes 1.
@@ -29,8 +28,6 @@ def transfer(found: Novelty, labels: np.ndarray, weights: np.ndarray) -> tuple[n
 
 def _votes(match: Match, labels: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
     voters = match.neighbors.indices[:, :_VOTERS]
-    if len(labelled := np.flatnonzero(labels >= 0)) < len(labels):
-        voters = labelled[nearest(match.reference.points[labelled], min(_VOTERS, len(labelled)), match.points).indices]
     shares = weights[voters] / weights[voters].sum(axis=1, keepdims=True)
     cells = np.repeat(np.arange(len(voters)), voters.shape[1])
     return sparse.csr_array((shares.ravel(), (cells, labels[voters].ravel())), (len(voters), labels.max() + 1))
