@@ -8,6 +8,7 @@ import pytest
 import vae_eval as ve
 from benchmarks.mapping import cases
 from vae_eval.cli import main
+from vae_eval.metrics.mapping.novelty import novelty
 
 QUERY = {"query_key": "role", "query": "query", "use_rep": "latent"}
 COLUMNS = [f"mapping_{name}" for name in ("novelty", "novel", "label", "confidence")]
@@ -110,6 +111,16 @@ def test_an_embedding_alone_shows_a_type_that_it_sets_a_little_apart(lacking):
     assert ve.tl.mapping(adata, **QUERY).status == "fail" and adata.obs["mapping_novel"][missing].mean() > 0.8
 
 
+def test_a_population_that_is_nearly_novel_gives_no_pass(complete, monkeypatch):
+    def nearly(*views):
+        found = novelty(*views)
+        return found._replace(score=np.where(np.arange(len(found.score)) % 8, found.score, 0.98))
+
+    monkeypatch.setattr("vae_eval.evaluate.mapping.evaluation.novelty", nearly)
+    verdict = ve.tl.mapping(complete, **QUERY)
+    assert verdict.status == "inconclusive" and "nearly so" in verdict.summary
+
+
 def test_padded_genes_are_named_and_make_nothing_novel(complete):
     counts = pd.DataFrame(complete.X.toarray(), complete.obs_names, complete.var_names)
     padded = counts.sum().nlargest(12).index
@@ -183,13 +194,13 @@ def test_the_command_writes_a_result_that_reopens_plots_and_reports(lacking, lab
     assert ve.pl.mapping(saved, ax=ax) is ax and len(ax.get_yticks()) == (4 if labelled else 2)
 
 
-@pytest.mark.parametrize("left_out", [cases.COMPLETE, "B"])
+@pytest.mark.parametrize("left_out", [cases.COMPLETE, "B", "NK"])
 def test_error_rates_on_real_cells(real, left_out):
     adata = cases.without(cases.ATLASES["citeseq"], left_out)
     adata.obsm["latent"] = cases.projected(adata, (adata.obs["role"] == "reference").to_numpy())
     verdict = ve.tl.mapping(adata, query_key="role", query="same", use_rep="latent")
     assert verdict.scores["confident_accuracy"] >= 0.85
-    if left_out == "B":
-        assert verdict.per_label.loc["B", "novel_share"] >= 0.8 and verdict.status == "fail"
+    if left_out != cases.COMPLETE:
+        assert verdict.per_label.loc[left_out, "novel_share"] >= 0.8 and verdict.status == "fail"
     else:
         assert verdict.scores["novel_share"] <= 0.05 and verdict.status == "pass"

@@ -11,6 +11,8 @@ from vae_eval.protocol.verdict import conclude
 from vae_eval.results import Estimate, Result, Verdict
 
 _MOST_NAMED = 3
+_MOST_BORDERLINE = 0.05  # the cells of a population get much the same novelty, so all can fall just short together
+_LOOK_AT_THEM = "Check the marker genes of the cells whose obs['mapping_novelty'] exceeds 0.9."
 _MORE_CELLS = "Map more cells at once, or leave out those that obs['mapping_novel'] marks."
 _GIVE_COUNTS = "Put the counts or log values of reference and query in X, without NaN, or name their layer with layer=."
 _OTHER_REFERENCE = (
@@ -78,6 +80,9 @@ def _checks(judge: Judge, result: Result) -> list[Check]:
     if explained.status == "pass" and not result.params["expression"]:
         reason = f"{explained.reason} But there are no counts, and an embedding often hides a type among known ones."
         explained = replace(explained, status="inconclusive", reason=reason, remedy=_GIVE_COUNTS)
+    elif explained.status == "pass" and score["borderline_share"] > _MOST_BORDERLINE:
+        reason = f"{explained.reason} But another {score['borderline_share']:.0%} are nearly so."
+        explained = replace(explained, status="inconclusive", reason=reason, remedy=_LOOK_AT_THEM)
     elif explained.status == "inconclusive":
         limit = judge.thresholds["query_explained"]
         explained = replace(

@@ -13,7 +13,7 @@ from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels.neighbors import nearest
 from vae_eval.metrics.mapping.matching import FEWEST_REFERENCE_CELLS
-from vae_eval.metrics.mapping.novelty import novelty
+from vae_eval.metrics.mapping.novelty import DOUBT, novelty
 from vae_eval.metrics.mapping.transfer import CONFIDENT, transfer
 from vae_eval.metrics.stats.intervals import of_share
 from vae_eval.results import Result
@@ -56,6 +56,7 @@ def map_cells(setup: Setup, cells: Cells) -> Mapped:
     result, known = _started(setup, cells, genes), found.score <= 1
     result.params["expression"] = found.expressed is not None
     result.record("novel_share", of_share(1 - known.mean(), len(known)))
+    result.record("borderline_share", float((found.score[known] > 1 - DOUBT).sum() / len(known)))
     if found.misplaced is None or not known.any():
         result.undefined(["misplaced_share"], _NO_VALUES if known.any() else "Every query cell is novel.")
     else:

@@ -14,6 +14,7 @@ from vae_eval.metrics.mapping.matching import Match, Pool, Reference, lengths
 from vae_eval.metrics.stats.groups import ratio
 
 FEWEST_QUERY_CELLS = 20
+DOUBT = 0.1  # a novelty this near to 1 could have fallen on either side
 
 # Neighbours in a larger query share more of their noise, so evidence is pooled widely among a limited number of cells.
 # A population too rare for that has to lie further out, and a single cell further still.
@@ -23,9 +24,9 @@ _NARROW_CELLS, _NARROW_SIZE = 30_000, 8
 # The gaps, in units of scatter, at which a novelty reaches 1.
 _GAP, _NARROW_GAP, _LONE_GAP = 0.44, 0.84, 3.6
 _GAP_WITHOUT_COUNTS = 0.35  # an embedding keeps only a part of what sets an unknown type apart
-_CROWDED_GAP, _EXCESS = 0.32, 3.0
+_CROWDED_GAP, _EXCESS = 0.32, (2.5, 3.5)  # less is asked as the query gets 12 to 33 times as dense as the reference
 _DISPLACED = 2.2  # times those, a gap in the embedding counts whatever the batch effect
-_ROUND_TRIP = 0.5
+_ROUND_TRIP, _NARROW_ROUND_TRIP = 0.5, 0.95
 _SHIFTS_ALLOWED = 2.5
 _LEAST_COVERAGE = 0.4
 _MISPLACED = 1.5
@@ -65,17 +66,15 @@ def novelty(
     shifts = _shifts(plain, embedded, samples, np.exp(-np.maximum(wide.excess(embedded), 0)))
     shifted, sizes = Match(plain.reference, plain.points - shifts[samples]), lengths(shifts)
     pool, narrow = _pools(shifted)
-    least = _GAP_WITHOUT_COUNTS if expression is None else _GAP
+    usual = _GAP_WITHOUT_COUNTS if expression is None else _GAP
+    where_crowded = np.interp(pool.excess(shifted), _EXCESS, (usual, _CROWDED_GAP))
     scores = [displaced, np.minimum(_alone(plain), _alone(shifted))]
-    for each, needed in ((pool, least), (narrow, _NARROW_GAP)):
+    rules = (pool, usual, where_crowded, _ROUND_TRIP), (narrow, _NARROW_GAP, _NARROW_GAP, _NARROW_ROUND_TRIP)
+    for each, unit, needed, miss in rules:
         gap = np.minimum(each.gap(plain), each.gap(shifted))
-        score = gap / needed
-        if each is pool:
-            score = np.maximum(score, np.minimum(gap / _CROWDED_GAP, pool.excess(shifted) / _EXCESS))
         # A batch effect differs between cell types in proportion to its size.
-        beyond_shift = score / np.hypot(1, _SHIFTS_ALLOWED * sizes[samples] / each.mean(shifted.scatter))
-        round_trip = each.round_trip(shifted) / _ROUND_TRIP * least / needed
-        scores.append(np.maximum(beyond_shift, np.minimum(score, round_trip)))
+        allowance = unit * _SHIFTS_ALLOWED * sizes[samples] / each.mean(shifted.scatter)
+        scores += [gap / np.hypot(needed, allowance), np.minimum(gap / needed, each.round_trip(shifted) / miss)]
     score = np.max(scores, axis=0)
     if expression is None:
         return Novelty(score, embedded)

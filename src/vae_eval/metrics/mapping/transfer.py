@@ -5,12 +5,11 @@ import pandas as pd
 from scipy import sparse
 
 from vae_eval.metrics.mapping.matching import Match
-from vae_eval.metrics.mapping.novelty import Novelty
+from vae_eval.metrics.mapping.novelty import DOUBT, Novelty
 
 CONFIDENT = 0.9
 
 _VOTERS = 15
-_DOUBT = 0.1
 _BINS = 10
 
 
@@ -23,7 +22,7 @@ def transfer(found: Novelty, labels: np.ndarray, weights: np.ndarray) -> tuple[n
     votes = [_votes(match, labels, weights) for match in (found.embedded, found.expressed) if match is not None]
     chosen = votes[0].argmax(axis=1)
     support = np.mean([shares[np.arange(len(chosen)), chosen] for shares in votes], axis=0)
-    return chosen, np.minimum(support, 1) * np.clip((1 + _DOUBT - found.score) / (2 * _DOUBT), 0, 1)
+    return chosen, np.minimum(support, 1) * np.clip((1 + DOUBT - found.score) / (2 * DOUBT), 0, 1)
 
 
 def _votes(match: Match, labels: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
