@@ -1,7 +1,7 @@
 """`pl.latent`."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import matplotlib
 import numpy as np
@@ -73,7 +73,7 @@ def draw_map(ax: Axes, result: Result, color: str) -> Axes:
     cells, umap = result.cells, result.params["umap_key"]
     coordinates = cells.filter(regex=r"^(x|y|z\d+)$").to_numpy(np.float32)
     x, y = (coordinates if umap else _laid_out(coordinates.tobytes(), len(cells))).T
-    style = {"s": 9 * _style.crowding(len(cells), 800), "linewidths": 0, "rasterized": True}
+    style: dict[str, Any] = {"s": 9 * _style.crowding(len(cells), 800), "linewidths": 0, "rasterized": True}
     if color == "misfit":
         order = np.argsort(cells["misfit"].to_numpy())  # the worst on top
         low, high = _MISFIT_RANGE
@@ -90,11 +90,11 @@ def draw_map(ax: Axes, result: Result, color: str) -> Axes:
     return ax
 
 
-def _legend(ax: Axes, names: pd.Series) -> dict[str, object]:
+def _legend(ax: Axes, names: pd.Series) -> dict[str, Any]:
     """Give each of the commonest names a colour, and list them beside the map."""
     counts = names.value_counts()
     shown = sorted(counts.index[: len(_COLOURS)])
-    colours: dict[str, object] = dict(zip(shown, _COLOURS, strict=False))
+    colours = dict(zip(shown, _COLOURS, strict=False))
     entries = [(_style.short(name), colour) for name, colour in zip(shown, _COLOURS, strict=False)]
     if len(counts) > len(shown) or names.isna().any():
         entries.append((f"{len(counts) - len(shown):,} others" if len(counts) > len(shown) else "none", _REST))

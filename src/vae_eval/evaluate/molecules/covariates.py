@@ -48,7 +48,7 @@ def covariates(setup: Setup, rows: np.ndarray, pca: Space) -> Covariates:
     explains most of the leading components of the `pca`.
     """
     components = np.vstack(pca)[:, :_FEW_COMPONENTS]
-    technical = set(customary_columns(setup.data.obs, BATCH_COLUMNS))
+    technical: set[str | None] = set(customary_columns(setup.data.obs, BATCH_COLUMNS))
     technical.add(None if "batch_key" in setup.notes else setup.batch_key)
     technical.add(setup.screen.perturbation_key if setup.screen else None)
     columns, numbers = {}, {}

@@ -55,7 +55,7 @@ def _repel(x: np.ndarray, y: np.ndarray, out: np.ndarray) -> float:
             q = f32(1) / (f32(1) + dx * dx + dy * dy)
             along, across, affinity = along + q * q * dx, across + q * q * dy, affinity + q
         out[0, i], out[1, i] = along, across
-        total += affinity
+        total += float(affinity)
     return total
 
 
