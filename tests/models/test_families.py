@@ -14,7 +14,7 @@ import vae_eval as ve
 PACKAGE = "vae_eval.models.scvi_tools"
 
 
-@pytest.mark.parametrize(("family", "file"), [("SCVI", "rna"), ("PEAKVI", "peakvi"), ("TOTALVI", "totalvi")])
+@pytest.mark.parametrize(("family", "file"), [("SCVI", "rna"), ("PEAKVI", "peakvi"), ("TOTALVI", "multimodal.totalvi")])
 def test_a_family_works_when_no_other_can_be_imported(cells, fit, monkeypatch, family, file):
     cells.obsm["proteins"] = np.random.default_rng(0).poisson(20, (cells.n_obs, 5))
     setup = {"protein_expression_obsm_key": "proteins"} if family == "TOTALVI" else {}
@@ -23,7 +23,7 @@ def test_a_family_works_when_no_other_can_be_imported(cells, fit, monkeypatch, f
     for name in ("families", file):
         importlib.import_module(f"{PACKAGE}.{name}")
         monkeypatch.delitem(sys.modules, f"{PACKAGE}.{name}")
-    for other in {"rna", "scanvi", "peakvi", "multivi", "totalvi"} - {file}:
+    for other in {"rna", "scanvi", "peakvi", "multimodal.multivi", "multimodal.totalvi"} - {file}:
         monkeypatch.setitem(sys.modules, f"{PACKAGE}.{other}", None)
     monkeypatch.setitem(sys.modules, "scvi.module._multivae", None)
     assert np.isfinite(ve.tl.intrinsic(cells, model, n_importance_samples=2).scores["nll_train"])
