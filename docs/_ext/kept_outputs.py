@@ -1,7 +1,8 @@
 """Keep the output of each executed page in its Markdown, so that it also reads well outside the site.
 
 A `text` block or a figure straight after a code cell is that cell's kept output. The site shows the fresh output in its
-place. `make outputs` builds the site and runs this file, which writes the fresh outputs into the pages.
+place. `make outputs` builds the site and runs this file, which writes the fresh outputs into the pages,
+and the first page's verdict into the README.
 """
 
 import base64
@@ -14,6 +15,7 @@ _CELL = re.compile(
     r"(?P<cell>```\{code-cell\}.*?\n```\n)(?P<text>\n```text\n.*?^```\n)?(?P<figure>\n!\[[^\n]*\]\((?P<path>\S+)\)\n)?",
     re.DOTALL | re.MULTILINE,
 )
+_TEXT = re.compile(r"```text\n.*?```", re.DOTALL)
 
 
 def drop(app, name, source):
@@ -47,3 +49,6 @@ if __name__ == "__main__":
     executed = DOCS / "_build" / "jupyter_execute"
     for notebook in executed.rglob("*.ipynb"):
         keep(DOCS / notebook.relative_to(executed).with_suffix(".md"), notebook)
+    verdict = _TEXT.findall((DOCS / "questions" / "sound.md").read_text(encoding="utf-8"))[0]
+    readme = DOCS.parent / "README.md"
+    readme.write_text(_TEXT.sub(lambda _: verdict, readme.read_text(encoding="utf-8"), count=1), encoding="utf-8")
