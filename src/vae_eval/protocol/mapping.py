@@ -133,7 +133,7 @@ def _samples(judge: Judge, table: pd.DataFrame) -> Check:
         return judge.decide("samples_explained", "pass", reason, Estimate(shares[worst_first[0]].low))
     named = [f"{name!r} ({shares[name].value:.0%} novel)" for name in unexplained[:_MOST_NAMED]]
     more = f" and {len(unexplained) - _MOST_NAMED} more" * (len(unexplained) > _MOST_NAMED)
-    reason = f"Samples that it does not explain: {', '.join(named)}{more}, of {len(table)}."
+    reason = f"Samples that it does not explain: {', '.join(named)}{more}."
     return judge.decide("samples_explained", "fail", reason, shares[unexplained[0]])
 
 
