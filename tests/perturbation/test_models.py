@@ -6,6 +6,7 @@ from torch.distributions import NegativeBinomial, Normal, Poisson
 
 import vae_eval as ve
 from vae_eval.models.inputs import Inputs
+from vae_eval.models.runtime import sharing
 
 KEY = {"perturbation_key": "perturbation"}
 
@@ -93,9 +94,9 @@ def test_saving_and_loading(screen, cvae, judge, tmp_path):
 def test_the_loss_is_the_negative_binomial(screen, cvae):
     batch = next(Inputs(cvae, screen).batches(np.arange(50), 50))
     with cvae.evaluating():
-        torch.manual_seed(0)
+        sharing.seed(0, torch.device("cpu"))
         loss, _ = cvae.module.losses(*cvae._arguments(batch))
-        torch.manual_seed(0)
+        sharing.seed(0, torch.device("cpu"))
         mean, theta = (
             cvae.decode({"z": cvae.encode(batch)["z"].rsample()}, batch)["X"].mean,
             cvae.module.log_theta.exp(),
