@@ -28,7 +28,7 @@ def test_parameters_and_returns_are_documented(name):
     described = re.findall(r"^(\S.*)\n +\S", documented.get("Parameters", ""), flags=re.MULTILINE)
     parameters = [parameter.lstrip("*") for line in described for parameter in line.split(", ")]
     assert sorted(parameters) == sorted(set(signature.parameters) - {"self"})
-    if signature.return_annotation is not None:
+    if signature.return_annotation not in (None, "None"):
         assert documented.get("Returns")
     if name.startswith("metrics."):
         assert documented.get("References")

@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import math
 import random
 import sys
+import threading
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -171,23 +174,27 @@ def changes(before, subject):
 
 
 @contextlib.contextmanager
-def counting_calls(interrupt_at=None):
-    """Count the package's function calls, and press Ctrl-C in one of them. Generators and clean-up are spared."""
-    count, previous = [0], sys.getprofile()
+def counting_calls(interrupt_at=math.inf):
+    """Count our calls in all threads, and press Ctrl-C in the main one. Generators and clean-up are spared."""
+    count, previous, main = [0], (sys.getprofile(), threading.getprofile()), threading.get_ident()
 
     def watch(frame, event, _):
         if event == "call" and frame.f_code.co_filename.startswith(PACKAGE) and not frame.f_code.co_flags & 0x20:
-            if frame.f_code.co_name == "__exit__":  # stopped before its first line, it would keep its lock
-                return
             count[0] += 1
-            if count[0] == interrupt_at:
-                raise KeyboardInterrupt
+            if count[0] >= interrupt_at and threading.get_ident() == main and not is_cleaning_up(frame):
+                raise KeyboardInterrupt  # which also ends the watch in this thread
 
+    threading.setprofile(watch)
     sys.setprofile(watch)
     try:
         yield count
     finally:
-        sys.setprofile(previous)
+        sys.setprofile(previous[0])
+        threading.setprofile(previous[1])
+
+
+def is_cleaning_up(frame):
+    return any(each.f_code.co_name == "__exit__" for each, _ in traceback.walk_stack(frame))
 
 
 def test_every_tool_is_covered():
