@@ -122,7 +122,7 @@ def test_second_run_drops_curves_whose_epochs_are_wrong(cells, fit, train):
 
 def test_scanvi_history_keeps_only_the_sum_of_its_terms(cells, fit):
     model = fit(cells, SCANVI, {"labels_key": "given", "unlabeled_category": "hidden"}, check_val_every_n_epoch=1)
-    assert set(history(cells, model)) == {"loss", "validation_loss"}
+    assert set(history(cells, model)) == {"loss", "validation_loss", "kl_weight"}
 
 
 def test_peakvi_hardly_weighs_its_kl_so_its_loss_leaves_that_out(cells, fit):
