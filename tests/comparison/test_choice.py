@@ -106,6 +106,7 @@ def test_nothing_is_recommended_on_mixing_alone_or_if_all_lose_structure(batches
     del batches.obs["cell_type"]
     result = ve.tl.compare(batches, {"noise": "noise", "blurred": "blurred"})
     assert result.params["chosen"] is None and result.notes["summary"].startswith("Use none")
+    assert set(result.table["standing"]) == {"loses structure"}
     result = ve.tl.compare(ad.AnnData(obs=batches.obs, obsm=batches.obsm), {"noise": "noise", "mixed": "mixed"})
     assert result.params["chosen"] is None and set(result.table["standing"]) == {"not comparable"}
 

@@ -102,7 +102,9 @@ def test_seeds_that_held_out_different_cells_compare_by_likelihood(adata, linear
     counts, profile = adata.X.toarray(), np.asarray(adata.X.sum(axis=0)).ravel() + 1.0
     nll = -stats.poisson.logpmf(counts, counts.sum(axis=1, keepdims=True) * profile / profile.sum()).sum(axis=1)
     assert result.table["nll_test"]["sharp"] == pytest.approx(nll.mean(), rel=0.01)
-    assert result.table["standing"].tolist() == ["best", "worse"] and "own held-out" in result.notes["held_out"]
+    assert result.per_score.loc["iwae", "standing"].tolist() == ["best", "worse"]
+    assert "own held-out" in result.notes["held_out"]
+    assert set(result.table["standing"]) == {"loses structure"} and result.params["chosen"] is None
 
 
 def test_held_out_cells_of_different_kinds_do_not_compare(adata, linear_model):

@@ -30,6 +30,7 @@ class Standing(StrEnum):
     TRADE_OFF = "trade-off"
     TIED = "cannot be told apart from the best"
     WORSE = "worse"
+    LOST = "loses structure"
     ALONE = "no rival"
     NOT_COMPARABLE = "not comparable"
     UNDEFINED = "undefined"

@@ -63,7 +63,9 @@ class Choice:
         unbeaten = [c for c in sound if not any(self._beats(rival, c) for rival in sound)] or sound
         self.chosen = min(unbeaten, key=lambda c: self._shortfall(c, unbeaten), default=None)
         self.standings = {c: self._standing(c) for c in ranking.candidates if c is not self.chosen}
-        if self.chosen is not None:
+        if self.chosen in lost:  # and so have all the others
+            self.standings |= dict.fromkeys(self._entrants, Standing.LOST)
+        elif self.chosen is not None:
             others = set(self.standings.values())
             self.standings[self.chosen] = next(
                 (own for other, own in _BY_RIVALS.items() if other in others), Standing.ALONE
@@ -88,15 +90,14 @@ class Choice:
         tied, untested = (listing(c.name for c in by_standing[kind]) for kind in (Standing.TIED, Standing.UNTESTED))
         lines = [
             {
+                Standing.LOST: f"Use none of them: even {chosen.name!r} loses structure ({self._lost.get(chosen)}).",
                 Standing.ALONE: f"{chosen.name!r} has no rival that it can be compared with.",
                 Standing.BEST: f"{chosen.name!r} is best: use it.",
                 Standing.BALANCED: f"{chosen.name!r} is best on balance: use it, unless a trade-off matters more.",
                 Standing.NARROWLY_BEST: f"{chosen.name!r} is best, but not clearly.",
             }[self.standings[chosen]]
         ]
-        if chosen in self._lost:
-            lines = [f"Use none of them: even {chosen.name!r} loses structure ({self._lost[chosen]})."]
-        elif tied:
+        if tied:
             lines.append(f"{tied} cannot be told apart from it, and may serve as well.")
         if untested:
             lines.append(f"There is too little data to test {untested} against it.")
