@@ -7,6 +7,7 @@ from scipy import optimize, special, stats
 
 from vae_eval.metrics.intrinsic import independent
 from vae_eval.models.likelihood import Counts
+from vae_eval.models.runtime.logits import HiddenLayer
 
 FAMILIES = st.sampled_from(["poisson", "nb", "zinb"])
 
@@ -88,3 +89,18 @@ def test_the_binary_and_normal_fits_recover_their_parameters():
     np.testing.assert_allclose(independent.fit_bernoulli(detected, batches, 1, depths)[0], rates, rtol=0.08)
     means, spreads = independent.fit_normal(rng.normal(5, rates, (20_000, 3)), batches, 2)
     np.testing.assert_allclose([means[1], spreads[1]], [[5, 5, 5], rates], rtol=0.02)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([4, 18, 20, 100, 1000]), st.sampled_from([5, 700, 3000]), st.floats(0, 3))
+def test_knowing_the_hidden_layer_leaves_the_likelihood_as_it_is(seed, n_samples, n_genes, spread):
+    rng = np.random.default_rng(seed)
+    counts, slope = rng.poisson(1, (3, n_genes)), rng.normal(size=(20, 4))
+    z = rng.normal(size=(3, 4)).repeat(n_samples, 0) + rng.normal(0, spread, (3 * n_samples, 4))
+    values = z @ slope.T + rng.normal(size=(3, 20)).repeat(n_samples, 0)
+    heads, hidden = [torch.nn.Linear(20, n_genes) for _ in range(2)], tensor(values).relu()
+    library, theta = torch.full((len(z), 1), float(n_genes)), torch.ones(n_genes)
+    layer = HiddenLayer(tensor(values), tensor(z), tensor(slope))
+    found = Counts(hidden, heads[0], library, theta, None, hidden, heads[1], layer).log_prob(tensor(counts))
+    logits, zero = (head(hidden).detach().double().numpy() for head in heads)
+    expected = exact(counts.repeat(n_samples, 0), special.softmax(logits, axis=1) * n_genes, 1.0, zero).sum(1)
+    np.testing.assert_allclose(found.ravel(), expected, rtol=3e-5, atol=5e-3)

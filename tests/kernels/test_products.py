@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import sparse
+from scipy import linalg, sparse
 
-from vae_eval.kernels.distances import pack
-from vae_eval.kernels.products import gram, times_dense, times_packed, times_symmetric
+from vae_eval.kernels.products import compressed, gram, strips, times_dense, times_strips, times_symmetric
 from vae_eval.metrics.linalg.pca import fit_pca, fit_pcas
 
 SIZES = st.sampled_from([1, 2, 63, 64, 65, 130, 300])
@@ -19,7 +18,7 @@ def with_zeros(rng, shape, density):
 def test_a_packed_product_equals_numpy(n_rows, n_inner, n_columns, density):
     rng = np.random.default_rng(0)
     left, right = with_zeros(rng, (n_rows, n_inner), density), with_zeros(rng, (n_columns, n_inner), 1)
-    np.testing.assert_allclose(times_packed(left, pack(right))[:, :n_columns], left @ right.T, atol=1e-4)
+    np.testing.assert_allclose(times_strips(left, strips(right))[:, :n_columns], left @ right.T, atol=1e-4)
 
 
 @given(SIZES, SIZES, st.floats(0, 1))
@@ -33,6 +32,15 @@ def test_a_sparse_product_equals_numpy(n_rows, n_inner, n_columns, density):
     rng = np.random.default_rng(0)
     left, right = with_zeros(rng, (n_rows, n_inner), density), with_zeros(rng, (n_inner, n_columns), 1)
     np.testing.assert_allclose(times_dense(sparse.csr_array(left), right), left @ right, atol=1e-4)
+
+
+@given(SIZES, SIZES, st.floats(0, 1))
+def test_a_compressed_block_equals_scipys(n_rows, n_columns, density):
+    block = with_zeros(np.random.default_rng(0), (n_rows, n_columns), density)
+    block[0, 0] = np.nan
+    found, expected = compressed(block), sparse.csr_array(block)
+    for name in ("indptr", "indices", "data"):
+        np.testing.assert_array_equal(getattr(found, name), getattr(expected, name))
 
 
 @given(SIZES)
@@ -50,3 +58,16 @@ def test_pcas_that_share_a_gram_matrix_are_those_fitted_alone(n_rare):
     for scale, found in zip((False, True), fit_pcas(block, 4, (False, True)), strict=True):
         expected = fit_pca(block.toarray(), 4, scale=scale)
         np.testing.assert_allclose(found.project(block), expected.project(block.toarray()), atol=2e-3)
+
+
+@pytest.mark.parametrize("n_cells", [60, 1010], ids=["among features", "among cells"])
+@pytest.mark.parametrize(("rank", "noise"), [(6, 0.3), (3, 0)], ids=["noisy", "of low rank"])
+def test_a_pca_of_many_features_has_the_eigenvectors_of_their_covariance(n_cells, rank, noise):
+    rng = np.random.default_rng(0)
+    values = rng.random((n_cells, rank)) @ with_zeros(rng, (rank, 2600), 0.02)
+    values = np.float32(values + noise * with_zeros(rng, values.shape, 0.02))
+    found, centred = fit_pca(sparse.csr_array(values), 12), values - values.mean(axis=0, dtype=float)
+    squares = linalg.svdvals(np.float32(centred))[: 12 if noise else rank] ** 2
+    np.testing.assert_allclose(found.variances * (n_cells - 1), squares, rtol=1e-4)
+    np.testing.assert_allclose(found.loadings.T @ found.loadings, np.eye(len(squares)), atol=1e-3)
+    np.testing.assert_allclose(centred.T @ (centred @ found.loadings) / squares, found.loadings, atol=1e-3)

@@ -92,7 +92,16 @@ def test_latent_likelihood_and_elbo(name, cells, model):
     if not isinstance(model, PEAKVI):
         np.testing.assert_allclose(mean, decoded["px"].mean, rtol=1e-4, atol=1e-6)
 
-    # Averaged over draws, so is the ELBO; and the KL, exactly where it has a closed form.
+    # Many samples of a cell share part of the decoder's work, and score as they do one by one.
+    with adapter.evaluating():
+        few = next(inputs.batches(rows[:5], 5))
+        repeated = few.repeated(40)
+        draws = {key: q.sample((40,)).transpose(0, 1).flatten(0, 1) for key, q in adapter.encode(few).items()}
+        likelihood, values = passes.decode_sample(adapter, draws, repeated)["X"], few.values["X"]
+        together, alone = (likelihood.log_prob(each).ravel() for each in (values, values.repeat_interleave(40, dim=0)))
+    np.testing.assert_allclose(together, alone, rtol=1e-5)
+
+    # Averaged over draws, the ELBO is the library's; and so is the KL, exactly where it has a closed form.
     ours = [passes.cell_scores(inputs, rows, 2, np.random.default_rng(seed)) for seed in range(12)]
     theirs = [forward(model)[-1] for _ in range(12)]
     assert_same_mean(

@@ -110,10 +110,19 @@ def at_most(typing: Any, vector: Any, limit: Any) -> Any:
     """Return an integer with a bit set for each lane that does not exceed the limit."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        within = builder.fcmp_ordered("<=", args[0], _splat(builder, args[1]))
-        return builder.zext(builder.bitcast(within, ir.IntType(LANES)), ir.IntType(64))
+        return _bits(builder, builder.fcmp_ordered("<=", args[0], _splat(builder, args[1])))
 
     return types.int64(_lanes, types.float32), emit
+
+
+@intrinsic
+def not_zero(typing: Any, vector: Any) -> Any:
+    """Return an integer with a bit set for each lane that is not zero, as NaN is not."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _bits(builder, builder.fcmp_unordered("!=", args[0], ir.Constant(_VECTOR, None)))
+
+    return types.int64(_lanes), emit
 
 
 @intrinsic
@@ -184,6 +193,10 @@ def _data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
 
 def _vector_at(builder: Any, data: Any, offset: Any) -> Any:
     return builder.bitcast(builder.gep(data, [offset]), _VECTOR.as_pointer())
+
+
+def _bits(builder: Any, marks: Any) -> Any:
+    return builder.zext(builder.bitcast(marks, ir.IntType(LANES)), ir.IntType(64))
 
 
 def _splat(builder: Any, value: Any, vector: Any = _VECTOR) -> Any:

@@ -16,8 +16,8 @@ from vae_eval._call import one_call
 from vae_eval.data.names import name_hashes, random_order
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Batch, NotFiniteError
-from vae_eval.models.likelihood import array
 from vae_eval.models.passes import Draw, generate
+from vae_eval.models.runtime.tensors import array
 from vae_eval.models.wrapped import Wrapped
 
 _NOT_FINITE = "gives a mean that is NaN or infinite. It gets raw values: normalise them inside it."

@@ -13,8 +13,9 @@ from vae_eval.data.names import listing
 from vae_eval.data.perturbations import Targets
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Covariate
-from vae_eval.models.likelihood import Likelihood, array
+from vae_eval.models.likelihood import Likelihood
 from vae_eval.models.passes import batch_size, decode_sample
+from vae_eval.models.runtime.tensors import array
 
 Use = Callable[[int, Likelihood], None]
 

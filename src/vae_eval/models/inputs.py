@@ -204,13 +204,19 @@ class Inputs:
 
             return threads.run(one, threads.spans(span.stop - span.start, size), description)
 
-        def run_block(span: slice) -> list[R]:
-            blocks = {name: self.read(name, rows[span]) for name in self.matrices}
-            return run(span, lambda name, part: blocks[name][part], None)
+        def read_blocks(span: slice | None) -> dict[str, Block]:
+            return {} if span is None else {name: self.read(name, rows[span]) for name in self.matrices}
 
         if self.random_access:
             return run(slice(0, len(rows)), lambda name, part: self.read(name, rows[part]), description)
-        return [result for span in track(self._spans(len(rows), size), description) for result in run_block(span)]
+        spans, results = self._spans(len(rows), size), []
+        blocks = read_blocks(spans[0] if spans else None)
+        for span, following in track(itertools.pairwise([*spans, None]), description, len(spans)):
+            # One thread reads ahead, and then joins the others.
+            current = functools.partial(run, span, lambda name, part, blocks=blocks: blocks[name][part], None)
+            blocks, done = threads.side_by_side(functools.partial(read_blocks, following), current)
+            results += done
+        return results
 
     def check(self, training: Inputs | None) -> None:
         """Refuse values that the model cannot have been meant for. `training` is the data that the model holds."""

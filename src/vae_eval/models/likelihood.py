@@ -12,15 +12,17 @@ from torch.distributions import Distribution
 
 from vae_eval.kernels import counts as kernel
 from vae_eval.kernels import threads
-from vae_eval.kernels.distances import pack
-from vae_eval.kernels.products import times_packed
+from vae_eval.kernels.products import GROUP
 from vae_eval.models.runtime import on_device
+from vae_eval.models.runtime.logits import HiddenLayer, Logits, SampleRows
+from vae_eval.models.runtime.tensors import array
 
 Kind = Literal["counts", "binary", "continuous"]
 Features = np.ndarray | slice
 
 ALL = slice(None)
 _TILE_VALUES = 2**18
+_FEWEST_TILE_ROWS = 100
 _DEVICE_TILE_VALUES = 2**23
 
 
@@ -92,6 +94,8 @@ class Counts:
         Inverse dispersions: one per gene, or a table with the row to use for each row. `None` is Poisson.
     zero_inputs, zero_head
         The zero-inflation logits, computed in the same way.
+    hidden_layer
+        What both heads read, if it is the decoder's only one. Knowing it saves work with many samples of a cell.
     """
 
     inputs: Tensor
@@ -101,6 +105,7 @@ class Counts:
     theta_rows: Tensor | None = None
     zero_inputs: Tensor | None = None
     zero_head: torch.nn.Linear | None = None
+    hidden_layer: HiddenLayer | None = None
     kind: Kind = "counts"
 
     @property
@@ -128,8 +133,10 @@ class Counts:
         theta, theta_rows = self._dispersions
         n_samples = len(self.inputs) // len(counts)
         library = np.empty(0, np.float32) if self.library is None else array(self.library).ravel()
-        logits, zero_logits = _Tiles(self.inputs, self.head), _Tiles(self.zero_inputs, self.zero_head)
-        tile_rows = max(64, _TILE_VALUES // counts.shape[1])
+        layer = self.hidden_layer
+        rows = SampleRows(layer, n_samples) if layer is not None and SampleRows.pay(layer, n_samples) else None
+        logits, zero_logits = Logits(self.inputs, self.head, rows), Logits(self.zero_inputs, self.zero_head, rows)
+        tile_rows = max(_FEWEST_TILE_ROWS, _TILE_VALUES // counts.shape[1] // GROUP * GROUP)
 
         def score(cells: slice) -> np.ndarray:
             start, stop = cells.start * n_samples, cells.stop * n_samples
@@ -213,20 +220,6 @@ class Counts:
         return table, np.arange(len(self.inputs)) if len(table) > 1 else np.zeros(len(self.inputs), np.int64)
 
 
-class _Tiles:
-    """Rows of `head(inputs)`, computed on demand, with padding columns. The bias is the weight of a constant input."""
-
-    def __init__(self, inputs: Tensor | None, head: torch.nn.Linear | None) -> None:
-        self.inputs = np.empty((0, 0), np.float32) if inputs is None else array(inputs)
-        self.weights = None
-        if head is not None:
-            self.inputs = np.column_stack([self.inputs, np.ones(len(self.inputs), np.float32)])
-            self.weights = pack(np.column_stack([array(head.weight), array(head.bias)]))
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        return self.inputs[rows] if self.weights is None else times_packed(self.inputs[rows], self.weights)
-
-
 def likelihood_of(distribution: Distribution) -> Likelihood:
     """Turn a decoder's distribution into what :meth:`Adapter.decode` returns.
 
@@ -254,11 +247,6 @@ def likelihood_of(distribution: Distribution) -> Likelihood:
     if family in ("NegativeBinomial", "ZeroInflatedNegativeBinomial", "LogNegativeBinomial"):
         return Counts(_log(base.mu), theta=_unbroadcast(base.theta), zero_inputs=getattr(base, "zi_logits", None))
     return General(base)
-
-
-def array(tensor: Tensor) -> np.ndarray:
-    """Return a tensor as a contiguous float32 array, sharing its memory where possible."""
-    return tensor.detach().to("cpu", torch.float32).contiguous().numpy()
 
 
 def _log(positive: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from torch.distributions import Distribution
 
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Batch
-from vae_eval.models.likelihood import array
 from vae_eval.models.passes import batch_size
+from vae_eval.models.runtime.tensors import array
 from vae_eval.models.scheduling import each_batch
 
 

@@ -19,7 +19,8 @@ from torch.distributions import Distribution, kl_divergence
 from vae_eval.kernels.threads import spans
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Batch
-from vae_eval.models.likelihood import Likelihood, array
+from vae_eval.models.likelihood import Likelihood
+from vae_eval.models.runtime.tensors import array
 from vae_eval.models.scheduling import each_batch
 
 _BATCH_VALUES = 2**21

@@ -22,7 +22,7 @@ from vae_eval.metrics.differential.criticism import (
 )
 from vae_eval.models import passes
 from vae_eval.models.interface import Batch
-from vae_eval.models.likelihood import array
+from vae_eval.models.runtime.tensors import array
 from vae_eval.results import Result
 
 MARKER_COLUMNS = [f"marker_{score}" for score in MARKER_SCORES]

@@ -12,7 +12,8 @@ from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.differential.fold_changes import BLOCKS, Pseudobulks
 from vae_eval.models import passes
 from vae_eval.models.interface import Adapter, Batch
-from vae_eval.models.likelihood import Counts, array
+from vae_eval.models.likelihood import Counts
+from vae_eval.models.runtime.tensors import array
 from vae_eval.models.scheduling import each_batch
 
 _MOST_VALUES = 2**25

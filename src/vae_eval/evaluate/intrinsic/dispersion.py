@@ -10,7 +10,7 @@ from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.metrics.stats import intervals
 from vae_eval.models import passes
-from vae_eval.models.likelihood import array
+from vae_eval.models.runtime.tensors import array
 from vae_eval.results import Estimate, Result
 
 ALL_SCORES = ("dispersion", "dispersion_train", "explained", "explained_train")

@@ -16,6 +16,7 @@ from vae_eval.evaluate.setup.preprocessing import Normalised
 from vae_eval.evaluate.setup.setup import Setup
 from vae_eval.evaluate.setup.streams import Stream
 from vae_eval.kernels import threads
+from vae_eval.kernels.products import compressed
 from vae_eval.metrics.intrinsic import generated, moments
 from vae_eval.metrics.labels.discriminant import Discriminant
 from vae_eval.metrics.linalg.pca import fit_pca
@@ -152,17 +153,11 @@ def _draw(setup: Setup, name: str, rows: np.ndarray, stream: Stream, *, from_pri
         drawn = draw.likelihood.sample(draw.rng, setup.inputs.without_gaps[name][1])
         if not np.isfinite(drawn).all():
             raise NotFiniteError("NaN or infinite values when it decodes some latent vectors")
-        blocks.append(drawn if setup.inputs.kinds[name] == "continuous" else _compressed(drawn))
+        continuous = setup.inputs.kinds[name] == "continuous"
+        blocks.append(drawn if continuous else compressed(np.ascontiguousarray(drawn, np.float32)))
 
     passes.generate(setup.inputs, name, rows, setup.rng(stream), keep, from_prior=from_prior)
     return sparse.vstack(blocks, format="csr") if sparse.issparse(blocks[0]) else np.concatenate(blocks)
-
-
-def _compressed(block: np.ndarray) -> Block:
-    """Convert to CSR, several times as fast as SciPy's route through coordinates."""
-    nonzero = np.flatnonzero(block != 0)
-    starts = np.searchsorted(nonzero, np.arange(len(block) + 1) * block.shape[1])
-    return sparse.csr_array((block.ravel()[nonzero], nonzero % block.shape[1], starts), block.shape)
 
 
 def _shuffle_genes(block: Block, rng: np.random.Generator) -> Block:

@@ -80,8 +80,8 @@ class Genes:
         return ", ".join(merit.sort_index().round(5).nlargest(_MARKERS).index)
 
     def _decoded_shares(self, place: int) -> np.ndarray:
-        from vae_eval.models.likelihood import array  # imports torch
         from vae_eval.models.passes import Draw, generate
+        from vae_eval.models.runtime.tensors import array  # imports torch
 
         inputs, rows = self._setup.inputs, self._cells.query[:_SAMPLE]
         name = list(inputs.matrices)[place]

@@ -6,6 +6,7 @@ from scipy import sparse
 
 from vae_eval.data.labels import Labels
 from vae_eval.data.names import listing
+from vae_eval.data.storage.readers import take_block
 from vae_eval.evaluate.molecules import cells
 from vae_eval.evaluate.molecules.covariates import covariates
 from vae_eval.evaluate.molecules.smoothers import Smoothers, principal_components
@@ -121,7 +122,7 @@ def _molecule_counts(
     _require_cells(min(len(first), len(second)))
     if len(first) < setup.holdout.test.sum():
         setup.sizes["cells whose molecules were split"] = len(first)
-    return rows[first], rows[second], counts[first].sorted_indices(), counts[second]
+    return rows[first], rows[second], counts[first].sorted_indices(), take_block(counts, second, None)
 
 
 def _require_cells(n_cells: int) -> None:

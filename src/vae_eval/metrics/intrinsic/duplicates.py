@@ -11,17 +11,11 @@ def poisson_distance(first: sparse.csr_array, second: sparse.csr_array) -> tuple
     Returns the chi-square statistic per degree of freedom, which is about 1 or more for independent cells even if
     they have the very same expression, and the chance that such cells would agree as well as these.
     """
-    totals = [np.maximum(rows.sum(axis=1).astype(np.float64), 1e-12) for rows in (first, second)]
-    pooled = first + second
-    difference = _scaled(first, totals[1]) - _scaled(second, totals[0])
-    difference.data **= 2
-    freedom = np.maximum(np.diff(pooled.indptr) - 1, 1)
-    pooled.data = 1 / pooled.data.astype(np.float64)
-    statistic = (difference * pooled).sum(axis=1) / (totals[0] * totals[1])
+    left, right = (np.maximum(rows.sum(axis=1, dtype=np.float64), 1e-12) for rows in (first, second))
+    pairs = first + 1j * second  # one pass lines up both counts of each gene
+    freedom = np.maximum(np.diff(pairs.indptr) - 1, 1)
+    a, b = pairs.data.real, pairs.data.imag
+    shared = sparse.csr_array((a * b / (a + b), pairs.indices, pairs.indptr), pairs.shape).sum(axis=1, dtype=np.float64)
+    # The sum of (a·right − b·left)² / (a + b) over genes, divided by left·right.
+    statistic = np.maximum((left + right) * (1 - shared * (left + right) / (left * right)), 0)
     return statistic / freedom, chdtr(freedom, statistic)
-
-
-def _scaled(rows: sparse.csr_array, factors: np.ndarray) -> sparse.csr_array:
-    return sparse.csr_array(
-        (rows.data * np.repeat(factors, np.diff(rows.indptr)), rows.indices, rows.indptr), rows.shape
-    )

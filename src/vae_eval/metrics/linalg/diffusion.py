@@ -5,10 +5,10 @@ import math
 import numpy as np
 from scipy import linalg, sparse
 
-from vae_eval.kernels import threads
 from vae_eval.kernels.chebyshev import WIDTH, polynomial
 from vae_eval.kernels.distances import aligned
 from vae_eval.kernels.lanczos import extend
+from vae_eval.metrics.linalg.krylov import BlockLanczos, Krylov, largest_first
 
 _DENSE_UP_TO = 300
 _BLOCKS_FROM = 3_000
@@ -18,7 +18,6 @@ _PILOT_STEPS = 48
 _LARGEST_GAIN = 100
 _MAX_DEGREE = 99
 _TOLERANCE = 1e-3
-_COLUMNS = 4_096
 
 
 def diffusion_map(graph: sparse.csr_array, components: np.ndarray, n_dims: int) -> np.ndarray:
@@ -68,138 +67,51 @@ def leading_eigenpairs(matrix: sparse.csr_array, deflated: np.ndarray, wanted: i
     steepness = math.acosh(1 / np.clip(edge, 1e-3, 1 - 1e-6))
     degree = (min(_MAX_DEGREE, int(math.acosh(_LARGEST_GAIN) / steepness)) - 1) | 1
     if degree > 1:
-        gains, vectors = (_Lanczos if n < _BLOCKS_FROM else _BlockLanczos)(matrix, deflated, degree, edge).converge(
-            wanted
-        )
+        solver = _Lanczos if n < _BLOCKS_FROM else _in_blocks
+        gains, vectors = solver(matrix, deflated, degree, edge).converge(wanted, _TOLERANCE)
         if abs(gains[-1]) > 1:  # otherwise the edge was set too high, and the polynomial hid some of the values
             return np.sign(gains) * edge * np.cosh(np.arccosh(np.abs(gains)) / degree), vectors
-    return plain.converge(wanted)
+    return plain.converge(wanted, _TOLERANCE)
 
 
-class _Lanczos:
-    """A growing Krylov basis for the Chebyshev polynomial of `matrix / edge` of an odd degree."""
-
-    width, first_steps = 1, 2
+class _Lanczos(Krylov):
+    """Lanczos's method, a vector at a time, on the Chebyshev polynomial of `matrix / edge` of an odd degree."""
 
     def __init__(self, matrix: sparse.csr_array, deflated: np.ndarray, degree: int, edge: float) -> None:
+        super().__init__(deflated)
         n = matrix.shape[0]
-        rng = np.random.default_rng(0)
-        self.matrix = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data / np.float32(edge)
-        self.degree = degree
-        self.first = self.end = len(deflated)
+        self.matrix, self.degree = _scaled(matrix, edge), degree
         self.diagonal, self.off_diagonal = np.zeros((2, n))
         self.buffer = aligned(3, 2 * n)
-        self.buffer[2] = rng.standard_normal(2 * n) * 1e-8 / math.sqrt(n)
-        start = rng.standard_normal(n, np.float32)
+        self.buffer[2] = self.noise
+        start = self.rng.standard_normal(n, np.float32)
         start -= deflated.T @ (deflated @ start)
         self.basis = np.vstack([deflated, start / np.linalg.norm(start)])
 
     def advance(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """Take more steps, and return the Ritz values, largest in size first, with their vectors in the basis."""
         stop = min(self.end + steps, self.basis.shape[1])
         self.reserve(stop)
         extend(*self.matrix, self.degree, self.basis, self.end, stop, self.diagonal, self.off_diagonal, self.buffer)
         self.end = stop
-        return _largest_first(
+        return largest_first(
             *linalg.eigh_tridiagonal(self.diagonal[self.first : stop], self.off_diagonal[self.first : stop - 1])
         )
-
-    def converge(self, wanted: int) -> tuple[np.ndarray, np.ndarray]:
-        """Step on until the leading Ritz pairs have small residuals, and return them."""
-        steps = self.first_steps * wanted + 20
-        while True:
-            values, rotation = self.advance(steps)
-            values, rotation = values[:wanted], rotation[:, :wanted]
-            unconverged = np.sum(self.residuals(rotation) > _TOLERANCE * abs(values[-1]))
-            if not unconverged or self.exhausted:
-                return values, _combined(rotation.T.astype(np.float32), self.basis[self.first : self.end])
-            steps = 20 + int(0.8 * (self.end - self.first) * min(1, unconverged / max(1, wanted - unconverged)))
 
     def residuals(self, rotation: np.ndarray) -> np.ndarray:
         return np.abs(rotation[-1]) * self.off_diagonal[self.end - 1]
 
-    @property
-    def exhausted(self) -> bool:
-        return self.end + self.width > self.basis.shape[1]
 
-    def reserve(self, stop: int) -> None:
-        if stop + self.width > len(self.basis):
-            filled = self.basis[: self.end + self.width]
-            self.basis = aligned(2 * stop, filled.shape[1])  # untouched rows take no memory
-            self.basis[: len(filled)] = filled
+def _in_blocks(matrix: sparse.csr_array, deflated: np.ndarray, degree: int, edge: float) -> Krylov:
+    """Set up the same problem as `_Lanczos`, with several vectors to a step."""
+    arrays, block = _scaled(matrix, edge), aligned(2, matrix.shape[0], WIDTH)
 
+    def multiply(columns: np.ndarray) -> np.ndarray:
+        block[0], block[1] = columns, 0
+        polynomial(*arrays, degree, block[0], block[1])
+        return block[1]
 
-class _BlockLanczos(_Lanczos):
-    """The same with several vectors to a step. It needs more of them, but reads the matrix and the basis less often."""
-
-    width, first_steps = WIDTH, 4
-
-    def __init__(self, matrix: sparse.csr_array, deflated: np.ndarray, degree: int, edge: float) -> None:
-        super().__init__(matrix, deflated, degree, edge)
-        self.projected = np.zeros((WIDTH, 0))
-        start = np.random.default_rng(1).standard_normal((WIDTH, matrix.shape[0]), np.float32)
-        self.basis = np.vstack([deflated, _orthonormal(start, deflated)])
-
-    def advance(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """Take more steps, and return the Ritz values, largest in size first, with their vectors in the basis."""
-        n = self.basis.shape[1]
-        stop = self.end + WIDTH * min(-(-steps // WIDTH), (n - self.end) // WIDTH)
-        self.reserve(stop)
-        self.projected = np.pad(self.projected, (0, stop - self.end))
-        block = aligned(2, n, WIDTH)
-        for start in range(self.end, stop, WIDTH):
-            end = start + WIDTH
-            place = start - self.first
-            block[0], block[1] = self.basis[start:end].T, 0
-            polynomial(*self.matrix, self.degree, block[0], block[1])
-            new = block[1].T + self.noise(start)
-            recent = self.basis[max(0, start - WIDTH) : end]
-            self.basis[end : end + WIDTH] = _orthonormal(_without(new, recent), self.basis[:end])
-            self.projected[place : place + 2 * WIDTH, place : place + WIDTH] = _overlaps(
-                self.basis[start : end + WIDTH], new
-            )
-        self.end = stop
-        return _largest_first(*np.linalg.eigh(self.projected[:-WIDTH]))
-
-    def noise(self, step: int) -> np.ndarray:
-        """Return rows at the level of rounding, which keep the basis growing in an invariant subspace."""
-        n = self.basis.shape[1]
-        return np.lib.stride_tricks.sliding_window_view(self.buffer[2], n)[step : step + WIDTH]
-
-    def residuals(self, rotation: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(self.projected[-WIDTH:, -WIDTH:] @ rotation[-WIDTH:], axis=0)
+    return BlockLanczos(multiply, deflated, WIDTH)
 
 
-def _orthonormal(rows: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    """Return orthonormal rows that span what these add to an orthonormal basis."""
-    for attempt in range(4):
-        wide = rows.astype(np.float64)
-        squares, axes = np.linalg.eigh(wide @ wide.T)
-        rows = ((axes / np.sqrt(np.maximum(squares, 1e-14 * squares[-1] + 1e-60))).T @ wide).astype(np.float32)
-        if attempt and squares[0] > 0.5:
-            break
-        rows = _without(rows, basis)
-    return rows
-
-
-def _without(rows: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    """Take out of each row its part in an orthonormal basis."""
-    return rows - _combined(_overlaps(basis, rows).T, basis)
-
-
-def _overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return `first @ second.T`, summed over fixed blocks so that the number of threads plays no part."""
-    blocks = threads.spans(first.shape[1], _COLUMNS)
-    return np.sum(threads.run(lambda block: first[:, block] @ second[:, block].T, blocks), axis=0)
-
-
-def _combined(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return `weights @ rows`, on all threads."""
-    out = np.empty((len(weights), rows.shape[1]), np.float32)
-    threads.run(lambda block: np.matmul(weights, rows[:, block], out[:, block]), threads.spans(out.shape[1], _COLUMNS))
-    return out
-
-
-def _largest_first(values: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    order = np.argsort(-np.abs(values))
-    return values[order], vectors[:, order]
+def _scaled(matrix: sparse.csr_array, edge: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data / np.float32(edge)

@@ -11,13 +11,16 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 from vae_eval._team import Memo
 from vae_eval.data.storage.matrix import Block
 from vae_eval.kernels import threads
-from vae_eval.kernels.products import column_sums, gram, times_dense, times_symmetric
+from vae_eval.kernels.products import DENSE_COLUMNS, cap_columns, column_sums, gram, times_dense, times_symmetric
+from vae_eval.metrics.linalg.krylov import BlockLanczos
 
 type Gram = Callable[[Block], np.ndarray]
 
 _TILE_VALUES = 2**21
 _LARGEST_OFFSET = 10.0  # standard deviations
 _MAX_COVARIANCE_FEATURES = 2_500
+_FEWEST_AMONG_CELLS = 1_000  # so that a Krylov basis has room to converge
+_TOLERANCE = 1e-4
 _MAX_SCALED = 10.0  # standard deviations, as in scanpy's tutorials
 _FEW_CAPPED = 0.005  # of the values: up to here, correcting the Gram matrix costs less than computing another
 _NO_VARIANCE = 1e-6  # of the first component's: what single precision cannot tell from zero
@@ -116,14 +119,8 @@ def _leading(
     n_features = block.shape[1]
     few_components = 10 * k < n_features
     if few_components and n_features > _MAX_COVARIANCE_FEATURES:
-
-        def times(vector: np.ndarray) -> np.ndarray:
-            weighted = vector.ravel() * weights
-            scores = block @ weighted.astype(block.dtype) - mean @ weighted
-            return (block.T @ scores.astype(block.dtype) - mean * scores.sum()) * weights
-
-        scatter = LinearOperator((n_features, n_features), times, dtype=np.float32)
-    elif sparse.issparse(block) and gram_of is not None:
+        return _leading_of_many(block, mean, weights, k)
+    if sparse.issparse(block) and gram_of is not None:
         scatter = gram_of(block)
         centre = (mean * np.sqrt(block.shape[0])).astype(np.float32)
         factors = weights.astype(np.float32)
@@ -139,11 +136,36 @@ def _leading(
             scatter += tile.T @ tile
     if not few_components or n_features < 200:
         return linalg.eigh(scatter.astype(np.float64), subset_by_index=(n_features - k, n_features - 1))
-    if isinstance(scatter, np.ndarray):
-        scatter = LinearOperator(scatter.shape, functools.partial(times_symmetric, scatter), dtype=np.float32)
+    operator = LinearOperator(scatter.shape, functools.partial(times_symmetric, scatter), dtype=np.float32)
     start = np.random.default_rng(0).standard_normal(n_features, np.float32)
-    squares, vectors = eigsh(scatter, k, which="LA", v0=start, tol=1e-6)
+    squares, vectors = eigsh(operator, k, which="LA", v0=start, tol=1e-6)
     return squares.astype(np.float64), vectors.astype(np.float64)
+
+
+def _leading_of_many(block: Block, mean: np.ndarray, weights: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Do the same without forming the scatter matrix, and among the cells if they are fewer than the features."""
+    n_cells, n_features = block.shape
+    is_sparse = sparse.issparse(block)
+    product = times_dense if is_sparse else np.matmul
+    rows = block.astype(np.float32, copy=False)
+    columns = sparse.csr_array(rows.T) if is_sparse else rows.T
+    variance = np.mean((moments(block)[1] * weights) ** 2)
+    scale = np.sqrt(variance * max(block.shape))  # makes the mean eigenvalue about 1
+    centre, factors = mean.astype(np.float32), (weights / scale).astype(np.float32)[:, None]
+
+    def scores(loadings: np.ndarray) -> np.ndarray:
+        loadings = loadings * factors
+        return product(rows, loadings) - centre @ loadings
+
+    def loadings(scores: np.ndarray) -> np.ndarray:
+        return product(columns, scores - scores.mean(axis=0)) * factors
+
+    among_cells = max(_FEWEST_AMONG_CELLS, 10 * k) < n_cells < n_features
+    inner, outer = (loadings, scores) if among_cells else (scores, loadings)
+    nothing = np.empty((0, n_cells if among_cells else n_features), np.float32)
+    squares, vectors = BlockLanczos(lambda x: outer(inner(x)), nothing, DENSE_COLUMNS).converge(k, _TOLERANCE)
+    axes = (loadings(vectors.T) if among_cells else vectors.T).astype(np.float64)
+    return squares * scale**2, axes / np.maximum(np.linalg.norm(axes, axis=0), 1e-30)
 
 
 def _capped(block: Block, ceiling: np.ndarray | None) -> Block:
@@ -151,9 +173,9 @@ def _capped(block: Block, ceiling: np.ndarray | None) -> Block:
         return block
     if not sparse.issparse(block):
         return np.minimum(block, ceiling)
-    values = np.empty_like(block.data)
+    values, indices = np.empty_like(block.data), block.indices.astype(np.int32, copy=False)
     threads.run(
-        lambda span: np.minimum(block.data[span], ceiling.take(block.indices[span]), out=values[span]),
+        lambda span: cap_columns(indices[span], block.data[span], ceiling, values[span]),
         threads.spans(len(values), _TILE_VALUES // 4),
     )
     return sparse.csr_array((values, block.indices, block.indptr), block.shape)

@@ -11,8 +11,9 @@ from vae_eval.kernels.counts import residual_sums
 from vae_eval.models import passes
 from vae_eval.models.inputs import Inputs
 from vae_eval.models.interface import Adapter, Batch
-from vae_eval.models.likelihood import Counts, Likelihood, array
+from vae_eval.models.likelihood import Counts, Likelihood
 from vae_eval.models.residuals.terms import as_modelled, moments, terms
+from vae_eval.models.runtime.tensors import array
 from vae_eval.models.scheduling import each_batch
 
 _REACH = 5.0  # standard deviations, and as many counts, beyond which one cell's residual adds no more to a gene's

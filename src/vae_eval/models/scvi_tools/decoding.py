@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from vae_eval.kernels.threads import spans
-from vae_eval.models.likelihood import ALL, Features, Kind, array
+from vae_eval.models.likelihood import ALL, Features, Kind
+from vae_eval.models.runtime.tensors import array
 
 _TILE_VALUES = 2**20
 _LEAST_LOG = -100.0  # where torch's binary cross-entropy, which the models are trained with, cuts off

@@ -2,21 +2,25 @@
 
 import copy
 import functools
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from scvi.nn import DecoderSCVI, Encoder
+from scvi.nn import DecoderSCVI, Encoder, FCLayers
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent, MixtureSameFamily, Normal
 
 from vae_eval.kernels.products import compressed, times_dense
 from vae_eval.models.interface import Batch
-from vae_eval.models.likelihood import Counts, Likelihood, array
+from vae_eval.models.likelihood import Counts, Likelihood
+from vae_eval.models.runtime.logits import HiddenLayer
+from vae_eval.models.runtime.tensors import array
 from vae_eval.models.scvi_tools.any_module import AnyModule, posteriors
 
 _CPU_FLOATS = {"device": torch.device("cpu"), "dtype": torch.float32}
+_RECTIFIED = [torch.nn.Linear, torch.nn.ReLU], [torch.nn.Linear, torch.nn.BatchNorm1d, torch.nn.ReLU]
 
 
 class Scvi(AnyModule):
@@ -56,18 +60,29 @@ class Scvi(AnyModule):
             return None
         path = [module, module.z_encoder, module.z_encoder.encoder]
         path += [path[-1].fc_layers, path[-1].fc_layers[0], first := path[-1].fc_layers[0][0]]
-        hooked = any(part._forward_hooks or part._forward_pre_hooks for part in path)
-        if hooked or type(first) is not torch.nn.Linear or self.placement != _CPU_FLOATS:
+        if _hooked(path) or type(first) is not torch.nn.Linear or self.placement != _CPU_FLOATS:
             return None
         twin: Any = copy.copy(first)
         weight = torch.cat([torch.eye(first.out_features), first.weight[:, n_genes:]], dim=1)
         twin._parameters = {**first._parameters, "weight": weight}
-        for parent, child in zip(path[-2::-1], path[::-1], strict=False):
-            children = {name: twin if part is child else part for name, part in parent._modules.items()}
-            twin = copy.copy(parent)
-            twin._modules = children
+        twin = _replacing(path, twin)
         twin.log_variational = False
         return twin, array(first.weight[:, :n_genes].T)
+
+    @functools.cached_property
+    def _before_the_relu(self) -> tuple[Any, Tensor] | None:
+        """Return a twin of the decoder's only hidden layer that lacks the ReLU, and its weights on the inputs."""
+        layers = self.module.decoder.px_decoder
+        if type(layers) is not FCLayers or len(layers.fc_layers) > 1 or self.placement != _CPU_FLOATS:
+            return None
+        parts = [part for part in layers.fc_layers[0] if part is not None]
+        if [type(part) for part in parts] not in _RECTIFIED or _hooked(layers.modules()):
+            return None
+        linear, *norm, relu = parts
+        if any(part.running_var is None or part.weight is None for part in norm):
+            return None
+        scale = math.prod(part.weight / (part.running_var + part.eps).sqrt() for part in norm)
+        return _replacing([layers, layers.fc_layers, layers.fc_layers[0], relu], None), (linear.weight.T * scale).T
 
     def prior(self, posterior: Mapping[str, Distribution], batch: Batch) -> dict[str, Distribution]:
         """Return the usual prior, without running the decoder for it."""
@@ -93,11 +108,17 @@ class Scvi(AnyModule):
             inputs.append(module.compute_embedding("batch", batches))
         else:
             codes.insert(0, batches)
-        hidden = decoder.px_decoder(torch.cat(inputs, dim=1), *codes)
+        if torch.is_grad_enabled() or self._before_the_relu is None:
+            hidden, layer = decoder.px_decoder(torch.cat(inputs, dim=1), *codes), None
+        else:
+            affine, weights = self._before_the_relu
+            layer = HiddenLayer(affine(torch.cat(inputs, dim=1), *codes), z, weights[:, : z.shape[1]])
+            hidden = layer.values.relu()
         theta = None if module.gene_likelihood == "poisson" else module.px_r.exp().t()
         theta_rows = {"gene-batch": batches, "gene-label": arguments["y"]}.get(module.dispersion)
-        inflation = (hidden, decoder.px_dropout_decoder) if module.gene_likelihood == "zinb" else ()
-        return {"X": Counts(hidden, decoder.px_scale_decoder[0], log_library.exp(), theta, theta_rows, *inflation)}
+        inflation = (hidden, decoder.px_dropout_decoder) if module.gene_likelihood == "zinb" else (None, None)
+        head = decoder.px_scale_decoder[0]
+        return {"X": Counts(hidden, head, log_library.exp(), theta, theta_rows, *inflation, layer)}
 
 
 class CondScvi(AnyModule):
@@ -116,3 +137,16 @@ class CondScvi(AnyModule):
             components = Normal(module.prior_means[types], module.prior_log_std[types].exp() + 1e-4)
             priors["z"] = MixtureSameFamily(Categorical(logits=module.prior_logits[types]), Independent(components, 1))
         return priors
+
+
+def _hooked(parts: Iterable[torch.nn.Module]) -> bool:
+    return any(part._forward_hooks or part._forward_pre_hooks for part in parts)
+
+
+def _replacing(path: Sequence[Any], twin: Any) -> Any:
+    """Copy a chain of nested modules, with `twin` in place of the last. They share everything else."""
+    for parent, child in zip(path[-2::-1], path[::-1], strict=False):
+        children = {name: twin if part is child else part for name, part in parent._modules.items()}
+        twin = copy.copy(parent)
+        twin._modules = children
+    return twin

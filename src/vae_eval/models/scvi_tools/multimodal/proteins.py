@@ -9,7 +9,8 @@ import torch
 from scvi.distributions import NegativeBinomialMixture
 from torch import Tensor
 
-from vae_eval.models.likelihood import ALL, Features, Kind, array
+from vae_eval.models.likelihood import ALL, Features, Kind
+from vae_eval.models.runtime.tensors import array
 
 
 def with_skip(layers: torch.nn.Module, z: Tensor, codes: Sequence[Tensor]) -> Tensor:
