@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vae_eval.data.names import listing
@@ -171,6 +172,14 @@ def _covariates_follow_types(case: Case) -> Fix | None:
     return _without(run, keys, finding)
 
 
+def _covariates_cost_types(case: Case) -> Fix | None:
+    """Name them where the embedding already loses types, since longer training would remove more. Batches stay."""
+    if not any(check.rule.use == "embedding" and check.fitness == "limited" for check in case.checks.values()):
+        return None
+    others = {key: share for key, share in case.run.predicts_labels.items() if key not in case.run.named_as_batches}
+    return _covariates_follow_types(case._replace(run=replace(case.run, predicts_labels=others)))
+
+
 def _without(run: Run, keys: Sequence[str], finding: str) -> Fix | None:
     if not keys:
         return None
@@ -240,7 +249,7 @@ _CAUSES: dict[str, tuple[Sequence[Cause], Sequence[Cause]]] = {
     "overcorrection": ((), (_covariates_follow_types,)),
     "batch_effect": ((), ()),
     "uninformative_latent": ((_scarce_types,), (_covariates_follow_types, _room_to_train)),
-    "": ((_zero_inflation,), ()),
+    "": ((_covariates_cost_types, _zero_inflation), ()),
 }
 
 
