@@ -10,6 +10,7 @@ import multiprocessing
 import signal
 import subprocess
 import sys
+import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
@@ -75,17 +76,24 @@ def _measure(name, case):
         return None
     before = peak_megabytes()
     with event.install_recorder("numba:compile") as compiled:
-        first, result = best_of(lambda: job.call(*arguments), 1)
+        first, busy, result = _timed(job, arguments)
     if compiled.buffer:
         return None
-    row = {"first": first, "warm": None, "megabytes": peak_megabytes() - before}
+    row = {"first": first, "warm": None, "busy": busy, "megabytes": peak_megabytes() - before}
     if first < (_LONG_SECONDS if case.varied == "base" or name in PEERS else _LONG_VARIATION_SECONDS):
-        row["warm"] = best_of(lambda: job.call(*arguments), 1)[0]
+        row["warm"], row["busy"], _ = _timed(job, arguments)
         if row["warm"] < _REPEATED_UNDER_SECONDS:
             row["warm"] = min(row["warm"], best_of(lambda: job.call(*arguments), 2)[0])
     if name in SOURCES:
         inputs.keep_results(case, name, arguments[0])
     return row, result if name in PEERS else None
+
+
+def _timed(job, arguments):
+    """Return the seconds of one call, how many cores were busy on average, and the result."""
+    start = time.process_time()
+    seconds, result = best_of(lambda: job.call(*arguments), 1)
+    return seconds, (time.process_time() - start) / seconds, result
 
 
 class _TooSlow(BaseException):

@@ -1,6 +1,6 @@
 """The measurements as Markdown, with each target marked met or MISSED.
 
-`measured[job][case.name]` holds `first`, `warm` and `megabytes`, and with a peer `peer` and `disagree`.
+`measured[job][case.name]` holds `first`, `warm`, `busy` and `megabytes`, and with a peer `peer` and `disagree`.
 """
 
 import itertools
@@ -9,10 +9,11 @@ from benchmarks.sweep.cases import VARIED
 from benchmarks.sweep.jobs import JOBS
 from benchmarks.sweep.peers import PEERS
 
-_LINEAR = ("tl.gates", "tl.probe", "tl.intrinsic", "tl.perturb_response")
+_ALL_PAIRS = ("tl.mixing", "tl.scib", "tl.align")
 _MOST_GROWTH, _MOST_IMPORT, _MOST_FIRST_SECONDS = 12, 0.2, 1
 _CAPTIONS = (
-    r"Seconds of a warm call, and the memory that a first call adds. A \* marks a long first call, not repeated.",
+    r"Seconds of a warm call, and the memory that a first call adds. A \* marks a long first call, not repeated. "
+    "The cores that are busy on average are those of the largest size.",
     "Seconds with one thing varied, at its low and high end. Calls that stay under a second are left out.",
     "How many times as fast as the peer. Bold is below the target; (!) marks scores that disagree.",
     "Growth, import and first calls.",
@@ -66,12 +67,13 @@ def _delays(rows):
 
 
 def _by_size(measured, sizes):
-    lines = [["Call", *map(_title, sizes), "More memory in a variation", "First call adds"]]
+    lines = [["Call", *map(_title, sizes), "Cores busy", "More memory in a variation", "First call adds"]]
     for name, rows in measured.items():
         cells = [f"{_time(rows[size])} ({rows[size]['megabytes']:,.0f} MB)" if size in rows else "" for size in sizes]
         most, delays = max(rows, key=lambda case: rows[case]["megabytes"]), _delays(rows).values()
         memory = f"{rows[most]['megabytes']:,.0f} MB at {_title(most)}" if most not in sizes else ""
-        lines.append([f"`{name}`", *cells, memory, f"≤ {max(0, *delays):.1f}" if delays else ""])
+        busy = [f"{rows[size]['busy']:.1f}" for size in sizes[-1:] if size in rows]
+        lines.append([f"`{name}`", *cells, "".join(busy), memory, f"≤ {max(0, *delays):.1f}" if delays else ""])
     return lines
 
 
@@ -104,8 +106,9 @@ def _mark(met):
 def _targets(measured, sizes, imports):
     lines = [["What", "Measured", "At most", ""]]
     steps = [(small, large) for small, large in itertools.pairwise(sizes) if int(large) == 10 * int(small)]
-    for name in _LINEAR:
-        rows = measured.get(name, {})
+    for name, rows in measured.items():
+        if not name.startswith("tl.") or name in _ALL_PAIRS:
+            continue
         if growth := [_seconds(rows[b]) / _seconds(rows[a]) for a, b in steps if a in rows and b in rows]:
             found = ", then ".join(f"{factor:.1f}×" for factor in growth)
             lines.append(

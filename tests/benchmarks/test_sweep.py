@@ -11,7 +11,9 @@ from benchmarks.sweep.jobs import JOBS
 
 def test_a_tiny_sweep_adds_to_saved_measurements(tmp_path):
     saved = tmp_path / "sweep.json"
-    saved.write_text(json.dumps({"jobs": {"tl.probe": {"300": {"first": 9.5, "warm": None, "megabytes": 1}}}}))
+    saved.write_text(
+        json.dumps({"jobs": {"tl.probe": {"300": {"first": 9.5, "warm": None, "busy": 1, "megabytes": 1}}}})
+    )
     options = ["--jobs", "pp.split", "metrics.ari", "--sizes", "300", "--json", str(saved)]
     printed = subprocess.check_output(
         [sys.executable, "-m", "benchmarks.sweep", *options],
@@ -31,7 +33,8 @@ def test_every_public_tool_and_plot_is_swept():
 
 def test_targets_are_marked():
     def marks(large):
-        rows = {"2000": {"first": 1.5, "warm": 1, "megabytes": 1}, "20000": large | {"megabytes": 1, "disagree": {}}}
+        small = {"first": 1.5, "warm": 1, "busy": 1, "megabytes": 1}
+        rows = {"2000": small, "20000": small | large | {"disagree": {}}}
         text = tables.markdown({"tl.gates": rows}, {"anndata": 1, "vae_eval": large["warm"] / 60})
         return text.count("met |"), text.count("MISSED |")
 
