@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 import vae_eval as ve
-from vae_eval.kernels import distances
+from vae_eval.kernels import distances, neighbors
 from vae_eval.kernels.neighbors import nearest, nearest_others, roughly_nearest
 from vae_eval.kernels.sums import distance_sums
 
@@ -82,6 +82,16 @@ def test_clusters_that_only_just_keep_apart_lose_no_neighbour():
     rng = np.random.default_rng(0)
     points = rng.normal(size=(2500, 60)) + 0.8 * rng.normal(size=(20, 60))[rng.integers(20, size=2500)]
     np.testing.assert_allclose(nearest(points, 110)[1], np.sort(cdist(points, points), axis=1)[:, 1:111], rtol=1e-5)
+
+
+@given(seeds, st.sampled_from([0, 3, 100]), st.integers(1, 4), st.sampled_from([1, 2**-20, 2**20]))
+def test_what_one_panel_learns_of_another_loses_no_neighbour_and_no_tie(seed, window, k, scale):
+    points = lattice(seed, 700, 12) * np.float32(scale)
+    points[:200] *= 64  # beyond the range of the levels
+    full = cdist(points, points, "sqeuclidean") + np.diag(np.full(700, np.inf))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(neighbors, "_MOST_LEVEL_BYTES", window * 11 * distances.PANEL)
+        np.testing.assert_array_equal(nearest(points, k)[0], np.argsort(full, axis=1, kind="stable")[:, :k])
 
 
 @pytest.mark.parametrize("n_dims", [2, 10, 100])

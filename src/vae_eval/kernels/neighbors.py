@@ -1,7 +1,7 @@
 """Exact nearest neighbours.
 
 Points are sorted into compact panels. A block of queries visits the panels nearest first, and each query skips
-those that the triangle inequality rules out, or that were found to be far when they searched its own panel.
+those that the triangle inequality rules out, or that were found to be far from it when they searched its own panel.
 A candidate is one integer, its squared distance's bits above its index, so that comparing two also settles ties.
 """
 
@@ -21,6 +21,8 @@ _SLACK = 1.001  # on a bound, for the rounding of the distances that it is made 
 _BLOCKS_PER_TASK = 8
 _ROUTED_PANELS = 256
 _MOST_MUTUAL_PANELS = 4096
+_MOST_LEVEL_BYTES = 2**27
+_LEVEL_SHIFT = 19  # of a float's bits, which gives 16 levels to a factor of 2
 _ORDERED_BY_ONE_THREAD = 8_192
 
 
@@ -98,14 +100,17 @@ def _find(targets: _Panels, queries: _Panels, self_index: np.ndarray, k: int, ca
     centres = pack(targets.centres)
     n_panels = len(targets.centres)
     n_visits = min(n_panels, -(-candidates // PANEL) + 1)
-    mutual = queries is targets and n_visits == n_panels <= _MOST_MUTUAL_PANELS
+    mutual = queries is targets and n_visits == n_panels
     # Threads race on these bounds, but a stale 0 is a bound too.
-    panel_bounds = np.zeros((n_panels, n_panels), np.float32) if mutual else None
+    panel_bounds = np.zeros((n_panels, n_panels), np.float32) if mutual and n_panels <= _MOST_MUTUAL_PANELS else None
+    window = min(n_panels, _MOST_LEVEL_BYTES // (n_panels * PANEL)) if mutual else 0
+    levels = np.zeros((n_panels, window, PANEL), np.uint8)
+    lowest_level = (int(np.median(targets.radii**2).view(np.int32)) >> _LEVEL_SHIFT) - 128
 
     def work(blocks: slice) -> None:
-        to_centres, scratch = aligned(n_visits, PANEL), aligned(4, LANES)
+        to_centres, scratch = aligned(n_visits, PANEL), aligned(4 * LANES + PANEL)
         kept, floors = np.empty((PANEL, 2 * k + PANEL + 8), np.int64), np.empty(n_panels, np.float32)
-        counters, limits = np.empty((4, PANEL + 4), np.int64), np.empty((2, PANEL), np.float32)
+        counters, limits = np.empty((4, PANEL + 4), np.int64), np.empty((3, PANEL), np.float32)
         buffers = kept.ravel(), scratch, counters, limits, tuple(x.view(np.int32) for x in (floors, scratch, limits))
         for block, gaps in enumerate(to_packed(queries.centres[blocks], centres)[:, :n_panels], blocks.start):
             span = slice(block * PANEL, (block + 1) * PANEL)
@@ -116,7 +121,8 @@ def _find(targets: _Panels, queries: _Panels, self_index: np.ndarray, k: int, ca
             fill(targets.centres.take(visit_order, axis=0), queries.panels[block : block + 1], to_centres)
             floors[:] = 0 if panel_bounds is None else panel_bounds[block]
             panels = targets.panels, targets.order, targets.radii
-            _search(queries.points[span], self_index[rows], *panels, visit_order, to_centres, floors, k, *buffers)
+            bounds = to_centres, floors, levels, lowest_level, block
+            _search(queries.points[span], self_index[rows], *panels, visit_order, *bounds, k, *buffers)
             if panel_bounds is not None:
                 panel_bounds[block:, block] = floors[block:]
             best = np.sort(kept[: len(rows), :k], axis=1)
@@ -240,6 +246,9 @@ def _search(
     visit_order: np.ndarray,
     to_centres: np.ndarray,
     floors: np.ndarray,
+    levels: np.ndarray,
+    lowest_level: int,
+    block: int,
     k: int,
     flat: np.ndarray,
     scratch: np.ndarray,
@@ -250,13 +259,15 @@ def _search(
     """Leave each query's `k` best candidates, unsorted, at the start of its share of `flat`.
 
     `to_centres` follows `visit_order`. `floors` bounds from below the squared distances between these queries and each
-    panel, and is raised where all of them were computed. `as_bits` is `floors`, `scratch` and `limits` as integers.
+    panel, and is raised where all of them were computed. `levels[a, i]` is such a bound, in a byte, between panel a
+    and each point of panel a + i, so that no pair of panels is computed in full twice. These queries are the panel
+    `block`. `as_bits` is `floors`, `scratch` and `limits` as integers.
     """
     n = len(queries)
     capacity = len(flat) // PANEL
     floor_bits, bits, limit_bits = as_bits
     counts, worst, active, hits = counters[0], counters[1], counters[2], counters[3]
-    limit, reach = limits[0], limits[1]
+    limit, reach, wanted = limits[0], limits[1], limit_bits[2]
     for query in range(n):
         counts[query], worst[query], limit[query], reach[query] = 0, _NO_CANDIDATE, 3e38, np.inf
     for visit in range(len(visit_order)):
@@ -266,19 +277,26 @@ def _search(
         n_active = 0
         for query in range(n):
             near = to_centres[visit, query] <= np.float32(_SLACK) * (radius + reach[query]) ** 2
-            n_active += near & (floor <= limit[query])
+            wanted[query] = near & (floor <= limit[query])
+            n_active += wanted[query]
         if n_active == 0:
             continue
+        if 0 < block - panel < levels.shape[1]:
+            known = levels[panel, block - panel]
+            for query in range(n):
+                wanted[query] &= known[query] <= max(0, (limit_bits[0, query] >> _LEVEL_SHIFT) - lowest_level)
+        recorded = 0 < panel - block < levels.shape[1] and 4 * n_active > 3 * n  # then all of them are worth it
         n_active = 0
-        least = splat(np.inf)
         for query in range(n):
             active[np.uint64(n_active)] = query
-            near = to_centres[visit, query] <= np.float32(_SLACK) * (radius + reach[query]) ** 2
-            n_active += near & (floor <= limit[query])
+            n_active += wanted[query] | recorded
+        if n_active == 0:
+            continue
         active[n_active] = active[n_active + 1] = active[n_active + 2] = active[n_active - 1]
-        for first in range(0, n_active, 4):
-            four = (active[first], active[first + 1], active[first + 2], active[first + 3])
-            for lane in range(0, PANEL, LANES):
+        for lane in range(0, PANEL, LANES):
+            least = splat(np.inf)
+            for first in range(0, n_active, 4):
+                four = (active[first], active[first + 1], active[first + 2], active[first + 3])
                 a, b, c, d = squared_distances(queries, four, panels, panel, lane)
                 least = lesser(least, lesser(lesser(a, b), lesser(c, d)))
                 hits[0], hits[1] = at_most(a, limit[four[0]]), at_most(b, limit[four[1]])
@@ -299,7 +317,7 @@ def _search(
                         place = lowest_bit(mask)
                         mask &= mask - 1
                         index = order[np.uint64(panel * PANEL + lane + place)]
-                        key = np.int64(bits[row, np.uint64(place)]) << 32 | index
+                        key = np.int64(bits[np.uint64(row * LANES + place)]) << 32 | index
                         flat[np.uint64(end)] = key
                         end += (index != skipped) & (key < threshold)
                     if end - start >= capacity - PANEL:
@@ -309,11 +327,14 @@ def _search(
                         limit_bits[0, query] = worst[query] >> 32
                         reach[query] = np.sqrt(limit[query])
                     counts[query] = end - start
+            store(scratch, 4 * LANES + lane, least)
         if n_active == n:
-            store(scratch, 0, least)
-            smallest = bits[0, 0]
-            for lane in range(LANES):
-                smallest = min(smallest, bits[0, lane])
+            smallest = bits[4 * LANES]
+            for lane in range(PANEL):
+                smallest = min(smallest, bits[4 * LANES + lane])
             floor_bits[panel] = smallest
+            for lane in range(PANEL if recorded else 0):
+                level = (bits[4 * LANES + lane] >> _LEVEL_SHIFT) - lowest_level
+                levels[block, panel - block, lane] = min(max(level, 0), 255)
     for query in range(n):
         _select(flat, query * capacity, query * capacity + counts[query], query * capacity + k - 1)
