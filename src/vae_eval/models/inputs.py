@@ -207,14 +207,17 @@ class Inputs:
         def read_blocks(span: slice | None) -> dict[str, Block]:
             return {} if span is None else {name: self.read(name, rows[span]) for name in self.matrices}
 
+        def run_blocks(span: slice, blocks: dict[str, Block]) -> list[R]:
+            return run(span, lambda name, part: blocks[name][part], None)
+
         if self.random_access:
             return run(slice(0, len(rows)), lambda name, part: self.read(name, rows[part]), description)
         spans, results = self._spans(len(rows), size), []
         blocks = read_blocks(spans[0] if spans else None)
-        for span, following in track(itertools.pairwise([*spans, None]), description, len(spans)):
+        for span, following in track(itertools.zip_longest(spans, spans[1:]), description, len(spans)):
             # One thread reads ahead, and then joins the others.
-            current = functools.partial(run, span, lambda name, part, blocks=blocks: blocks[name][part], None)
-            blocks, done = threads.side_by_side(functools.partial(read_blocks, following), current)
+            steps = functools.partial(read_blocks, following), functools.partial(run_blocks, span, blocks)
+            blocks, done = threads.side_by_side(*steps)
             results += done
         return results
 

@@ -116,9 +116,10 @@ class Scvi(AnyModule):
             hidden = layer.values.relu()
         theta = None if module.gene_likelihood == "poisson" else module.px_r.exp().t()
         theta_rows = {"gene-batch": batches, "gene-label": arguments["y"]}.get(module.dispersion)
-        inflation = (hidden, decoder.px_dropout_decoder) if module.gene_likelihood == "zinb" else (None, None)
-        head = decoder.px_scale_decoder[0]
-        return {"X": Counts(hidden, head, log_library.exp(), theta, theta_rows, *inflation, layer)}
+        inflated = module.gene_likelihood == "zinb"
+        zero_inputs, zero_head = (hidden, decoder.px_dropout_decoder) if inflated else (None, None)
+        head, library = decoder.px_scale_decoder[0], log_library.exp()
+        return {"X": Counts(hidden, head, library, theta, theta_rows, zero_inputs, zero_head, layer)}
 
 
 class CondScvi(AnyModule):
