@@ -71,3 +71,18 @@ def test_a_pca_of_many_features_has_the_eigenvectors_of_their_covariance(n_cells
     np.testing.assert_allclose(found.variances * (n_cells - 1), squares, rtol=1e-4)
     np.testing.assert_allclose(found.loadings.T @ found.loadings, np.eye(len(squares)), atol=1e-3)
     np.testing.assert_allclose(centred.T @ (centred @ found.loadings) / squares, found.loadings, atol=1e-3)
+
+
+def test_a_pca_of_many_features_is_exact_beside_one_that_dwarfs_the_rest():
+    values = np.random.default_rng(0).normal(size=(200, 2600)).astype(np.float32)
+    values[:, 0] *= 1000
+    squares = linalg.svdvals(values - values.mean(axis=0, dtype=float))[:10] ** 2
+    np.testing.assert_allclose(fit_pca(values, 10).variances * 199, squares, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float32, 1e3), (np.float64, 1e4)])
+def test_an_offset_adds_no_component_to_a_pca_of_many_features(dtype, offset):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(100, 3)) @ rng.normal(size=(3, 2600))
+    squares = linalg.svdvals(values - values.mean(axis=0))[:3] ** 2
+    np.testing.assert_allclose(fit_pca((values + offset).astype(dtype), 8).variances * 99, squares, rtol=1e-4)

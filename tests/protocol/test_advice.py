@@ -79,20 +79,15 @@ def test_a_model_that_followed_the_general_advice_is_told_that_no_setting_will_h
 
 
 @pytest.mark.parametrize(
-    ("facts", "kept"),
-    [
-        ({}, False),
-        ({"predicts_labels": {"donor": 0.1}}, True),
-        ({"batch_is_stated": True}, True),
-        ({"named_as_batches": ["donor"]}, True),
-    ],
+    ("facts", "doubted"), [({}, True), ({"predicts_labels": {"donor": 0.1}}, False), ({"batch_is_stated": True}, False)]
 )
-def test_a_model_that_loses_types_is_not_trained_longer_on_a_covariate_that_follows_them(facts, kept):
+def test_a_model_that_loses_types_is_not_trained_longer_on_a_covariate_that_follows_them(facts, doubted):
     check = replace(JUDGE.decide("probe", "pass", "It loses a rare type."), fitness="limited")
     run = Run(Result("training", {"epochs": 30}), RECIPE, n_train=9000, n_cells=10_000, batch_key="donor")
     run = replace(run, **{"has_batch": True, "predicts_labels": {"donor": 0.4}} | facts)
-    code = conclude(Result("gates"), [check], run=run).code
-    assert "max_epochs=100" in code and ('batch_key="donor"' in code) == kept
+    verdict = conclude(Result("gates"), [check], run=run)
+    assert ("'donor', which partly follows" in verdict.next_step) == doubted
+    assert not verdict.code if doubted else "max_epochs=100" in verdict.code and 'batch_key="donor"' in verdict.code
 
 
 def test_an_unfinished_warm_up_is_named_even_in_a_pass():

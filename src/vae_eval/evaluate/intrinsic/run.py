@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from vae_eval.data.labels import BATCH_COLUMNS, customary_columns
 from vae_eval.data.names import obs_column
 from vae_eval.data.splits import SPLIT_COLUMN
 from vae_eval.evaluate.setup.setup import Setup
@@ -41,7 +40,6 @@ def describe_run(setup: Setup, parts: Mapping[str, Result]) -> Run:
         batch_is_stated="batch_key" not in setup.notes,
         has_batch=batches is not None
         and (setup.batch_key in codes or any(predictability(batches, each) > _DETERMINES for each in codes.values())),
-        named_as_batches=customary_columns(setup.data.obs, BATCH_COLUMNS),
         predicts_labels={} if labels is None else {key: predictability(labels, each) for key, each in codes.items()},
         suspects=parts["molecules"].params.get("suspect_covariates", ()) if "molecules" in parts else (),
         scarce_types=_scarce_types(setup),

@@ -40,8 +40,8 @@ class Krylov(abc.ABC):
         while True:
             values, rotation = self.advance(steps)
             values, rotation = values[:wanted], rotation[:, :wanted]
-            allowed = max(tolerance * abs(values[-1]), _ROUNDING * abs(values[0]))
-            unconverged = np.sum(self.residuals(rotation) > allowed)
+            real = np.abs(values) > _ROUNDING * abs(values[0])  # the others are rounding errors, and never settle
+            unconverged = np.sum(self.residuals(rotation)[real] > tolerance * np.abs(values[real]).min(initial=np.inf))
             if not unconverged or self.end + self.width > self.basis.shape[1]:
                 return values, _combined(rotation.T.astype(np.float32), self.basis[self.first : self.end])
             steps = 20 + int(0.8 * (self.end - self.first) * min(1, unconverged / max(1, wanted - unconverged)))

@@ -145,13 +145,16 @@ def _leading(
 def _leading_of_many(block: Block, mean: np.ndarray, weights: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Do the same without forming the scatter matrix, and among the cells if they are fewer than the features."""
     n_cells, n_features = block.shape
-    is_sparse = sparse.issparse(block)
-    product = times_dense if is_sparse else np.matmul
-    rows = block.astype(np.float32, copy=False)
-    columns = sparse.csr_array(rows.T) if is_sparse else rows.T
+    product: Callable[[Block, np.ndarray], np.ndarray]
+    if sparse.issparse(block):  # centred within the products, to keep its zeros
+        rows, centre, product = block.astype(np.float32, copy=False), mean.astype(np.float32), times_dense
+        columns = sparse.csr_array(rows.T)
+    else:
+        rows, centre, product = np.empty(block.shape, np.float32), np.zeros(n_features, np.float32), np.matmul
+        columns = np.subtract(block, mean, out=rows).T
     variance = np.mean((moments(block)[1] * weights) ** 2)
     scale = np.sqrt(variance * max(block.shape))  # makes the mean eigenvalue about 1
-    centre, factors = mean.astype(np.float32), (weights / scale).astype(np.float32)[:, None]
+    factors = (weights / scale).astype(np.float32)[:, None]
 
     def scores(loadings: np.ndarray) -> np.ndarray:
         loadings = loadings * factors

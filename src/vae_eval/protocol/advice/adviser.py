@@ -68,6 +68,8 @@ class Adviser:
         found = [fix for flag in flags for fix in self._fixes(flag)]
         if flags and not self._fixes(flags[0]):
             lead = f"{lead} {self._without_fix(flags[0])}".strip()
+        if limited and not found and self._run is not None:
+            lead = f"{lead} {causes.cost_of_covariates(_case(self._run, self._checks))}".strip()
         order = "To improve on it, train a new model" if usable else _TRAIN
         return self._retrain(lead, found + self._fixes("") * limited, order)
 

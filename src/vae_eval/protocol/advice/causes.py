@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vae_eval.data.names import listing
@@ -85,7 +84,7 @@ def _light_kl(case: Case) -> Fix | None:
 def short(case: Case) -> Fix | None:
     """Name a run that ended early."""
     run = case.run
-    if _overfits(case) or few_cells(case):
+    if _overfits(case) or few_cells(case) or (not case.flag and cost_of_covariates(case)):
         return None
     if case.status("loss_settled") == "fail":
         return _longer(f"Training was too short: {_epochs(run)}.", max(2 * run.epochs, run.sound_epochs()))
@@ -172,12 +171,12 @@ def _covariates_follow_types(case: Case) -> Fix | None:
     return _without(run, keys, finding)
 
 
-def _covariates_cost_types(case: Case) -> Fix | None:
-    """Name them where the embedding already loses types, since longer training would remove more. Batches stay."""
-    if not any(check.rule.use == "embedding" and check.fitness == "limited" for check in case.checks.values()):
-        return None
-    others = {key: share for key, share in case.run.predicts_labels.items() if key not in case.run.named_as_batches}
-    return _covariates_follow_types(case._replace(run=replace(case.run, predicts_labels=others)))
+def cost_of_covariates(case: Case) -> str:
+    """Name covariates that may be why the embedding is limited. Only the user knows whether they are technical."""
+    limited = any(check.rule.use == "embedding" and check.fitness == "limited" for check in case.checks.values())
+    if not (limited and (fix := _covariates_follow_types(case))) or _types_as_covariates(case):
+        return ""
+    return f"{fix.finding} If it is biological, leave it out: longer training would remove more of the types."
 
 
 def _without(run: Run, keys: Sequence[str], finding: str) -> Fix | None:
@@ -249,7 +248,7 @@ _CAUSES: dict[str, tuple[Sequence[Cause], Sequence[Cause]]] = {
     "overcorrection": ((), (_covariates_follow_types,)),
     "batch_effect": ((), ()),
     "uninformative_latent": ((_scarce_types,), (_covariates_follow_types, _room_to_train)),
-    "": ((_covariates_cost_types, _zero_inflation), ()),
+    "": ((_zero_inflation,), ()),
 }
 
 

@@ -26,8 +26,6 @@ class Run:
         The cells that were trained on (0 if unknown), that could have been, and that are held out.
     batch_key, batch_is_stated, has_batch
         The batch that the verdict judges, whether the user named it, and whether the model is given it.
-    named_as_batches
-        The columns that are called a batch, and so are taken to be technical.
     predicts_labels
         For each categorical covariate of the model, how well it predicts the cell types, from 0 to 1.
     suspects
@@ -55,7 +53,6 @@ class Run:
     batch_key: str | None = None
     batch_is_stated: bool = False
     has_batch: bool = False
-    named_as_batches: Sequence[str] = ()
     predicts_labels: Mapping[str, float] = field(default_factory=dict)
     suspects: Sequence[str] = ()
     scarce_types: Sequence[str] = ()
