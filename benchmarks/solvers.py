@@ -59,6 +59,19 @@ def sklearn_seeds(points, panels, n_clusters, rng):
     return {"n_clusters": n_clusters, "random_state": int(rng.integers(2**31))}
 
 
+def scipy_components(block, mean, weights, k):
+    """Find principal components a vector at a time, without the scatter matrix."""
+
+    def times(vector):
+        weighted = vector.ravel() * weights
+        scores = block @ weighted.astype(block.dtype) - mean @ weighted
+        return (block.T @ scores.astype(block.dtype) - mean * scores.sum()) * weights
+
+    scatter = LinearOperator((len(mean), len(mean)), times, dtype=np.float32)
+    start = np.random.default_rng(0).standard_normal(len(mean), np.float32)
+    return [part.astype(np.float64) for part in eigsh(scatter, k, which="LA", v0=start, tol=1e-6)]
+
+
 def scipy_eigenpairs(matrix, deflated, wanted, ours=diffusion.leading_eigenpairs):
     """Run ARPACK in single precision at our tolerance. Small matrices keep their dense decomposition."""
     n = matrix.shape[0]
@@ -95,7 +108,11 @@ SOLVERS = {
         [("tl.scib", case) for case in (SMALL, LARGE, Case(cells=100_000, dims=10, types=12))],
     ),
     "pca": (
-        {"SciPy's eigsh on the sparse matrix": patch.object(pca, "_MAX_COVARIANCE_FEATURES", 0)},
+        {
+            "SciPy's eigsh on the sparse matrix": patch.multiple(
+                pca, _MAX_COVARIANCE_FEATURES=0, _leading_of_many=scipy_components
+            )
+        },
         [(tool, case) for tool in ("tl.mixing", "tl.probe") for case in (SMALL, LARGE)],
     ),
 }
